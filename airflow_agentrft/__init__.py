@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from airflow_agentrft.operators.serving import DeleteEndpointOperator, DeployBedrockOperator, DeployEndpointOperator
     from airflow_agentrft.operators.stop import StopJobOperator
     from airflow_agentrft.operators.submit import SubmitJobOperator
-    from airflow_agentrft.operators.summary import run_summary
     from airflow_agentrft.operators.training import (
         AgentRFTOperator,
         DPOOperator,
@@ -33,6 +32,7 @@ if TYPE_CHECKING:
         SFTOperator,
     )
     from airflow_agentrft.operators.verl import VERLOperator
+    from airflow_agentrft.runtime.summary import run_summary
     from airflow_agentrft.sensors.job import JobSensor
     from airflow_agentrft.sensors.sandbox import SandboxSensor
     from airflow_agentrft.stopping import (
@@ -96,7 +96,7 @@ _MODULES = {
     "VERLOperator": "operators.verl",
     "ValidateDatasetOperator": "operators.dataset",
     "WorseThanPeers": "stopping",
-    "run_summary": "operators.summary",
+    "run_summary": "runtime.summary",
 }
 
 __all__ = [

@@ -6,7 +6,9 @@ add the step that turns the old form into the new one.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
+
+import msgspec
 
 from airflow_agentrft.errors import InvalidInputError
 
@@ -38,3 +40,39 @@ class StoredFormat:
         for upgrade in self.upgrades[version - 1 :]:
             value = upgrade(value)
         return value
+
+
+class Stored:
+    """Base of a dataclass that is stored as JSON. Its writer and all of its readers use the same class."""
+
+    __slots__ = ()
+
+    #: What an error calls the value, such as "job status".
+    stored_name: ClassVar[str]
+    stored_version: ClassVar[int] = 1
+
+    @classmethod
+    def migrate(cls, value: Json, version: int) -> Json:
+        """Turn what an earlier release stored into today's fields."""
+        return value
+
+    def to_json(self) -> Json:
+        # Through JSON text, so that tuples become lists. Airflow would store a tuple in a wrapper of its own.
+        return {"version": self.stored_version, **msgspec.json.decode(msgspec.json.encode(self))}
+
+    @classmethod
+    def from_json(cls, stored: Any) -> Self:
+        version = stored.get("version") if isinstance(stored, dict) else None
+        if type(version) is not int or not 1 <= version <= cls.stored_version:
+            raise InvalidInputError(
+                f"The stored {cls.stored_name} has format {version!r}, and this release reads up to format "
+                f"{cls.stored_version}. Install the same airflow-agentrft on workers, triggerers and the API server, "
+                "then clear the task."
+            )
+        fields = {key: entry for key, entry in stored.items() if key != "version"}
+        try:
+            return msgspec.convert(cls.migrate(fields, version), cls)
+        except msgspec.ValidationError as error:
+            raise InvalidInputError(
+                f"The stored {cls.stored_name} is damaged: {error}. If it was edited by hand, undo the edit."
+            ) from error

@@ -16,7 +16,7 @@ from typing import Any
 from airflow_agentrft import History, NoImprovement
 from airflow_agentrft.local.airflow.stack import AirflowStack
 from airflow_agentrft.local.service import JobContext, LocalService, Outcome
-from airflow_agentrft.local.service.simulated import SimulatedBackend
+from airflow_agentrft.local.service.jobs.simulated import SimulatedBackend
 from airflow_agentrft.stopping import Point
 
 REWARD = "rollout/reward/mean"

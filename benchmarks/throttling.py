@@ -16,9 +16,9 @@ from unittest.mock import patch
 from botocore.exceptions import ClientError
 
 from airflow_agentrft.jobs.apis import TRAINING_JOBS
-from airflow_agentrft.polling.paced_client import PacedClient
-from airflow_agentrft.polling.status_poller import StatusPoller
-from airflow_agentrft.polling.watched_job import WatchedJob
+from airflow_agentrft.jobs.polling.paced_client import PacedClient
+from airflow_agentrft.jobs.polling.status_poller import StatusPoller
+from airflow_agentrft.jobs.polling.watched_job import WatchedJob
 
 ENDS, LATENCY, POLL_INTERVAL = 200, 0.2, 5
 START = datetime(2026, 1, 1, tzinfo=UTC)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from airflow.sdk import DAG, task
 
-from airflow_agentrft.task_states import given_up, read_state
-from airflow_agentrft.task_xcoms import TaskXComs
+from airflow_agentrft.runtime.task_states import given_up, read_state
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
 
 
 def test_airflows_private_call_still_tells_each_state(run_dag):

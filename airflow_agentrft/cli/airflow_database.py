@@ -12,10 +12,10 @@ from sqlalchemy import select
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 
-from airflow_agentrft import installation
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.steps.owner import Owner
-from airflow_agentrft.submission.orphans import TaskStatus
+from airflow_agentrft.jobs.owner import Owner
+from airflow_agentrft.jobs.submission.orphans import TaskStatus
+from airflow_agentrft.runtime import installation
 
 
 def installation_names() -> list[str]:

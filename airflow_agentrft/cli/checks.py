@@ -20,11 +20,11 @@ from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.apis import TRAINING_JOBS
 from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.job import JobKind
-from airflow_agentrft.steps import lookups
-from airflow_agentrft.steps.arguments import Arguments
-from airflow_agentrft.steps.step_args import StepArgs
-from airflow_agentrft.steps.training import JOB_SCHEMA_VERSION, sequence_length_problem
-from airflow_agentrft.submission import quota
+from airflow_agentrft.jobs.requests import lookups
+from airflow_agentrft.jobs.requests.arguments import Arguments
+from airflow_agentrft.jobs.requests.step_args import StepArgs
+from airflow_agentrft.jobs.requests.training import JOB_SCHEMA_VERSION, sequence_length_problem
+from airflow_agentrft.jobs.submission import quota
 
 Status = Literal["ok", "warn", "fail", "skip"]
 Verdict = tuple[Status, str]

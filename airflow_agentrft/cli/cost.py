@@ -50,8 +50,8 @@ def cost(
     region: Region = None,
 ) -> None:
     """Add up what Airflow's jobs have cost, by DAG, by run or by job."""
-    from airflow_agentrft.cost.prices import PriceList
-    from airflow_agentrft.cost.report import cost_report
+    from airflow_agentrft.jobs.cost.prices import PriceList
+    from airflow_agentrft.jobs.cost.report import cost_report
 
     if since is None and run is None:
         since = (until or datetime.now(UTC)) - _DEFAULT_PERIOD
@@ -82,7 +82,7 @@ def _job_row(job: Mapping[str, Any]) -> tuple[object, ...]:
 
 
 def _amount(entry: Mapping[str, Any]) -> str:
-    from airflow_agentrft.cost.prices import dollars
+    from airflow_agentrft.jobs.cost.prices import dollars
 
     if entry["usd"] is None and entry.get("known_usd"):
         return f"unknown, at least {dollars(entry['known_usd'])}"

@@ -122,7 +122,7 @@ def watch(
     """Wait for a job, then print its result. Exits with 0 only if it succeeded. Ctrl-C leaves it running."""
     from airflow_agentrft.cli import following, views
     from airflow_agentrft.jobs.logs import log_tail
-    from airflow_agentrft.results.output import result_of
+    from airflow_agentrft.jobs.results.output import result_of
 
     aws, api, found = _attach(job, kind, profile, region)
     ended = following.wait(api, found, interval, timeout)
@@ -182,8 +182,8 @@ def metrics(
 ) -> None:
     """Print a job's metrics from MLflow. By default, the few that tell most."""
     from airflow_agentrft.cli import views
-    from airflow_agentrft.results.history import mlflow_run_of
-    from airflow_agentrft.results.metrics import MetricsUnavailableError, headline
+    from airflow_agentrft.jobs.results.history import mlflow_run_of
+    from airflow_agentrft.jobs.results.metrics import MetricsUnavailableError, headline
 
     aws, _, found = _attach(job, kind, profile, region)
     if not (found.mlflow and found.mlflow.resource_arn):
@@ -255,7 +255,7 @@ def orphans(
 ) -> None:
     """List running jobs whose Airflow task has ended or is gone. Run it where the `airflow` command works."""
     from airflow_agentrft.cli import airflow_database, views
-    from airflow_agentrft.submission.orphans import Sweep
+    from airflow_agentrft.jobs.submission.orphans import Sweep
 
     wait = 0 if grace.rstrip("smhd") == "0" else _seconds(grace)
     sweep = Sweep(connect(profile, region), airflow_database.installation_names(), airflow_database.status_of)

@@ -26,14 +26,14 @@ def list_models(
     region: Region = None,
 ) -> None:
     """List a group's packages, highest version first."""
-    from airflow_agentrft.promotion.lineage import recorded
-    from airflow_agentrft.results import registry
+    from airflow_agentrft.registry import packages
+    from airflow_agentrft.registry.lineage import recorded
 
     sagemaker = connect(profile, region, group).client("sagemaker")
-    in_use = registry.latest_approved(sagemaker, group.strip())
-    arns = [summary["ModelPackageArn"] for summary in registry.list_packages(sagemaker, group.strip())]
+    in_use = packages.latest_approved(sagemaker, group.strip())
+    arns = [summary["ModelPackageArn"] for summary in packages.list_packages(sagemaker, group.strip())]
     shown = [arn for position, arn in enumerate(arns) if not limit or position < limit or arn == in_use]
-    models = [recorded(registry.describe_package(sagemaker, arn)) | {"in_use": arn == in_use} for arn in shown]
+    models = [recorded(packages.describe_package(sagemaker, arn)) | {"in_use": arn == in_use} for arn in shown]
     if as_json:
         print_json(models)
     elif models:
@@ -53,8 +53,8 @@ def show(
     region: Region = None,
 ) -> None:
     """Show which data, code and jobs made a model. For a group, that is the model in use."""
-    from airflow_agentrft.cost.prices import PriceList, dollars
-    from airflow_agentrft.promotion.lineage import lineage
+    from airflow_agentrft.jobs.cost.prices import PriceList, dollars
+    from airflow_agentrft.registry.lineage import lineage
 
     aws = connect(profile, region, model)
     found = lineage(aws, _package(aws.client("sagemaker"), model.strip()), PriceList(aws, prices))
@@ -73,7 +73,7 @@ def show(
 
 def _package(sagemaker: Any, model: str) -> str:
     from airflow_agentrft.aws.arns import parse_arn
-    from airflow_agentrft.results import registry
+    from airflow_agentrft.registry import packages
 
     if parse_arn(model, "package"):
         return model
@@ -81,8 +81,8 @@ def _package(sagemaker: Any, model: str) -> str:
     if slash and not version.isdecimal():
         raise InvalidInputError(f"{model!r} is neither a package's ARN, GROUP/VERSION such as support/3, nor a group.")
     if slash:
-        return f"{registry.group_arn(sagemaker, group).replace(':model-package-group/', ':model-package/')}/{version}"
-    if in_use := registry.latest_approved(sagemaker, group):
+        return f"{packages.group_arn(sagemaker, group).replace(':model-package-group/', ':model-package/')}/{version}"
+    if in_use := packages.latest_approved(sagemaker, group):
         return in_use
     raise InvalidInputError(f"{group} has no approved package. Name a version from `agentrft models list {group}`.")
 
@@ -128,7 +128,7 @@ def _facts(model: Mapping[str, Any], title: str) -> list[tuple[str, object]]:
 
 
 def _job_facts(job: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
-    from airflow_agentrft.cost.prices import dollars
+    from airflow_agentrft.jobs.cost.prices import dollars
 
     yield "Job", f"{job['name']} ({job['technique'] or 'own image'}, {job['status']})"
     yield "Cost", dollars(job["cost"]["usd"])

@@ -64,7 +64,7 @@ def prepare(
     target, s3 = Target(is_nova(options.model)), None
     # Local files and a hub id need no AWS account.
     if options.uses_s3 or profile or region or (options.model or "").startswith("arn:"):
-        from airflow_agentrft.steps.data_target import find_target
+        from airflow_agentrft.jobs.requests.data_target import find_target
 
         aws = connect(profile, region, options.model or "")
         target = find_target(aws, options.model, options.schema.name) if options.model else target

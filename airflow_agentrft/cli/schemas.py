@@ -13,9 +13,9 @@ from referencing.exceptions import Unresolvable
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.jobs.job import JobKind
-from airflow_agentrft.steps.arguments import Arguments
-from airflow_agentrft.steps.evaluation import agent_evaluation_step_args
-from airflow_agentrft.steps.training import training_step_args
+from airflow_agentrft.jobs.requests.arguments import Arguments
+from airflow_agentrft.jobs.requests.evaluation import agent_evaluation_step_args
+from airflow_agentrft.jobs.requests.training import training_step_args
 
 _REGION, _ACCOUNT = "us-west-2", "123456789012"
 _OWN = f"arn:aws:sagemaker:{_REGION}:{_ACCOUNT}"

@@ -9,7 +9,7 @@ from airflow_agentrft.errors import AgentRFTError, JobStoppedError
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.outcome import failure_of
 from airflow_agentrft.jobs.progress_log import duration, progress_line
-from airflow_agentrft.results.metrics import format_number, format_table
+from airflow_agentrft.jobs.results.metrics import format_number, format_table
 from airflow_agentrft.stopping import Point
 
 _LISTED = ("name", "kind", "arn", "status", "secondary_status", "created_at", "ended_at")

@@ -12,12 +12,12 @@ from airflow_agentrft.datasets import storage
 from airflow_agentrft.datasets.intake import Reading
 from airflow_agentrft.datasets.layouts import with_layout_columns
 from airflow_agentrft.datasets.manifest import write_manifest
-from airflow_agentrft.datasets.readers import looks_like_data
+from airflow_agentrft.datasets.read.readers import looks_like_data
+from airflow_agentrft.datasets.read.text import check_encoding
 from airflow_agentrft.datasets.report import Report, count, some, too_long
 from airflow_agentrft.datasets.scan import Scan
 from airflow_agentrft.datasets.schema import Schema
 from airflow_agentrft.datasets.storage import AccessError, DataFile, LocationError
-from airflow_agentrft.datasets.text import check_encoding
 from airflow_agentrft.errors import MissingExtraError
 
 COPY_FOLDER = "agentrft-datasets/v1"

@@ -4,10 +4,10 @@ import json
 from itertools import count
 from typing import Any
 
-from airflow_agentrft.datasets import nova, pictures
-from airflow_agentrft.datasets.rows import pair_prompt_field
+from airflow_agentrft.datasets.rules import nova, pictures
+from airflow_agentrft.datasets.rules.rows import pair_prompt_field
+from airflow_agentrft.datasets.rules.tool_calls import parse_arguments, parse_if_json
 from airflow_agentrft.datasets.schema import Row, RowError, Schema
-from airflow_agentrft.datasets.tool_calls import parse_arguments, parse_if_json
 
 _NO_COUNTERPART = "has no counterpart in the other model family's form. Write that form in a `transform`"
 _LABELS = {"chosen": "preferred", "rejected": "non-preferred"}

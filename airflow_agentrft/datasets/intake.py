@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Protocol
 
-from airflow_agentrft.datasets import families, limits
+from airflow_agentrft.datasets import families
 from airflow_agentrft.datasets.findings import Place
 from airflow_agentrft.datasets.layouts import from_layout, null_layout_field
-from airflow_agentrft.datasets.parsing import NOT_STRICT, encode_row, ordinary_decoder, parse_line
-from airflow_agentrft.datasets.readers import Reader
-from airflow_agentrft.datasets.rows import Example, Rules
+from airflow_agentrft.datasets.read import limits
+from airflow_agentrft.datasets.read.parsing import NOT_STRICT, encode_row, ordinary_decoder, parse_line
+from airflow_agentrft.datasets.read.readers import Reader
+from airflow_agentrft.datasets.read.tables import BrokenRecord
+from airflow_agentrft.datasets.read.text import UnreadableError, undecodable
+from airflow_agentrft.datasets.rules.rows import Example, Rules
 from airflow_agentrft.datasets.schema import NULL, Doubt, Row, RowError, Schema
 from airflow_agentrft.datasets.spelling import plain_name, with_plain_names
-from airflow_agentrft.datasets.tables import BrokenRecord
-from airflow_agentrft.datasets.text import UnreadableError, undecodable
 
 _FILLER = b" \t\r\n\x1a"  # The last is the end-of-file mark of DOS tools.
 _MAX_KNOWN_NAMES = 1000

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from typing import IO
 
-from airflow_agentrft.datasets import limits
 from airflow_agentrft.datasets.findings import Place, Tally
-from airflow_agentrft.datasets.forms import in_one_form, mixed_forms_warning, needs_one_form
 from airflow_agentrft.datasets.index import PromptIndex, RowIndex
 from airflow_agentrft.datasets.intake import Intake, Reading
-from airflow_agentrft.datasets.measures import BYTES_PER_TOKEN, prompt_key, sequence_tokens, utf8_size
+from airflow_agentrft.datasets.read import limits
+from airflow_agentrft.datasets.read.text import Quirks, UnreadableError
 from airflow_agentrft.datasets.report import count
-from airflow_agentrft.datasets.rows import Example
+from airflow_agentrft.datasets.rules.forms import in_one_form, mixed_forms_warning, needs_one_form
+from airflow_agentrft.datasets.rules.measures import BYTES_PER_TOKEN, prompt_key, sequence_tokens, utf8_size
+from airflow_agentrft.datasets.rules.rows import Example
 from airflow_agentrft.datasets.schema import Doubt, RowError
-from airflow_agentrft.datasets.text import Quirks, UnreadableError
 
 SHOWN = 10
 

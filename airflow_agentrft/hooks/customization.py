@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from airflow.sdk import BaseHook, conf
 from airflow.sdk.exceptions import AirflowNotFoundException
 
-from airflow_agentrft import installation, rendered
+from airflow_agentrft import rendered
 from airflow_agentrft.aws.clients import AwsClients, share_service_models
 from airflow_agentrft.errors import ConnectionMissingError, InvalidInputError, JobFailedError, JobNotFoundError
 from airflow_agentrft.jobs.client import JobClient
@@ -23,11 +23,12 @@ from airflow_agentrft.jobs.following import looks, until_finished
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.outcome import raise_unless_succeeded
 from airflow_agentrft.jobs.progress_log import ProgressLog
+from airflow_agentrft.runtime import installation
 
 if TYPE_CHECKING:
     from airflow.sdk import Connection
 
-    from airflow_agentrft.cost.prices import PriceList
+    from airflow_agentrft.jobs.cost.prices import PriceList
     from airflow_agentrft.stopping import Point
 
 DEFAULT_CONN_ID = "aws_default"
@@ -210,7 +211,7 @@ class CustomizationHook(BaseHook):
 
     def get_metrics(self, job: Job | str, names: Iterable[str] | None = None) -> dict[str, list[Point]]:
         """Each metric's value at every step, from MLflow. Empty until the job has a run there."""
-        from airflow_agentrft.results.history import mlflow_run_of
+        from airflow_agentrft.jobs.results.history import mlflow_run_of
 
         current = self.get_job(job)
         if (source := mlflow_run_of(self.aws, current)) is None:
@@ -220,13 +221,13 @@ class CustomizationHook(BaseHook):
 
     def lineage(self, package: str) -> dict[str, Any]:
         """Which data, code and jobs made a package, and who approved it. Plain JSON, read from AWS alone."""
-        from airflow_agentrft.promotion.lineage import lineage
+        from airflow_agentrft.registry.lineage import lineage
 
         return lineage(self.aws, package, self.price_list)
 
     @cached_property
     def price_list(self) -> PriceList:
-        from airflow_agentrft.cost.prices import PriceList
+        from airflow_agentrft.jobs.cost.prices import PriceList
 
         folder = conf.get("agentrft", "price_cache", fallback=None)
         cache = Path(os.environ.get("AIRFLOW_HOME", "~/airflow"), folder).expanduser() if folder else None
@@ -237,7 +238,7 @@ class CustomizationHook(BaseHook):
 
         `usd` is None while the cost of any job is unknown. `jobs` has a row for each.
         """
-        from airflow_agentrft.cost.report import cost_report
+        from airflow_agentrft.jobs.cost.report import cost_report
 
         names = []
         with suppress(ImportError):  # Outside a task there is no Airflow to ask, and every Airflow's jobs count.
@@ -246,7 +247,7 @@ class CustomizationHook(BaseHook):
 
     def get_mlflow_url(self, job: Job | str) -> str:
         """A fresh presigned link to the job's MLflow run. It is a credential: keep it out of logs and XCom."""
-        from airflow_agentrft.results.metrics import presigned_url
+        from airflow_agentrft.jobs.results.metrics import presigned_url
 
         current = self.get_job(job)
         if not (run := current.mlflow) or not run.resource_arn:

@@ -1,1 +1,1 @@
-"""The snapshot of a job, and each AWS job API behind one interface."""
+"""SageMaker jobs: building a request, submitting it once, polling it, its results and its cost."""

@@ -9,9 +9,9 @@ from airflow.sdk import BaseOperatorLink
 
 from airflow_agentrft.aws.arns import Arn, parse_arn
 from airflow_agentrft.links.console import DOMAINS, console_url, log_group_url
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.serving.container_log import log_group
 from airflow_agentrft.serving.status import STATUS_KEY
-from airflow_agentrft.task_xcoms import TaskXComs
 
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator

@@ -14,8 +14,8 @@ from airflow_agentrft.jobs.apis import TRAINING_JOBS, api_of
 from airflow_agentrft.jobs.job import Job, JobKind, split_job_arn
 from airflow_agentrft.links.console import DOMAINS, console_url, log_group_url
 from airflow_agentrft.links.panel import task_path
-from airflow_agentrft.task_xcoms import STATUS_KEY, TaskXComs
-from airflow_agentrft.tries import TriedJob
+from airflow_agentrft.runtime.task_xcoms import STATUS_KEY, TaskXComs
+from airflow_agentrft.runtime.tries import TriedJob
 
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from airflow_agentrft.operators.openlineage import ReportsLineage
+from airflow_agentrft.runtime.openlineage import ReportsLineage
 
 if TYPE_CHECKING:
     from airflow_agentrft.hooks.customization import CustomizationHook

@@ -1,4 +1,4 @@
-"""Airflow's side of a job task. `submission/lifecycle.py` decides each step; this defers, logs and pushes XComs."""
+"""Airflow's side of a job task. `lifecycle.py` decides each step; this defers, logs and pushes XComs."""
 
 from __future__ import annotations
 
@@ -12,30 +12,30 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from airflow.sdk import XComArg
 from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout, TaskDeferralError, TaskDeferralTimeout
 
-from airflow_agentrft import errors, installation, rendered, stopping
-from airflow_agentrft.cost.charges import is_cap_reason
+from airflow_agentrft import errors, rendered, stopping
 from airflow_agentrft.jobs.client import JobClient
+from airflow_agentrft.jobs.cost.charges import is_cap_reason
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.outcome import failure_of, raise_unless_succeeded
+from airflow_agentrft.jobs.owner import Owner
 from airflow_agentrft.jobs.progress_log import status_line
+from airflow_agentrft.jobs.results.history import HistoryReader
+from airflow_agentrft.jobs.results.output import result_of
+from airflow_agentrft.jobs.submission.events import TryState, WaitEvent, WaitOutcome
+from airflow_agentrft.jobs.submission.fingerprint import Fingerprint
+from airflow_agentrft.jobs.submission.lifecycle import Lifecycle, Queued, Started, TimeUp
+from airflow_agentrft.jobs.submission.submit import Draining, Plan, Work
 from airflow_agentrft.links import JOB_LINKS
-from airflow_agentrft.operators import reporting
 from airflow_agentrft.operators.aws import AwsOperator
-from airflow_agentrft.operators.failures import no_pointless_retries
-from airflow_agentrft.operators.form_words import use_form_words
-from airflow_agentrft.operators.origins import note_origins
-from airflow_agentrft.operators.resuming import hook_of_record, open_submission
-from airflow_agentrft.operators.spending import log_cost, open_spending, push_cost
-from airflow_agentrft.operators.waiting_checks import waiting_problems
-from airflow_agentrft.results.history import HistoryReader
-from airflow_agentrft.results.output import result_of
-from airflow_agentrft.steps.owner import Owner
+from airflow_agentrft.runtime import installation, reporting
+from airflow_agentrft.runtime.form_errors import use_form_words
+from airflow_agentrft.runtime.origins import note_origins
+from airflow_agentrft.runtime.resuming import hook_of_record, open_submission
+from airflow_agentrft.runtime.retries import no_pointless_retries
+from airflow_agentrft.runtime.spending import log_cost, open_spending, push_cost
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
+from airflow_agentrft.runtime.waiting_checks import waiting_problems
 from airflow_agentrft.stopping.conditions import cautions, direction_notes
-from airflow_agentrft.submission.events import TryState, WaitEvent, WaitOutcome
-from airflow_agentrft.submission.fingerprint import Fingerprint
-from airflow_agentrft.submission.lifecycle import Lifecycle, Queued, Started, TimeUp
-from airflow_agentrft.submission.submit import Draining, Plan, Work
-from airflow_agentrft.task_xcoms import TaskXComs
 from airflow_agentrft.triggers.job import JobTrigger, run_on_worker
 from airflow_agentrft.triggers.peers import read_peers
 

@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseOperator, XComArg
 
 from airflow_agentrft import rendered
-from airflow_agentrft.cost.accounting import CAVEAT
-from airflow_agentrft.cost.prices import dollars
 from airflow_agentrft.errors import InvalidInputError, MissingScoresError
 from airflow_agentrft.hooks.customization import CustomizationHook
+from airflow_agentrft.jobs.cost.accounting import CAVEAT
+from airflow_agentrft.jobs.cost.prices import dollars
+from airflow_agentrft.jobs.cost.task_account import COST_KEY
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.operators import upstream
+from airflow_agentrft.jobs.results.metrics import format_number
 from airflow_agentrft.operators.base import JobOperator
 from airflow_agentrft.operators.evaluation import EvaluationOperator
-from airflow_agentrft.operators.failures import no_pointless_retries
-from airflow_agentrft.results.metrics import format_number
+from airflow_agentrft.runtime import upstream
+from airflow_agentrft.runtime.retries import no_pointless_retries
+from airflow_agentrft.runtime.task_xcoms import STATUS_FORMAT, STATUS_KEY
 from airflow_agentrft.stopping.direction import direction_note, usual_mode
-from airflow_agentrft.submission.spending import COST_KEY
-from airflow_agentrft.task_xcoms import STATUS_FORMAT, STATUS_KEY
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

@@ -19,21 +19,21 @@ from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import DeploymentError, InvalidInputError
 from airflow_agentrft.jobs.outcome import without_log
 from airflow_agentrft.jobs.progress_log import duration
+from airflow_agentrft.jobs.submission.events import WaitEvent, WaitOutcome
 from airflow_agentrft.links.deployment import DEPLOYMENT_LINKS
-from airflow_agentrft.operators import comparison, reporting, upstream
 from airflow_agentrft.operators.aws import AwsOperator
-from airflow_agentrft.operators.clearance import hold_back_if_rejected
-from airflow_agentrft.operators.failures import no_pointless_retries
-from airflow_agentrft.operators.resuming import WORKER_RETRY_SECONDS
-from airflow_agentrft.promotion.verdict import LOOKUP_FORMAT, LOOKUP_KEY
-from airflow_agentrft.results.registry import model_in_use
+from airflow_agentrft.registry.packages import model_in_use
+from airflow_agentrft.registry.verdict import LOOKUP_FORMAT, LOOKUP_KEY
+from airflow_agentrft.runtime import comparison, reporting, upstream
+from airflow_agentrft.runtime.resuming import WORKER_RETRY_SECONDS
+from airflow_agentrft.runtime.retries import no_pointless_retries
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
+from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
 from airflow_agentrft.serving.calls import Json
 from airflow_agentrft.serving.packages import package_arn
 from airflow_agentrft.serving.procedure import STATE_KEY, Procedure, Progress, Wait
 from airflow_agentrft.serving.smoke_test import Check, prompts_check, run_smoke_test
 from airflow_agentrft.serving.status import STATUS_KEY, State, failed_state, status_of
-from airflow_agentrft.submission.events import WaitEvent, WaitOutcome
-from airflow_agentrft.task_xcoms import TaskXComs
 from airflow_agentrft.triggers.deployment import DeploymentTrigger, outline
 from airflow_agentrft.triggers.job import run_on_worker
 

@@ -1,4 +1,4 @@
-"""The two evaluation operators. They store arguments; `steps/evaluation.py` turns them into requests."""
+"""The two evaluation operators. They store arguments; `jobs/requests/evaluation.py` turns them into requests."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.requests.arguments import Arguments
+from airflow_agentrft.jobs.requests.evaluation import agent_evaluation_step_args, model_evaluation_step_args
+from airflow_agentrft.jobs.requests.reuse import evaluation_label, find_reusable, label_of
+from airflow_agentrft.jobs.requests.step_args import StepArgs
+from airflow_agentrft.jobs.results.output import evaluation_is_readable
+from airflow_agentrft.jobs.submission.events import TryState
+from airflow_agentrft.jobs.submission.submit import Plan, Work
 from airflow_agentrft.operators.model_job import Dict, ModelJobOperator, Text
-from airflow_agentrft.operators.scores import push_scores
-from airflow_agentrft.operators.unrendered import unless_misplaced
 from airflow_agentrft.rendered import is_empty
-from airflow_agentrft.results.output import evaluation_is_readable
-from airflow_agentrft.steps.arguments import Arguments
-from airflow_agentrft.steps.evaluation import agent_evaluation_step_args, model_evaluation_step_args
-from airflow_agentrft.steps.reuse import evaluation_label, find_reusable, label_of
-from airflow_agentrft.steps.step_args import StepArgs
-from airflow_agentrft.submission.events import TryState
-from airflow_agentrft.submission.submit import Plan, Work
+from airflow_agentrft.runtime.scores import push_scores
+from airflow_agentrft.runtime.unrendered import unless_misplaced
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

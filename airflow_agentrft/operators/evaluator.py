@@ -13,11 +13,11 @@ from airflow.sdk import literal as unrendered
 from airflow_agentrft.aws.arns import check_arn
 from airflow_agentrft.aws.s3 import is_s3_uri
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.jobs.requests.lookups import dataset_location
 from airflow_agentrft.operators.aws import AwsOperator
-from airflow_agentrft.operators.failures import no_pointless_retries
-from airflow_agentrft.operators.openlineage import keeps_result
 from airflow_agentrft.rendered import Problems, digest, is_empty, literal, text
-from airflow_agentrft.steps.lookups import dataset_location
+from airflow_agentrft.runtime.openlineage import keeps_result
+from airflow_agentrft.runtime.retries import no_pointless_retries
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

@@ -9,12 +9,12 @@ from airflow.sdk.bases.skipmixin import SkipMixin
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_agentrft.errors import InvalidInputError, QualityGateError
-from airflow_agentrft.operators import comparison
-from airflow_agentrft.operators.failures import no_pointless_retries
-from airflow_agentrft.promotion.rules import Rules
-from airflow_agentrft.promotion.verdict import COLUMNS, GATE_KEY, Verdict
+from airflow_agentrft.jobs.results.metrics import aligned
+from airflow_agentrft.registry.rules import Rules
+from airflow_agentrft.registry.verdict import COLUMNS, GATE_KEY, Verdict
 from airflow_agentrft.rendered import is_empty, literal
-from airflow_agentrft.results.metrics import aligned
+from airflow_agentrft.runtime import comparison
+from airflow_agentrft.runtime.retries import no_pointless_retries
 from airflow_agentrft.stopping.direction import direction_note
 
 _BY_METRIC = ("scores", "baseline", "floors", "ceilings", "min_gain", "modes")

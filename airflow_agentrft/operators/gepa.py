@@ -16,7 +16,7 @@ from airflow_agentrft import rendered
 from airflow_agentrft.errors import InvalidInputError, MissingExtraError
 from airflow_agentrft.hooks.sandbox import chat_endpoint
 from airflow_agentrft.operators.episodes import EpisodeOperator, file_uri, required_text, whole_number
-from airflow_agentrft.operators.failures import no_pointless_retries
+from airflow_agentrft.runtime.retries import no_pointless_retries
 from airflow_agentrft.stopping import StopCondition, field_values
 from airflow_agentrft.stopping.conditions import direction_notes
 

@@ -7,12 +7,13 @@ from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from airflow_agentrft import installation, rendered, task_states
+from airflow_agentrft import rendered
+from airflow_agentrft.jobs.owner import Owner
+from airflow_agentrft.jobs.submission.orphans import AT_WORK, DEFAULT_GRACE, Sweep, TaskStatus
 from airflow_agentrft.operators.aws import AwsOperator
-from airflow_agentrft.operators.failures import no_pointless_retries
-from airflow_agentrft.steps.owner import Owner
-from airflow_agentrft.submission.orphans import AT_WORK, DEFAULT_GRACE, Sweep, TaskStatus
-from airflow_agentrft.task_xcoms import TaskXComs
+from airflow_agentrft.runtime import installation, task_states
+from airflow_agentrft.runtime.retries import no_pointless_retries
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.operators import last_data
 from airflow_agentrft.operators.aws import AwsOperator
-from airflow_agentrft.operators.failures import no_pointless_retries
-from airflow_agentrft.operators.openlineage import keeps_result
 from airflow_agentrft.rendered import flag
+from airflow_agentrft.runtime import last_data
+from airflow_agentrft.runtime.openlineage import keeps_result
+from airflow_agentrft.runtime.retries import no_pointless_retries
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -91,7 +91,7 @@ class PrepareDatasetOperator(AwsOperator):
     def execute(self, context: Context) -> dict[str, str]:
         from airflow_agentrft.datasets.prepare.options import read_options
         from airflow_agentrft.datasets.prepare.preparation import Target, prepared
-        from airflow_agentrft.steps.data_target import find_target
+        from airflow_agentrft.jobs.requests.data_target import find_target
 
         options = read_options(transform=self.transform, **{name: getattr(self, name) for name in _OPTIONS})
         may_skip = flag("skip_if_unchanged", self.skip_if_unchanged)

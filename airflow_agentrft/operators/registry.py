@@ -7,19 +7,19 @@ from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_agentrft.aws.errors import error_message, is_denied
-from airflow_agentrft.operators import comparison, reporting
 from airflow_agentrft.operators.aws import AwsOperator
-from airflow_agentrft.operators.clearance import hold_back_if_rejected
-from airflow_agentrft.operators.failures import no_pointless_retries
-from airflow_agentrft.operators.openlineage import keeps_result
-from airflow_agentrft.operators.writing import writer_of
-from airflow_agentrft.promotion.promote import OverruledError, Promotion
-from airflow_agentrft.promotion.rollback import roll_back
-from airflow_agentrft.promotion.verdict import DECISION_FORMAT, DECISION_KEY
-from airflow_agentrft.promotion.writer import Writer
+from airflow_agentrft.registry import packages
+from airflow_agentrft.registry.packages import APPROVED, REJECTED
+from airflow_agentrft.registry.promote import OverruledError, Promotion
+from airflow_agentrft.registry.rollback import roll_back
+from airflow_agentrft.registry.verdict import DECISION_FORMAT, DECISION_KEY
+from airflow_agentrft.registry.writer import Writer
 from airflow_agentrft.rendered import Problems, is_empty, literal, mapping, text
-from airflow_agentrft.results import registry
-from airflow_agentrft.results.registry import APPROVED, REJECTED
+from airflow_agentrft.runtime import comparison, reporting
+from airflow_agentrft.runtime.openlineage import keeps_result
+from airflow_agentrft.runtime.retries import no_pointless_retries
+from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
+from airflow_agentrft.runtime.writing import writer_of
 
 
 class LatestModelOperator(AwsOperator, comparison.LooksUpModel):
@@ -41,8 +41,8 @@ class LatestModelOperator(AwsOperator, comparison.LooksUpModel):
     def execute(self, context: Context) -> Any:
         group = text("model_package_group", self.model_package_group)
         sagemaker = self.hook.client("sagemaker")
-        group_arn = registry.group_arn(sagemaker, group)
-        arn = registry.model_in_use(sagemaker, str(group))
+        group_arn = packages.group_arn(sagemaker, group)
+        arn = packages.model_in_use(sagemaker, str(group))
         comparison.push_lookup(context, group_arn, arn)
         if arn:
             self.log.info("The newest approved package of %s is %s", group, arn)
@@ -53,7 +53,7 @@ class LatestModelOperator(AwsOperator, comparison.LooksUpModel):
         return self.fallback
 
     def _lineage_inputs(self) -> list[Any]:
-        return [registry.group_of(self._lineage_result), self._lineage_result]
+        return [packages.group_of(self._lineage_result), self._lineage_result]
 
 
 class PromoteModelOperator(AwsOperator):
@@ -103,8 +103,8 @@ class PromoteModelOperator(AwsOperator):
         description, metadata = text("description", self.description), mapping("metadata", self.metadata)
         status, writer = self.approval_status, writer_of(context)
         verdicts = hold_back_if_rejected(context, self.model) if status == APPROVED else []
-        problems = Problems(registry.approval_problems(self.model, status, scores, description))
-        problems += registry.metadata_problems(metadata)
+        problems = Problems(packages.approval_problems(self.model, status, scores, description))
+        problems += packages.metadata_problems(metadata)
         problems.raise_any()
         model = str(self.model) if status == APPROVED else self._first_target(writer)
         promotion = Promotion(
@@ -131,9 +131,9 @@ class PromoteModelOperator(AwsOperator):
         """Rejecting the model in use changes what the lookup finds, so each clear would reject one more version."""
         if not comparison.lookups_behind(self, "model"):
             return str(self.model)
-        group, state = str(registry.group_of(self.model)), writer.recall()
+        group, state = str(packages.group_of(self.model)), writer.recall()
         if state:
-            same_work = state.get("status") == self.approval_status and registry.group_of(state["package"]) == group
+            same_work = state.get("status") == self.approval_status and packages.group_of(state["package"]) == group
             earlier = [state["package"]] if same_work else []
         else:
             earlier = writer.earlier_writes(self.hook.client("sagemaker"), group, self.approval_status)
@@ -143,7 +143,7 @@ class PromoteModelOperator(AwsOperator):
 
     def _in_use(self, promotion: Promotion) -> dict[str, str | None]:
         try:
-            in_use = registry.model_in_use(self.hook.client("sagemaker"), promotion.group)
+            in_use = packages.model_in_use(self.hook.client("sagemaker"), promotion.group)
         except Exception as error:
             if not is_denied(error):
                 raise
@@ -159,7 +159,7 @@ class PromoteModelOperator(AwsOperator):
         return {"model_in_use": in_use}
 
     def _lineage_outputs(self) -> list[Any]:
-        return [registry.group_of(self._lineage_result)]
+        return [packages.group_of(self._lineage_result)]
 
 
 class RollbackModelOperator(AwsOperator):
@@ -182,13 +182,13 @@ class RollbackModelOperator(AwsOperator):
     @keeps_result
     def execute(self, context: Context) -> str | None:
         sagemaker = self.hook.client("sagemaker")
-        group = registry.group_arn(sagemaker, text("model_package_group", self.model_package_group))
+        group = packages.group_arn(sagemaker, text("model_package_group", self.model_package_group))
         rejected = roll_back(sagemaker, writer_of(context), group, text("to", self.to))
-        in_use = registry.model_in_use(sagemaker, group)
+        in_use = packages.model_in_use(sagemaker, group)
         self.log.info("Rolled back: %s. In use: %s", ", ".join(rejected) or "nothing", in_use or "nothing")
         # Shaped like a promotion's, so that a consumer which deploys each approved package follows a rollback too.
         decision = {"model_package_arn": in_use, "approval_status": APPROVED if in_use else REJECTED}
-        scores = registry.scores_of(registry.describe_package(sagemaker, in_use)) if in_use else {}
+        scores = packages.scores_of(packages.describe_package(sagemaker, in_use)) if in_use else {}
         _publish(context, self, decision | {"model_in_use": in_use, "rolled_back": rejected}, scores=scores)
         return in_use
 
@@ -196,7 +196,7 @@ class RollbackModelOperator(AwsOperator):
         return [self._lineage_result]
 
     def _lineage_outputs(self) -> list[Any]:
-        return [registry.group_of(self._lineage_result)]
+        return [packages.group_of(self._lineage_result)]
 
 
 def _publish(context: Context, task: AwsOperator, decision: dict[str, Any], scores: dict[str, Any]) -> None:

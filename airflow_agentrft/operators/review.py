@@ -6,19 +6,18 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow.providers.standard.operators.hitl import ApprovalOperator
-from airflow.sdk import NEVER_EXPIRE  # type: ignore[attr-defined]
+from airflow.sdk import NEVER_EXPIRE
 
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import QualityGateError
 from airflow_agentrft.formats import StoredFormat
-from airflow_agentrft.operators import upstream
 from airflow_agentrft.operators.aws import AwsOperator
-from airflow_agentrft.operators.clearance import AsksAPerson, hold_back_if_rejected
-from airflow_agentrft.operators.failures import no_pointless_retries
 from airflow_agentrft.operators.registry import PromoteModelOperator
-from airflow_agentrft.promotion import review
-from airflow_agentrft.promotion.verdict import REVIEW_KEY, Review
-from airflow_agentrft.results import registry
+from airflow_agentrft.registry import packages, review
+from airflow_agentrft.registry.verdict import REVIEW_KEY, Review
+from airflow_agentrft.runtime import upstream
+from airflow_agentrft.runtime.retries import no_pointless_retries
+from airflow_agentrft.runtime.upstream_verdicts import AsksAPerson, hold_back_if_rejected
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -61,15 +60,15 @@ class ReviewModelOperator(AwsOperator, ApprovalOperator, AsksAPerson):
 
     def _prepare_question(self, context: Context) -> None:
         verdicts = hold_back_if_rejected(context, self.model)
-        arn, sagemaker = registry.check_package(self.model), self.hook.client("sagemaker")
-        package = registry.describe_package(sagemaker, arn)
+        arn, sagemaker = packages.check_package(self.model), self.hook.client("sagemaker")
+        package = packages.describe_package(sagemaker, arn)
         promotions = [
             task.task_id
             for task in self.get_flat_relatives(upstream=False)
             if upstream.is_a(task, PromoteModelOperator)
-            and upstream.argument(task, "approval_status") not in (registry.REJECTED, registry.PENDING)
+            and upstream.argument(task, "approval_status") not in (packages.REJECTED, packages.PENDING)
         ]
-        in_use = registry.model_in_use(sagemaker, str(registry.group_of(arn)))
+        in_use = packages.model_in_use(sagemaker, str(packages.group_of(arn)))
         after = sorted(task.task_id for task in self.downstream_list if not task.is_teardown)
         comparison = review.question(package, in_use, verdicts, promotions=sorted(promotions), after=after)
         self.subject = self.subject or f"Use {arn.partition('model-package/')[2]}?"

@@ -16,9 +16,9 @@ from airflow_agentrft import rendered
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.hooks.sandbox import SandboxHook
 from airflow_agentrft.operators.episodes import EpisodeOperator, SandboxOperator, file_uri, real_number, whole_number
-from airflow_agentrft.operators.failures import no_pointless_retries
-from airflow_agentrft.operators.openlineage import keeps_result
-from airflow_agentrft.operators.scores import push_scores
+from airflow_agentrft.runtime.openlineage import keeps_result
+from airflow_agentrft.runtime.retries import no_pointless_retries
+from airflow_agentrft.runtime.scores import push_scores
 
 if TYPE_CHECKING:
     from airflow_agentrft.agents.batch import Outcome

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow_agentrft import rendered
-from airflow_agentrft.cost.prices import NoPriceError
-from airflow_agentrft.cost.products import HOUR
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.jobs.cost.prices import NoPriceError
+from airflow_agentrft.jobs.cost.products import HOUR
 from airflow_agentrft.operators.deployment import DeploymentOperator, DeployOperator
 from airflow_agentrft.serving import names
 from airflow_agentrft.serving.bedrock_import import Import

@@ -9,7 +9,7 @@ from airflow_agentrft import rendered
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import JobNotFoundError
 from airflow_agentrft.operators.aws import AwsOperator
-from airflow_agentrft.operators.failures import no_pointless_retries
+from airflow_agentrft.runtime.retries import no_pointless_retries
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

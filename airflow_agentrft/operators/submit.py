@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.requests.step_args import StepArgs
+from airflow_agentrft.jobs.submission.submit import Plan
 from airflow_agentrft.operators.base import JobOperator
-from airflow_agentrft.steps.step_args import StepArgs
-from airflow_agentrft.submission.submit import Plan
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -39,12 +39,12 @@ class SubmitJobOperator(JobOperator):
             given = StepArgs.from_json(self.step_args)
             JobClient(self.hook.client).require(given.kind)
             return given.coerced(self.hook.get_conn()).to_json()
-        from airflow_agentrft.steps.sdk.capture import capture
+        from airflow_agentrft.jobs.requests.sdk.capture import capture
 
         return capture(self.make_step_args, self.hook.aws)
 
     def arguments(self, context: Context) -> Any:
-        from airflow_agentrft.steps.sdk.capture import without_generated_names
+        from airflow_agentrft.jobs.requests.sdk.capture import without_generated_names
 
         return without_generated_names(self._given)
 

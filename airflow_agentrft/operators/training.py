@@ -1,4 +1,4 @@
-"""The five training operators. They store arguments; `steps/training.py` turns them into a request."""
+"""The five training operators. They store arguments; `jobs/requests/training.py` turns them into a request."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow_agentrft import rendered
 from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.requests.arguments import normal_form
+from airflow_agentrft.jobs.requests.reuse import find_reusable, work_label
+from airflow_agentrft.jobs.requests.training import training_step_args
+from airflow_agentrft.jobs.submission.submit import Plan
 from airflow_agentrft.operators.model_job import Dict, ModelJobOperator, Text
-from airflow_agentrft.operators.unrendered import unless_misplaced
-from airflow_agentrft.steps.arguments import normal_form
-from airflow_agentrft.steps.reuse import find_reusable, work_label
-from airflow_agentrft.steps.training import training_step_args
+from airflow_agentrft.runtime.unrendered import unless_misplaced
 from airflow_agentrft.stopping import StopCondition
-from airflow_agentrft.submission.submit import Plan
 from airflow_agentrft.techniques import technique_named
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""Run verl on your own image and instances. `steps/verl/` turns the arguments into a request."""
+"""Run verl on your own image and instances. `jobs/requests/verl/` turns the arguments into a request."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from airflow.sdk import XComArg
 from airflow_agentrft import rendered
 from airflow_agentrft.errors import JobFailedError
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.operators import reporting
-from airflow_agentrft.operators.hidden_values import HiddenValues
+from airflow_agentrft.jobs.requests.arguments import Arguments, normal_form
+from airflow_agentrft.jobs.requests.verl.request import verl_job
+from airflow_agentrft.jobs.requests.verl.state import STATE_KEY, VerlState
+from airflow_agentrft.jobs.results import verl
+from airflow_agentrft.jobs.results.metrics import MetricsUnavailableError
+from airflow_agentrft.jobs.submission.submit import Plan
 from airflow_agentrft.operators.model_job import Dict, ModelJobOperator, Text
-from airflow_agentrft.results import verl
-from airflow_agentrft.results.metrics import MetricsUnavailableError
-from airflow_agentrft.steps.arguments import Arguments, normal_form
-from airflow_agentrft.steps.verl.request import verl_job
-from airflow_agentrft.steps.verl.state import STATE_KEY, VerlState
-from airflow_agentrft.submission.submit import Plan
+from airflow_agentrft.runtime import reporting
+from airflow_agentrft.runtime.hidden_values import HiddenValues
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

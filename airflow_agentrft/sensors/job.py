@@ -15,15 +15,15 @@ from airflow_agentrft.aws.errors import needs_new_keys
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.outcome import raise_unless_succeeded
+from airflow_agentrft.jobs.polling.watched_job import ends_a_wait
 from airflow_agentrft.jobs.progress_log import ProgressLog
+from airflow_agentrft.jobs.results.output import result_of
+from airflow_agentrft.jobs.submission.events import WaitEvent
 from airflow_agentrft.links import JOB_LINKS
-from airflow_agentrft.operators import reporting
 from airflow_agentrft.operators.aws import AwsOperator
-from airflow_agentrft.operators.failures import no_pointless_retries
-from airflow_agentrft.polling.watched_job import ends_a_wait
-from airflow_agentrft.results.output import result_of
-from airflow_agentrft.submission.events import WaitEvent
-from airflow_agentrft.task_xcoms import TaskXComs
+from airflow_agentrft.runtime import reporting
+from airflow_agentrft.runtime.retries import no_pointless_retries
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.triggers.job import JobTrigger
 
 if TYPE_CHECKING:

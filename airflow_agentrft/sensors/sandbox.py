@@ -9,7 +9,7 @@ from airflow.sdk import BaseSensorOperator, Context
 from airflow.sdk.exceptions import AirflowSensorTimeout
 
 from airflow_agentrft.hooks.sandbox import SandboxHook
-from airflow_agentrft.operators.failures import no_pointless_retries
+from airflow_agentrft.runtime.retries import no_pointless_retries
 
 
 class SandboxSensor(BaseSensorOperator):

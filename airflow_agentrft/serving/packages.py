@@ -14,9 +14,9 @@ from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_code, error_message, is_absent, is_denied
 from airflow_agentrft.aws.s3 import split_s3_uri
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.jobs.requests.lookups import PUBLIC_HUB
 from airflow_agentrft.rendered import text
 from airflow_agentrft.serving.calls import Calls, Json
-from airflow_agentrft.steps.lookups import PUBLIC_HUB
 
 #: Under the package's prefix, in the order of the search.
 _WHOLE_MODEL_FOLDERS = ("checkpoints/hf_merged/", "checkpoints/hf/", "")

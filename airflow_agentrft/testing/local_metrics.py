@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from airflow.sdk import DAG
 
 from airflow_agentrft.local.service import LocalService
-from airflow_agentrft.operators import upstream
-from airflow_agentrft.promotion.verdict import GATE_KEY, Verdict
+from airflow_agentrft.registry.verdict import GATE_KEY, Verdict
+from airflow_agentrft.runtime import upstream
 from airflow_agentrft.stopping import StopCondition
 
 if TYPE_CHECKING:

@@ -6,16 +6,16 @@ import asyncio
 import logging
 from typing import Any
 
-from airflow_agentrft import task_states
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import DeploymentError, DeploymentFailedError
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.runtime import task_states
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.serving.bedrock_nova import NovaRollout
 from airflow_agentrft.serving.endpoint import EndpointRollout
 from airflow_agentrft.serving.procedure import Progress, Wait
 from airflow_agentrft.serving.status import STATUS_KEY, failed_state, status_of
-from airflow_agentrft.task_xcoms import TaskXComs
 from airflow_agentrft.triggers.job import JobTrigger
 
 log = logging.getLogger(__name__)

@@ -11,17 +11,17 @@ from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from airflow_agentrft import task_states
 from airflow_agentrft.errors import ConnectionMissingError, JobNotFoundError
 from airflow_agentrft.formats import StoredFormat
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.polling.shared_poller import SharedPoller, shared_poller
+from airflow_agentrft.jobs.polling.watched_job import WatchedJob
 from airflow_agentrft.jobs.progress_log import HEARTBEAT_EVERY, ProgressLog
-from airflow_agentrft.polling.shared_poller import SharedPoller, shared_poller
-from airflow_agentrft.polling.watched_job import WatchedJob
+from airflow_agentrft.jobs.submission.events import WaitEvent, WaitOutcome
 from airflow_agentrft.rendered import digest
-from airflow_agentrft.submission.events import WaitEvent, WaitOutcome
-from airflow_agentrft.task_xcoms import TaskXComs
+from airflow_agentrft.runtime import task_states
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.triggers.live_reporter import LiveReporter
 
 TRIGGER_FORMAT = StoredFormat("trigger")

@@ -10,17 +10,17 @@ from typing import Any
 
 from airflow_agentrft import stopping
 from airflow_agentrft.aws.clients import AwsClients
-from airflow_agentrft.cost.caps import Guard
-from airflow_agentrft.hooks.budget import run_budget
 from airflow_agentrft.hooks.customization import CustomizationHook
+from airflow_agentrft.jobs.cost.caps import Guard
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.polling.shared_poller import SharedPoller
-from airflow_agentrft.polling.watched_job import WatchedJob
+from airflow_agentrft.jobs.polling.shared_poller import SharedPoller
+from airflow_agentrft.jobs.polling.watched_job import WatchedJob
+from airflow_agentrft.jobs.results.history import HistoryReader
 from airflow_agentrft.rendered import digest
-from airflow_agentrft.results.history import HistoryReader
+from airflow_agentrft.runtime.budget import run_budget
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.stopping.conditions import STEP_TOKENS
 from airflow_agentrft.stopping.history import Peers
-from airflow_agentrft.task_xcoms import TaskXComs
 from airflow_agentrft.triggers.heartbeat import keep_beating
 from airflow_agentrft.triggers.peers import read_peers
 

@@ -14,7 +14,7 @@ from airflow_agentrft.aws.errors import error_message
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.formats import StoredFormat
 from airflow_agentrft.hooks.customization import CustomizationHook
-from airflow_agentrft.results.registry import latest_approved
+from airflow_agentrft.registry.packages import latest_approved
 
 WATCHER_FORMAT = StoredFormat("watcher of the model in use")
 
@@ -40,7 +40,7 @@ class ModelInUseTrigger(BaseEventTrigger):
         botocore_config: dict[str, Any] | None = None,
         version: int = WATCHER_FORMAT.version,
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         WATCHER_FORMAT.read({"version": version})
         if not isinstance(model_package_group, str) or not model_package_group or "{{" in model_package_group:
             raise InvalidInputError(

@@ -6,9 +6,9 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from airflow_agentrft import task_states
+from airflow_agentrft.runtime import task_states
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.stopping.history import Peers, Point
-from airflow_agentrft.task_xcoms import TaskXComs
 
 log = logging.getLogger(__name__)
 

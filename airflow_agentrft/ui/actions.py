@@ -16,9 +16,9 @@ from airflow_agentrft.errors import AgentRFTError
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.steps.step_args import OWN_TAGS, StepArgs
-from airflow_agentrft.task_xcoms import STATUS_KEY, TaskXComs
-from airflow_agentrft.tries import TriedJob
+from airflow_agentrft.jobs.requests.step_args import OWN_TAGS, StepArgs
+from airflow_agentrft.runtime.task_xcoms import STATUS_KEY, TaskXComs
+from airflow_agentrft.runtime.tries import TriedJob
 from airflow_agentrft.ui import store
 from airflow_agentrft.ui.task_view import TaskView, why_not_stoppable
 

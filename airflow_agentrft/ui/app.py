@@ -14,7 +14,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse, RedirectResponse
 from starlette.exceptions import HTTPException
 
-from airflow_agentrft.task_xcoms import TaskXComs
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.ui import actions, pages, store
 from airflow_agentrft.ui.task_view import TaskView
 

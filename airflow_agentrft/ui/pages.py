@@ -15,14 +15,14 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from airflow_agentrft.aws.arns import parse_arn
-from airflow_agentrft.cost.accounting import CAVEAT
-from airflow_agentrft.cost.prices import dollars
+from airflow_agentrft.jobs.cost.accounting import CAVEAT
+from airflow_agentrft.jobs.cost.prices import dollars
 from airflow_agentrft.jobs.progress_log import duration
+from airflow_agentrft.jobs.results.metrics import format_number
 from airflow_agentrft.links.job import ConsoleLink, LogsLink
 from airflow_agentrft.links.panel import PREFIX, task_path
-from airflow_agentrft.results.metrics import format_number
-from airflow_agentrft.task_xcoms import TaskXComs
-from airflow_agentrft.tries import TriedJob
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
+from airflow_agentrft.runtime.tries import TriedJob
 from airflow_agentrft.ui.charts import Chart
 from airflow_agentrft.ui.lineage import families
 from airflow_agentrft.ui.sweeps import sweeps

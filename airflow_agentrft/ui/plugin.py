@@ -42,7 +42,7 @@ class FailureListener:
         from airflow_agentrft.errors import AgentRFTError
 
         if isinstance(error, AgentRFTError):
-            from airflow_agentrft.task_xcoms import TaskXComs
+            from airflow_agentrft.runtime.task_xcoms import TaskXComs
 
             TaskXComs.of(task_instance).note_failure(error)
 

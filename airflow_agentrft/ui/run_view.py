@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.ui.spending import Spending
+from airflow_agentrft.ui.cost_view import Spending
 from airflow_agentrft.ui.task_view import TaskView
 
 

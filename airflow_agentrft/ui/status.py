@@ -12,11 +12,11 @@ import msgspec
 from airflow_agentrft.errors import AgentRFTError, InvalidInputError
 from airflow_agentrft.formats import StoredFormat
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.results.history import MAX_CURVE_POINTS
-from airflow_agentrft.results.metrics import headline
+from airflow_agentrft.jobs.requests.step_args import StepArgs
+from airflow_agentrft.jobs.results.history import MAX_CURVE_POINTS
+from airflow_agentrft.jobs.results.metrics import headline
+from airflow_agentrft.runtime.task_xcoms import STATUS_FORMAT
 from airflow_agentrft.serving.status import State
-from airflow_agentrft.steps.step_args import StepArgs
-from airflow_agentrft.task_xcoms import STATUS_FORMAT
 
 T = TypeVar("T")
 

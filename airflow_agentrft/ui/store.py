@@ -20,17 +20,17 @@ from airflow.state import TaskScope, get_state_backend
 from airflow.utils.session import create_session
 from sqlalchemy import select
 
-from airflow_agentrft import task_xcoms as keys
-from airflow_agentrft.promotion import verdict
+from airflow_agentrft.jobs.cost.task_account import COST_FORMAT, COST_KEY
+from airflow_agentrft.jobs.submission.record import STATE_KEY
+from airflow_agentrft.registry import verdict
+from airflow_agentrft.runtime import task_xcoms as keys
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
+from airflow_agentrft.runtime.tries import TRIES_FORMAT, TRIES_KEY, Tries
 from airflow_agentrft.serving import status as serving
-from airflow_agentrft.submission.record import STATE_KEY
-from airflow_agentrft.submission.spending import COST_FORMAT, COST_KEY
-from airflow_agentrft.task_xcoms import TaskXComs
-from airflow_agentrft.tries import TRIES_FORMAT, TRIES_KEY, Tries
 from airflow_agentrft.ui import status
+from airflow_agentrft.ui.cost_view import Cost
 from airflow_agentrft.ui.plugin import JOB_OPERATORS
 from airflow_agentrft.ui.run_view import RunView
-from airflow_agentrft.ui.spending import Cost
 from airflow_agentrft.ui.status import UnreadableStatusError, read_stored
 from airflow_agentrft.ui.task_view import TaskView
 

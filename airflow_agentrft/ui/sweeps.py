@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.results.metrics import headline
+from airflow_agentrft.jobs.results.metrics import headline
 from airflow_agentrft.ui.charts import Curve
 from airflow_agentrft.ui.status import Status
 from airflow_agentrft.ui.task_view import TaskView

@@ -7,10 +7,10 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.promotion.verdict import Review, Verdict
-from airflow_agentrft.task_xcoms import HEARTBEAT_SECONDS
-from airflow_agentrft.tries import TriedJob, Tries
-from airflow_agentrft.ui.spending import Cost, Spending
+from airflow_agentrft.registry.verdict import Review, Verdict
+from airflow_agentrft.runtime.task_xcoms import HEARTBEAT_SECONDS
+from airflow_agentrft.runtime.tries import TriedJob, Tries
+from airflow_agentrft.ui.cost_view import Cost, Spending
 from airflow_agentrft.ui.status import Decision, Deployment, Dropped, Failure, Heartbeat, Status, StopNote, Warnings
 
 #: A beat may be this late, which allows for a busy triggerer and for clocks that differ.

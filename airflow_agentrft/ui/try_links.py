@@ -7,7 +7,7 @@ from typing import Any
 from airflow.serialization.definitions.operatorlink import XComOperatorLink
 
 from airflow_agentrft.links import JOB_LINKS
-from airflow_agentrft.task_xcoms import TaskXComs
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.ui import store
 
 

@@ -14,7 +14,7 @@ from airflow_agentrft import (
     SFTOperator,
     StopOrphanedJobsOperator,
 )
-from airflow_agentrft.submission.record import STATE_KEY
+from airflow_agentrft.jobs.submission.record import STATE_KEY
 
 
 class ForgetsItsJob(SFTOperator):

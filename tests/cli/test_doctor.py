@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from airflow_agentrft.local.service.job_schemas import SCHEMAS
+from airflow_agentrft.local.service.apis.job_schemas import SCHEMAS
 
 KEY = "1234abcd-12ab-34cd-56ef-1234567890ab"
 

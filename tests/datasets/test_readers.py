@@ -14,7 +14,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_agentrft.datasets import check_dataset, limits, text
+from airflow_agentrft.datasets import check_dataset
+from airflow_agentrft.datasets.read import limits, text
 from airflow_agentrft.errors import InvalidInputError
 
 ROWS = [

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from airflow_agentrft.local.service import DeploymentOutcome
-from airflow_agentrft.results.registry import latest_approved
+from airflow_agentrft.registry.packages import latest_approved
 from tests.serving.tasks import silent
 
 SOURCE = (Path(__file__).parents[2] / "dags/on_new_model.py").read_text()

@@ -15,7 +15,8 @@ from airflow_agentrft.agents.search.tracking import tracking
 from airflow_agentrft.cli import run as agentrft
 from airflow_agentrft.jobs.apis import api_of
 from airflow_agentrft.jobs.job import KINDS
-from airflow_agentrft.local.service import Outcome, recipes
+from airflow_agentrft.local.service import Outcome
+from airflow_agentrft.local.service.catalog import recipes
 from airflow_agentrft.ui import actions
 from airflow_agentrft.ui.status import Status
 from airflow_agentrft.ui.task_view import TaskView

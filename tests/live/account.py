@@ -8,10 +8,10 @@ from functools import cached_property, partial
 from airflow_agentrft.aws.errors import is_absent
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.jobs.client import JobClient
-from airflow_agentrft.steps.arguments import Arguments
-from airflow_agentrft.steps.evaluation import agent_evaluation_step_args, model_evaluation_step_args
-from airflow_agentrft.steps.step_args import new_job_name
-from airflow_agentrft.steps.training import training_step_args
+from airflow_agentrft.jobs.requests.arguments import Arguments
+from airflow_agentrft.jobs.requests.evaluation import agent_evaluation_step_args, model_evaluation_step_args
+from airflow_agentrft.jobs.requests.step_args import new_job_name
+from airflow_agentrft.jobs.requests.training import training_step_args
 
 HOUR = 3600
 AGENT_STEPS = 5

@@ -4,8 +4,8 @@ import time
 from functools import partial
 
 from airflow_agentrft.aws.retry import retry_transient
-from airflow_agentrft.cost.prices import NoPriceError, PriceList
 from airflow_agentrft.jobs.apis import api_of
+from airflow_agentrft.jobs.cost.prices import NoPriceError, PriceList
 from airflow_agentrft.serving.bedrock_import import Import, imported_models
 from airflow_agentrft.serving.bedrock_plan import plan_import
 from airflow_agentrft.serving.calls import BedrockCalls, Calls, SageMakerCalls

@@ -21,17 +21,17 @@ from airflow_agentrft.jobs.apis import api_of
 from airflow_agentrft.jobs.job import KINDS, Job
 from airflow_agentrft.jobs.logs import log_tail
 from airflow_agentrft.jobs.outcome import failure_of
-from airflow_agentrft.polling.status_poller import OVERLAP
-from airflow_agentrft.promotion.origin import job_of
-from airflow_agentrft.results.history import mlflow_run_of
-from airflow_agentrft.results.metrics import headline
-from airflow_agentrft.results.registry import describe_package, group_of, latest_approved, model_in_use, set_approval
-from airflow_agentrft.results.scores import read_scores
-from airflow_agentrft.results.verl import register
-from airflow_agentrft.steps import lookups
-from airflow_agentrft.steps.arguments import Arguments
-from airflow_agentrft.steps.recipes import find_recipe
-from airflow_agentrft.steps.training import JOB_SCHEMA_VERSION
+from airflow_agentrft.jobs.polling.status_poller import OVERLAP
+from airflow_agentrft.jobs.requests import lookups
+from airflow_agentrft.jobs.requests.arguments import Arguments
+from airflow_agentrft.jobs.requests.recipes import find_recipe
+from airflow_agentrft.jobs.requests.training import JOB_SCHEMA_VERSION
+from airflow_agentrft.jobs.results.history import mlflow_run_of
+from airflow_agentrft.jobs.results.metrics import headline
+from airflow_agentrft.jobs.results.scores import read_scores
+from airflow_agentrft.jobs.results.verl import register
+from airflow_agentrft.registry.origin import job_of
+from airflow_agentrft.registry.packages import describe_package, group_of, latest_approved, model_in_use, set_approval
 from airflow_agentrft.stopping.conditions import STEP_TOKENS
 from tests.live.account import AGENT_STEPS, Account, eventually
 from tests.live.serving import Deployments

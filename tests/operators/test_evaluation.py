@@ -8,9 +8,9 @@ from airflow.sdk import DAG, task
 from airflow_agentrft import AgentEvaluationOperator, Job, JobSensor, ModelEvaluationOperator
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.errors import InvalidInputError, JobFailedError, MissingScoresError
+from airflow_agentrft.jobs.results import scores
+from airflow_agentrft.jobs.results.scores import read_scores
 from airflow_agentrft.local.service import Outcome
-from airflow_agentrft.results import scores
-from airflow_agentrft.results.scores import read_scores
 
 JUDGE = {"evaluator_model": "amazon.nova-pro-v1:0", "builtin_metrics": ["Builtin.Correctness", "Helpfulness"]}
 

@@ -11,7 +11,7 @@ from airflow_agentrft import (
     RollbackModelOperator,
 )
 from airflow_agentrft.errors import InvalidInputError, QualityGateError
-from airflow_agentrft.results.registry import latest_approved
+from airflow_agentrft.registry.packages import latest_approved
 from tests.support.registry import decide, defaults, statuses
 from tests.support.tasks import started
 

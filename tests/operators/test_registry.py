@@ -5,7 +5,7 @@ from airflow.sdk import DAG, Asset
 
 from airflow_agentrft import LatestModelOperator, PromoteModelOperator
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.results.registry import latest_approved, set_approval
+from airflow_agentrft.registry.packages import latest_approved, set_approval
 
 RUN = {"dag_id": "weekly", "run_id": "scheduled__2026-01-05T01:00:00+00:00"}
 

@@ -2,7 +2,7 @@ import pytest
 from airflow.sdk import DAG, task
 
 import airflow_agentrft as rft
-from airflow_agentrft.promotion.markdown import escaped
+from airflow_agentrft.registry.markdown import escaped
 from tests.support.registry import answering, defaults, statuses
 
 

@@ -11,7 +11,7 @@ from airflow_agentrft.triggers.job import JobTrigger
 from airflow_agentrft.triggers.sandbox import SandboxTrigger
 from airflow_agentrft.ui.status import Status
 from tests.agents.test_prompt_search import Stars, search
-from tests.steps.verl.test_operator import one_task as verl_dag
+from tests.jobs.requests.verl.test_operator import one_task as verl_dag
 from tests.support.stepped_airflow import SteppedTask, pausing_clients
 from tests.support.tasks import arguments, started
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from airflow_agentrft import WorseThanPeers, stopping
-from airflow_agentrft.cost.caps import Guard
+from airflow_agentrft.jobs.cost.caps import Guard
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.submission.record import STATE_KEY
+from airflow_agentrft.jobs.submission.record import STATE_KEY
 from tests.support.stepped_airflow import SteppedTask, pausing_clients
 from tests.support.tasks import trainer
 

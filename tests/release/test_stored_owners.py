@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from airflow_agentrft import installation
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.steps.owner import Owner
-from airflow_agentrft.task_xcoms import TaskXComs
+from airflow_agentrft.jobs.owner import Owner
+from airflow_agentrft.runtime import installation
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
 
 SAMPLE = json.loads((Path(__file__).with_name("stored") / "owner-1.json").read_text())
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.tries import TRIES_KEY, Tries
+from airflow_agentrft.runtime.tries import TRIES_KEY, Tries
 from airflow_agentrft.ui.store import _READERS
 
 SAMPLE = json.loads((Path(__file__).with_name("stored") / "panel-1.json").read_text())

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from airflow_agentrft import CustomizationHook, ModelInUseTrigger
-from airflow_agentrft.promotion.verdict import DECISION_FORMAT, DECISION_KEY, GATE_KEY
-from tests.promotion import runs
+from airflow_agentrft.registry.verdict import DECISION_FORMAT, DECISION_KEY, GATE_KEY
+from tests.registry import runs
 from tests.support.registry import decide, statuses
 from tests.support.tasks import started
 from tests.triggers.test_model_in_use import Store, watch

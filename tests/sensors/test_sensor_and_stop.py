@@ -50,7 +50,7 @@ def test_other_ends_are_the_same_in_every_mode(run_dag, service, mode, soft_fail
 @pytest.mark.parametrize("fault", ["access_denied", "invalid_key", "expired_token"])
 def test_lost_access_fails_the_sensor_in_spite_of_soft_fail(run_dag, service, monkeypatch, mode, fault):
     monkeypatch.setattr("airflow_agentrft.sensors.job.RETRY_SECONDS", 0.1)
-    monkeypatch.setattr("airflow_agentrft.polling.watched_job._LOST_ACCESS_LIMIT", 0.2)
+    monkeypatch.setattr("airflow_agentrft.jobs.polling.watched_job._LOST_ACCESS_LIMIT", 0.2)
     job = started(service)
     service.after("Describe*", lambda _: service.inject(fault, "*"), times=1)
 

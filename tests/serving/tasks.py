@@ -11,9 +11,9 @@ from airflow.sdk import DAG
 from airflow.sdk.exceptions import TaskDeferred
 
 from airflow_agentrft import DeleteEndpointOperator, DeployBedrockOperator, DeployEndpointOperator
+from airflow_agentrft.jobs.submission.events import WaitEvent, WaitOutcome
 from airflow_agentrft.local.service.serving.models import Models
 from airflow_agentrft.serving.status import STATUS_KEY
-from airflow_agentrft.submission.events import WaitEvent, WaitOutcome
 
 NOVA = "nova-textgeneration-lite-v2"
 QWEN = "huggingface-reasoning-qwen3-8b"

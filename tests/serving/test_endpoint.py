@@ -3,8 +3,8 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 from botocore import xform_name
 
 from airflow_agentrft import errors
+from airflow_agentrft.jobs.submission.events import WaitOutcome
 from airflow_agentrft.local.service import DeploymentOutcome
-from airflow_agentrft.submission.events import WaitOutcome
 from tests.serving.tasks import NOVA, QWEN, changes, leftovers, modelled, silent
 
 LAYOUTS = {"merged": {}, "adapter": {"merged": False}, "nova": {"model": NOVA}}

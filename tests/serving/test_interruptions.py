@@ -7,8 +7,8 @@ import pytest
 from airflow.sdk.execution_time.xcom import XCom
 
 from airflow_agentrft import errors
+from airflow_agentrft.jobs.submission.events import WaitOutcome
 from airflow_agentrft.local.service import DeploymentOutcome
-from airflow_agentrft.submission.events import WaitOutcome
 from airflow_agentrft.triggers.deployment import DeploymentTrigger
 from tests.serving.tasks import CHANGES, NOVA, QWEN, changes, leftovers, silent
 from tests.support.stepped_airflow import in_a_triggerer
@@ -58,7 +58,7 @@ def cancel(monkeypatch, unpaced):
     """Cancels a task's trigger, as Airflow does once the task is in this state."""
 
     def run(task, state):
-        monkeypatch.setattr("airflow_agentrft.task_states.read_state", lambda _: state)
+        monkeypatch.setattr("airflow_agentrft.runtime.task_states.read_state", lambda _: state)
         monkeypatch.setattr(XCom, "set", lambda key, value, **_: task.xcom.set(key, value))
         in_a_triggerer(DeploymentTrigger(**task.trigger).on_kill())
 

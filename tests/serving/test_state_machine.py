@@ -11,9 +11,9 @@ import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_agentrft import errors
+from airflow_agentrft.jobs.submission.events import WaitOutcome
 from airflow_agentrft.local.service import DeploymentOutcome
 from airflow_agentrft.local.service.serving.models import Models
-from airflow_agentrft.submission.events import WaitOutcome
 from tests.serving.tasks import NOVA, QWEN, leftovers, silent
 from tests.support.stepped_airflow import Table, Worker, pause
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from airflow_agentrft import BestModelOperator, History, MaxSteps, SFTOperator, Timeout, WorseThanPeers, stopping
 from airflow_agentrft.errors import InvalidInputError, JobStoppedError, MissingScoresError
 from airflow_agentrft.local.service import Outcome
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.stopping import Point
-from airflow_agentrft.task_xcoms import TaskXComs
 from airflow_agentrft.triggers.peers import read_peers
 from tests.support.tasks import arguments, trainer
 
@@ -74,7 +74,7 @@ def test_only_peers_that_may_give_a_model_are_evidence(monkeypatch):
         *((state, good) for state in (None, "scheduled", "failed", "skipped", "up_for_retry")),
     ]
     states = {("t", index): state for index, (state, _) in enumerate(peers)}
-    monkeypatch.setattr("airflow_agentrft.task_states.read_states", lambda *_: states)
+    monkeypatch.setattr("airflow_agentrft.runtime.task_states.read_states", lambda *_: states)
     monkeypatch.setattr(TaskXComs, "status", lambda task: peers[task.map_index][1])
     asking = TaskXComs("dag", "run", "t", 2)
 

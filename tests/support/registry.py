@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from airflow_agentrft.promotion.writer import Writer
+from airflow_agentrft.registry.writer import Writer
 
 
 def defaults(service):

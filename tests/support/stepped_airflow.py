@@ -18,10 +18,11 @@ from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from airflow.sdk.execution_time.xcom import XCom
 from greenlet import getcurrent, greenlet
 
-from airflow_agentrft import CustomizationHook, installation
+from airflow_agentrft import CustomizationHook
+from airflow_agentrft.jobs.polling import shared_poller
+from airflow_agentrft.jobs.submission import decision, lifecycle
 from airflow_agentrft.operators import base
-from airflow_agentrft.polling import shared_poller
-from airflow_agentrft.submission import decision, lifecycle
+from airflow_agentrft.runtime import installation
 from airflow_agentrft.triggers import job as triggers
 
 RETRIES = 3

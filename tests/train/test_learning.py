@@ -18,10 +18,10 @@ from airflow_agentrft import (
     RLVROperator,
 )
 from airflow_agentrft.agents.chat import ChatEndpoint
+from airflow_agentrft.jobs.results.metrics import MlflowClient
 from airflow_agentrft.local.model import SimulatedModelServer
 from airflow_agentrft.local.rehearsal.backend import RehearsalBackend
 from airflow_agentrft.local.sandbox import Boxes
-from airflow_agentrft.results.metrics import MlflowClient
 from tests.train.processes import workers
 from tests.train.weights import distance
 

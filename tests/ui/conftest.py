@@ -103,7 +103,7 @@ class Task:
 
     @contextmanager
     def as_its_trigger(self):
-        from airflow_agentrft.task_xcoms import TaskXComs
+        from airflow_agentrft.runtime.task_xcoms import TaskXComs
 
         with patch.object(TaskXComs, "_push", lambda _, key, value: self.set_xcom(value, key)):
             yield TaskXComs(**self.key)

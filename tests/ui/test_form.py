@@ -6,8 +6,8 @@ import runpy
 
 import pytest
 
-from airflow_agentrft.cost.prices import dollars
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.jobs.cost.prices import dollars
 from airflow_agentrft.local.demo.examples import examples_folder, seed_examples
 from airflow_agentrft.testing import Outcome
 

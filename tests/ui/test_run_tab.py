@@ -16,7 +16,7 @@ from airflow_agentrft import (
     RollbackModelOperator,
     SFTOperator,
 )
-from airflow_agentrft.cost.prices import dollars
+from airflow_agentrft.jobs.cost.prices import dollars
 from airflow_agentrft.testing import Outcome
 from tests.support.registry import defaults
 from tests.ui.test_pages import places_in

@@ -14,8 +14,8 @@ from tenacity import Retrying, retry_if_not_result, stop_after_delay, wait_fixed
 
 from airflow_agentrft import AgentRFTOperator, Job, JobSensor, SFTOperator
 from airflow_agentrft.jobs.job import Progress, Transition
+from airflow_agentrft.jobs.polling.watched_job import WatchedJob
 from airflow_agentrft.jobs.progress_log import ProgressLog
-from airflow_agentrft.polling.watched_job import WatchedJob
 from airflow_agentrft.testing import Outcome
 from airflow_agentrft.triggers import heartbeat
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from airflow_agentrft import rendered
 from airflow_agentrft.aws.s3 import is_s3_uri, split_s3_uri
+from airflow_agentrft.datasets.read.text import check_encoding
 from airflow_agentrft.datasets.schema import Row, Schema
-from airflow_agentrft.datasets.text import check_encoding
 from airflow_agentrft.errors import InvalidInputError
 
 _SPLIT_NAME = re.compile(r"[a-z][a-z0-9_-]{0,39}")

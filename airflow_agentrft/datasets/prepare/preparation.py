@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
 from airflow_agentrft.datasets import storage
-from airflow_agentrft.datasets.forms import mixed_forms_warning, mixes_families, needs_one_form
 from airflow_agentrft.datasets.intake import Reading
 from airflow_agentrft.datasets.layouts import with_layout_columns
 from airflow_agentrft.datasets.manifest import MANIFEST_NAME, write_manifest
@@ -19,6 +18,7 @@ from airflow_agentrft.datasets.prepare.reshape import Reshape
 from airflow_agentrft.datasets.prepare.sorter import Sorter
 from airflow_agentrft.datasets.prepare.splits import is_far_from_its_share
 from airflow_agentrft.datasets.report import count, some, too_long
+from airflow_agentrft.datasets.rules.forms import mixed_forms_warning, mixes_families, needs_one_form
 from airflow_agentrft.datasets.storage import AccessError, DataFile, LocationError
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.rendered import digest

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from airflow_agentrft.datasets import limits
 from airflow_agentrft.datasets.findings import Place, Tally, in_words
 from airflow_agentrft.datasets.index import SeenRows
 from airflow_agentrft.datasets.intake import Intake, Reading
-from airflow_agentrft.datasets.measures import prompt_key, sequence_tokens, utf8_size
 from airflow_agentrft.datasets.prepare.split_file import SplitFile
 from airflow_agentrft.datasets.prepare.splits import Splitter
-from airflow_agentrft.datasets.rows import Example
+from airflow_agentrft.datasets.read import limits
+from airflow_agentrft.datasets.read.text import UnreadableError
+from airflow_agentrft.datasets.rules.measures import prompt_key, sequence_tokens, utf8_size
+from airflow_agentrft.datasets.rules.rows import Example
 from airflow_agentrft.datasets.schema import Doubt, RowError
-from airflow_agentrft.datasets.text import UnreadableError
 
 
 class Sorter:

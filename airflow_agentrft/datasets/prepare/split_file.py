@@ -8,11 +8,11 @@ from hashlib import sha256
 from itertools import accumulate
 from pathlib import Path
 
-from airflow_agentrft.datasets.forms import in_one_form
-from airflow_agentrft.datasets.measures import BYTES_PER_TOKEN
 from airflow_agentrft.datasets.prepare.report import SplitReport
+from airflow_agentrft.datasets.read.text import CHUNK_BYTES
+from airflow_agentrft.datasets.rules.forms import in_one_form
+from airflow_agentrft.datasets.rules.measures import BYTES_PER_TOKEN
 from airflow_agentrft.datasets.schema import Schema
-from airflow_agentrft.datasets.text import CHUNK_BYTES
 
 
 class SplitFile:

@@ -8,8 +8,8 @@ import boto3
 from rich.console import Console
 
 from airflow_agentrft.aws.clients import AwsClients
-from airflow_agentrft.cost.prices import PriceList, dollars
-from airflow_agentrft.cost.report import cost_report
+from airflow_agentrft.jobs.cost.prices import PriceList, dollars
+from airflow_agentrft.jobs.cost.report import cost_report
 from airflow_agentrft.local.airflow.client import Run
 from airflow_agentrft.local.airflow.stack import AirflowStack
 from airflow_agentrft.local.demo.progress import Stage, follow

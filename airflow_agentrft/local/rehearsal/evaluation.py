@@ -10,7 +10,7 @@ from airflow_agentrft.local.rehearsal.rewards import Answers, Rewards, reference
 from airflow_agentrft.local.rehearsal.rows import Example
 from airflow_agentrft.local.rollouts import SampleRequest
 from airflow_agentrft.local.service import JobContext, JobFailed
-from airflow_agentrft.local.service.rows import read_rows
+from airflow_agentrft.local.service.jobs.rows import read_rows
 
 
 def answers_to(

@@ -18,7 +18,7 @@ from airflow_agentrft.agents.messages import Message, text_of
 from airflow_agentrft.evaluators.protocol import Invoke, RewardError, scores_of
 from airflow_agentrft.local.rehearsal.rows import Example
 from airflow_agentrft.local.service import JobContext, JobFailed
-from airflow_agentrft.local.service.rewards import evaluation_scores, training_rewards
+from airflow_agentrft.local.service.jobs.rewards import evaluation_scores, training_rewards
 
 Answers = Sequence[tuple[Example, str]]
 Reward = Callable[[Answers], list[float]]

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from airflow_agentrft.agents.messages import Message, as_action, text_of
-from airflow_agentrft.datasets.rows import Rules
+from airflow_agentrft.datasets.rules.rows import Rules
 from airflow_agentrft.datasets.schema import RowError, Schema
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.evaluators.handler import ground_truth, question

@@ -4,15 +4,15 @@ It is written from AWS's documentation and SDK, apart from the provider's own re
 compared with a live account. Comments that start with `Guess:` mark what those sources leave open.
 """
 
-from airflow_agentrft.local.service.backend import Backend, JobContext
 from airflow_agentrft.local.service.errors import JobFailed
-from airflow_agentrft.local.service.faults import Call, Fault
-from airflow_agentrft.local.service.job import LocalJob
-from airflow_agentrft.local.service.outcomes import Outcome
+from airflow_agentrft.local.service.http.faults import Call, Fault
+from airflow_agentrft.local.service.http.wire import Request, Response
+from airflow_agentrft.local.service.jobs.backend import Backend, JobContext
+from airflow_agentrft.local.service.jobs.job import LocalJob
+from airflow_agentrft.local.service.jobs.outcomes import Outcome
+from airflow_agentrft.local.service.jobs.simulated import SimulatedBackend
 from airflow_agentrft.local.service.service import LocalService
 from airflow_agentrft.local.service.serving.outcomes import DeploymentOutcome
-from airflow_agentrft.local.service.simulated import SimulatedBackend
-from airflow_agentrft.local.service.wire import Request, Response
 
 __all__ = [
     "Backend",

@@ -8,7 +8,7 @@ import threading
 
 from airflow_agentrft.errors import AgentRFTError
 from airflow_agentrft.local.service import LocalService, Outcome
-from airflow_agentrft.local.service.quotas import Quotas
+from airflow_agentrft.local.service.apis.quotas import Quotas
 
 
 def main() -> None:

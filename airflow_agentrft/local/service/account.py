@@ -7,8 +7,8 @@ from typing import Any, ClassVar, TypeVar, cast
 
 from airflow_agentrft.local.service.cloud import Cloud
 from airflow_agentrft.local.service.errors import invalid
+from airflow_agentrft.local.service.http.wire import Json
 from airflow_agentrft.local.service.storage import ACCOUNT
-from airflow_agentrft.local.service.wire import Json
 
 MAX_TAGS = 50
 

@@ -5,8 +5,8 @@ import threading
 from typing import Any, Generic, TypeVar
 
 from airflow_agentrft.local.service.clock import Timers
+from airflow_agentrft.local.service.jobs.outcomes import Outcome
 from airflow_agentrft.local.service.mlflow_server import MlflowServer
-from airflow_agentrft.local.service.outcomes import Outcome
 from airflow_agentrft.local.service.serving.outcomes import DeploymentOutcome, PendingChange
 from airflow_agentrft.local.service.storage import Storage
 

@@ -17,7 +17,7 @@ import urllib3
 
 from airflow_agentrft.errors import MissingExtraError
 from airflow_agentrft.local.service.errors import LocalServiceError
-from airflow_agentrft.local.service.wire import Json, Request, Response
+from airflow_agentrft.local.service.http.wire import Json, Request, Response
 
 if TYPE_CHECKING:
     from airflow_agentrft.local.airflow.processes import ProcessGroup

@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable, Iterable
 from functools import cache
 
-from airflow_agentrft.local.service.job_schemas import SCHEMA_VERSION
+from airflow_agentrft.local.service.apis.job_schemas import SCHEMA_VERSION
+from airflow_agentrft.local.service.http.wire import Json
+from airflow_agentrft.local.service.jobs.outcomes import JOB_API_KINDS, KINDS, check_kind
 from airflow_agentrft.local.service.mlflow_server import APP, OTHER_APP, TRACKING_SERVER
-from airflow_agentrft.local.service.outcomes import JOB_API_KINDS, KINDS, check_kind
 from airflow_agentrft.local.service.storage import ACCOUNT
-from airflow_agentrft.local.service.wire import Json
 
 
 def _user(content: object) -> Json:

@@ -13,26 +13,26 @@ from botocore.config import Config
 from airflow_agentrft.aws.s3 import split_s3_uri
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.local.service.account import SomeApi
-from airflow_agentrft.local.service.apis import REGISTERED, Apis, ServedAccount
-from airflow_agentrft.local.service.backend import Backend
+from airflow_agentrft.local.service.apis.job_table import JobTable
+from airflow_agentrft.local.service.apis.packages import Package, trained_package
+from airflow_agentrft.local.service.catalog.judges import judge_list
+from airflow_agentrft.local.service.catalog.recipes import recipe_files
 from airflow_agentrft.local.service.cloud import Cloud, Script
 from airflow_agentrft.local.service.errors import LocalServiceError
-from airflow_agentrft.local.service.faults import Call, Fault, FaultKind, RateLimiter
-from airflow_agentrft.local.service.gateway import MLFLOW_PATH, Gateway, Route
-from airflow_agentrft.local.service.job import LocalJob
-from airflow_agentrft.local.service.job_spec import JobSpec
-from airflow_agentrft.local.service.job_table import JobTable
-from airflow_agentrft.local.service.judges import judge_list
-from airflow_agentrft.local.service.outcomes import KINDS, Answers, Outcome, check_kind, check_quality
-from airflow_agentrft.local.service.packages import Package, trained_package
-from airflow_agentrft.local.service.recipes import recipe_files
+from airflow_agentrft.local.service.http.faults import Call, Fault, FaultKind, RateLimiter
+from airflow_agentrft.local.service.http.gateway import MLFLOW_PATH, Gateway, Route
+from airflow_agentrft.local.service.http.validation import job_categories
+from airflow_agentrft.local.service.http.wire import Json, Server
+from airflow_agentrft.local.service.jobs.backend import Backend
+from airflow_agentrft.local.service.jobs.job import LocalJob
+from airflow_agentrft.local.service.jobs.outcomes import KINDS, Answers, Outcome, check_kind, check_quality
+from airflow_agentrft.local.service.jobs.simulated import SimulatedBackend
+from airflow_agentrft.local.service.jobs.spec import JobSpec
 from airflow_agentrft.local.service.samples import Samples, as_jsonl, sample_data
+from airflow_agentrft.local.service.served_apis import REGISTERED, Apis, ServedAccount
 from airflow_agentrft.local.service.serving.catalog import serving_files
 from airflow_agentrft.local.service.serving.outcomes import DeploymentOutcome, check_deployment_kind
-from airflow_agentrft.local.service.simulated import SimulatedBackend
 from airflow_agentrft.local.service.storage import Storage, check_s3_uri
-from airflow_agentrft.local.service.validation import job_categories
-from airflow_agentrft.local.service.wire import Json, Server
 
 _BULK_GROUP = "local-bulk"
 _JOIN_SECONDS = 30

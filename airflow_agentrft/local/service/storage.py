@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from airflow_agentrft.aws.roles import trusts
 from airflow_agentrft.aws.s3 import is_s3_uri, split_s3_uri
 from airflow_agentrft.errors import InvalidInputError, MissingExtraError
-from airflow_agentrft.local.service.wire import Request, Response
+from airflow_agentrft.local.service.http.wire import Request, Response
 
 ACCOUNT = "123456789012"
 

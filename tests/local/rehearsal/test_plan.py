@@ -6,8 +6,8 @@ import pytest
 
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.local.rehearsal.plan import Plan, Scale
-from airflow_agentrft.local.service.admission import fill_hyperparameters
-from airflow_agentrft.local.service.recipes import MODELS
+from airflow_agentrft.local.service.apis.admission import fill_hyperparameters
+from airflow_agentrft.local.service.catalog.recipes import MODELS
 
 RECIPES = {recipe.name: recipe for model in MODELS.values() for recipe in model.recipes if recipe.sequence_length}
 LORA = {recipe.technique: recipe for recipe in MODELS["openai-reasoning-gpt-oss-20b"].recipes if recipe.lora}

@@ -8,10 +8,10 @@ import pytest
 
 from airflow_agentrft.local.service import Outcome
 from airflow_agentrft.local.service.account import Api, operation
+from airflow_agentrft.local.service.apis.quotas import Quotas
 from airflow_agentrft.local.service.errors import ApiError
-from airflow_agentrft.local.service.gateway import Gateway
-from airflow_agentrft.local.service.quotas import Quotas
-from airflow_agentrft.local.service.wire import Server
+from airflow_agentrft.local.service.http.gateway import Gateway
+from airflow_agentrft.local.service.http.wire import Server
 
 
 class Layers(Api):

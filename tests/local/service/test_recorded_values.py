@@ -4,9 +4,9 @@ import boto3
 import pytest
 
 from airflow_agentrft.aws.clients import AwsClients
-from airflow_agentrft.steps.arguments import Arguments
-from airflow_agentrft.steps.lookups import resolve_model
-from airflow_agentrft.steps.recipes import find_recipe
+from airflow_agentrft.jobs.requests.arguments import Arguments
+from airflow_agentrft.jobs.requests.lookups import resolve_model
+from airflow_agentrft.jobs.requests.recipes import find_recipe
 
 GPT_OSS, NOVA = "openai-reasoning-gpt-oss-20b", "nova-textgeneration-lite-v2"
 

@@ -4,7 +4,7 @@ from functools import reduce
 import pytest
 import yaml
 
-from airflow_agentrft.local.service.recipes import MODELS
+from airflow_agentrft.local.service.catalog.recipes import MODELS
 
 ACCOUNT = "arn:aws:sagemaker:us-west-2:123456789012:"
 HUB = "arn:aws:sagemaker:us-west-2:aws:hub-content/SageMakerPublicHub/Model/"

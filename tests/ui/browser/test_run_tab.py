@@ -5,7 +5,7 @@ import math
 import pytest
 from playwright.sync_api import expect
 
-from airflow_agentrft.cost.prices import dollars
+from airflow_agentrft.jobs.cost.prices import dollars
 from airflow_agentrft.testing import Outcome
 from tests.ui.browser.acts import open_panel, shoot, shoot_in_both_themes
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from airflow_agentrft.local.service.account import Account, Api, operation
+from airflow_agentrft.local.service.apis.packages import Package
+from airflow_agentrft.local.service.apis.paging import page
 from airflow_agentrft.local.service.errors import ApiError
-from airflow_agentrft.local.service.packages import Package
-from airflow_agentrft.local.service.paging import page
+from airflow_agentrft.local.service.http.wire import Json, present
 from airflow_agentrft.local.service.serving.resources import SlowApi
-from airflow_agentrft.local.service.wire import Json, present
 
 
 @dataclass(eq=False)

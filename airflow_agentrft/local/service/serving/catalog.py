@@ -6,7 +6,7 @@ The configs are cut down from AWS's recipes. Guess: which model has which, but f
 import json
 from collections.abc import Mapping
 
-from airflow_agentrft.local.service.wire import Json
+from airflow_agentrft.local.service.http.wire import Json
 
 #: The GPUs of each instance type, and the CPUs that a component on it asks for.
 INSTANCES = {

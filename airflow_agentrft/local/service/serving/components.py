@@ -4,8 +4,9 @@ Guess: a rolled-back component is `InService` with its old specification, as an 
 """
 
 from airflow_agentrft.local.service.account import operation
+from airflow_agentrft.local.service.apis.paging import page_of_summaries
 from airflow_agentrft.local.service.errors import invalid
-from airflow_agentrft.local.service.paging import page_of_summaries
+from airflow_agentrft.local.service.http.wire import Json, present
 from airflow_agentrft.local.service.serving.catalog import INSTANCES
 from airflow_agentrft.local.service.serving.endpoints import (
     Component,
@@ -18,7 +19,6 @@ from airflow_agentrft.local.service.serving.endpoints import (
 from airflow_agentrft.local.service.serving.models import HostedModel, Models
 from airflow_agentrft.local.service.serving.outcomes import DeploymentOutcome
 from airflow_agentrft.local.service.serving.weights import has_file, package_at
-from airflow_agentrft.local.service.wire import Json, present
 
 
 class Components(HostingApi):

@@ -1,13 +1,13 @@
 """Custom Nova models in Bedrock, and the deployments that serve them on demand."""
 
 from airflow_agentrft.local.service.account import Account, operation
-from airflow_agentrft.local.service.admission import check_role
+from airflow_agentrft.local.service.apis.admission import check_role
+from airflow_agentrft.local.service.apis.packages import Registry
 from airflow_agentrft.local.service.errors import invalid
-from airflow_agentrft.local.service.packages import Registry
+from airflow_agentrft.local.service.http.wire import Json, present
 from airflow_agentrft.local.service.serving.bedrock import BedrockApi, BedrockResource, conflict, find, listing
 from airflow_agentrft.local.service.serving.outcomes import DeploymentOutcome
 from airflow_agentrft.local.service.serving.weights import package_at
-from airflow_agentrft.local.service.wire import Json, present
 
 
 class CustomModels(BedrockApi):

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from airflow_agentrft.local.service.account import Account, operation
+from airflow_agentrft.local.service.apis.packages import Package
+from airflow_agentrft.local.service.apis.paging import page_of_summaries
+from airflow_agentrft.local.service.apis.quotas import Quotas
 from airflow_agentrft.local.service.errors import ApiError, invalid
-from airflow_agentrft.local.service.packages import Package
-from airflow_agentrft.local.service.paging import page_of_summaries
-from airflow_agentrft.local.service.quotas import Quotas
+from airflow_agentrft.local.service.http.wire import Json, present
 from airflow_agentrft.local.service.serving.catalog import INSTANCES
 from airflow_agentrft.local.service.serving.models import HostedModel, Models, instance_types
 from airflow_agentrft.local.service.serving.outcomes import DeploymentOutcome
 from airflow_agentrft.local.service.serving.resources import SlowApi
-from airflow_agentrft.local.service.wire import Json, present
 
 _UNHEALTHY = "The primary container did not pass the ping health check. Please check CloudWatch logs."
 

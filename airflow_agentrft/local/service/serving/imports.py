@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from airflow_agentrft.local.service.account import Account, operation
-from airflow_agentrft.local.service.admission import check_role
+from airflow_agentrft.local.service.apis.admission import check_role
 from airflow_agentrft.local.service.errors import ApiError
+from airflow_agentrft.local.service.http.wire import Json
 from airflow_agentrft.local.service.serving.bedrock import BedrockApi, BedrockResource, conflict, find, listing
 from airflow_agentrft.local.service.serving.outcomes import DeploymentOutcome
 from airflow_agentrft.local.service.serving.weights import has_file, package_at
-from airflow_agentrft.local.service.wire import Json
 
 _REGIONS = ("us-east-1", "us-east-2", "us-west-2", "eu-central-1")
 _FAMILIES = ("Llama", "Mllama", "Mistral", "Mixtral", "T5", "GPTBigCode", "Qwen2", "Qwen3For", "Qwen3Moe")

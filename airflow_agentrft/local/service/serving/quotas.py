@@ -3,10 +3,10 @@
 import zlib
 
 from airflow_agentrft.local.service.account import Api, operation
-from airflow_agentrft.local.service.quotas import Quotas
+from airflow_agentrft.local.service.apis.quotas import Quotas
+from airflow_agentrft.local.service.http.wire import Json
 from airflow_agentrft.local.service.serving.catalog import INSTANCES
 from airflow_agentrft.local.service.serving.imports import DEFAULT_QUOTAS
-from airflow_agentrft.local.service.wire import Json
 
 
 class ServingQuotas(Api):

@@ -3,13 +3,13 @@
 import json
 
 from airflow_agentrft.local.service.account import Api, operation
+from airflow_agentrft.local.service.apis.packages import Package
 from airflow_agentrft.local.service.errors import ApiError, invalid
-from airflow_agentrft.local.service.packages import Package
+from airflow_agentrft.local.service.http.wire import Json
 from airflow_agentrft.local.service.serving.bedrock import find
 from airflow_agentrft.local.service.serving.custom_models import CustomModels
 from airflow_agentrft.local.service.serving.endpoints import Endpoints
 from airflow_agentrft.local.service.serving.imports import Imports
-from airflow_agentrft.local.service.wire import Json
 
 
 class Runtime(Api):

@@ -1,7 +1,7 @@
 """Tells whose weights a model was given."""
 
 from airflow_agentrft.local.service.account import Account
-from airflow_agentrft.local.service.packages import Package, Registry
+from airflow_agentrft.local.service.apis.packages import Package, Registry
 from airflow_agentrft.local.service.serving.catalog import escrow_of
 
 

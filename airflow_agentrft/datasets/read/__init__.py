@@ -1,0 +1,1 @@
+"""Reads files of each supported format as JSON rows."""

@@ -1,0 +1,92 @@
+"""Reads every supported format as batches of JSON rows, so that one set of rules serves them all."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
+from typing import IO
+
+from airflow_agentrft.datasets.read import tables
+from airflow_agentrft.datasets.read.json_stream import json_rows
+from airflow_agentrft.datasets.read.parquet import parquet_rows
+from airflow_agentrft.datasets.read.text import Quirks, UnreadableError, as_text, as_utf8, split_lines, unpack
+from airflow_agentrft.datasets.schema import Schema
+
+Batch = tuple[Sequence[int], list[bytes]]
+"""Line numbers, and the rows as JSON text. A row may be blank, malformed or not UTF-8."""
+
+SUFFIXES = {".jsonl": "JSONL", ".json": "a JSON array", ".csv": "CSV", ".parquet": "Parquet"}
+_DATA_SUFFIXES = {*SUFFIXES, ".ndjson", ".tsv", ""}
+_NOT_DATA = {"dataset_info.json", "dataset_infos.json", "license", "manifest.json", "readme", "state.json"}
+_BATCH_BYTES = 1 << 16
+
+
+class Reader:
+    """One pass over one file. `quirks` is complete once the batches are used up."""
+
+    def __init__(self, uri: str, schema: Schema, encoding: str | None) -> None:
+        self.quirks = Quirks()
+        self._encoding = encoding
+        self.unit = "line"
+        self._suffix = suffix_of(uri)
+        self._schema = schema
+
+    def batches(self, stream: IO[bytes]) -> Iterator[Batch]:
+        head, chunks = unpack(stream, self.quirks)
+        if head.startswith(b"PAR1"):
+            self.unit = "row"
+            self._found("Parquet")
+            return _batched(parquet_rows(chunks))
+        head, chunks = as_text(head, chunks, self.quirks, self._encoding)
+        verified = as_utf8(chunks, "utf-8", self.quirks)
+        if self._is_table(head):
+            self._found("CSV")
+            return _batched(tables.csv_rows(head, verified, self._schema, self.quirks))
+        if re.match(rb"\s*\[", head):
+            self._found("a JSON array")
+            return _batched(json_rows(verified, in_array=True))
+        if re.match(rb"\s*\{[ \t\r]*\n", head):
+            self.quirks.breaks("spreads each row over several lines")
+            return _batched(json_rows(verified, in_array=False))
+        self._found("JSONL")
+        return ((range(first, first + len(lines)), lines) for first, lines in split_lines(chunks))
+
+    def _is_table(self, head: bytes) -> bool:
+        if re.match(rb'\s*(\[\s*)?\{\s*"', head):
+            return False
+        return self._suffix in (".csv", ".tsv") or tables.has_header(head, self._schema)
+
+    def _found(self, kind: str) -> None:
+        named = SUFFIXES.get(self._suffix)
+        if not self._schema.takes_tables:
+            if kind != "JSONL":
+                self.quirks.breaks(f"is {kind}, not JSONL")
+        # Guess: the service picks its reader by the file's suffix, as the SageMaker SDK does.
+        elif named is None:
+            self.quirks.may_break(f"is {kind}, but its name does not say so")
+        elif named != kind:
+            self.quirks.breaks(f"is {kind}, but is named {self._suffix}")
+
+
+def suffix_of(uri: str) -> str:
+    return PurePosixPath(uri.lower().removesuffix(".gz")).suffix
+
+
+def looks_like_data(uri: str) -> bool:
+    name = PurePosixPath(uri).name.lower()
+    return suffix_of(uri) in _DATA_SUFFIXES and name not in _NOT_DATA and not name.startswith((".", "_"))
+
+
+def _batched(rows: Iterator[tuple[int, bytes]]) -> Iterator[Batch]:
+    numbers, lines, size = list[int](), list[bytes](), 0
+    try:
+        for number, line in rows:
+            numbers.append(number)
+            lines.append(line)
+            size += len(line) + 1
+            if size >= _BATCH_BYTES:
+                yield numbers, lines
+                numbers, lines, size = [], [], 0
+    except UnreadableError:
+        yield numbers, lines
+        raise
+    yield numbers, lines

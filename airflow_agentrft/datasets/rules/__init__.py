@@ -1,0 +1,1 @@
+"""What makes a row valid for a technique and a model."""

@@ -1,0 +1,160 @@
+"""What a job will cost, from its data and hyperparameters. The constants are guesses unless they say otherwise."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from airflow_agentrft.jobs.cost.accounting import tokens_usd
+from airflow_agentrft.jobs.cost.prices import Price, dollars
+from airflow_agentrft.jobs.cost.products import MILLION_TOKENS
+from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.requests.workload import Workload
+from airflow_agentrft.rendered import literal
+
+#: How far a tokenizer may be from the rule of thumb that counted the data's tokens.
+_FEWER_TOKENS, _MORE_TOKENS = 0.5, 1.5
+#: A chat template adds up to this many tokens to a row. Some hold a whole system prompt.
+_TEMPLATE_TOKENS = 100
+#: The tokens of one episode in the only recorded AgentRFT job, whose agent took six or seven turns.
+_RECORDED_EPISODE = {"prefill": 3776, "sample": 609, "train": 4375}
+#: An episode may be one short turn, or far longer than the recorded ones.
+_SHORTEST_EPISODE, _LONGEST_EPISODE = 0.02, 10
+#: The only recorded RLVR job, on a model of 1B parameters, took 51 s for each step and 50 s around them.
+_RECORDED_STEP_SECONDS, _RECORDED_OTHER_SECONDS = 51, 50
+_LEAST_STEP_SECONDS, _LEAST_SECONDS = 15, 60
+#: MMLU, the largest benchmark, has about 14,000 questions.
+_BENCHMARK_ROWS, _BENCHMARK_ROW_TOKENS = (100, 15_000), (100, 1000)
+_ANSWER_TOKENS = 8192
+DEFAULT_RUNTIME = 24 * 3600
+
+
+@dataclass(frozen=True)
+class Estimate:
+    low: float
+    #: None if nothing bounds it.
+    high: float | None
+    #: What the figures rest on.
+    basis: str
+    #: If the job runs as a recorded one did.
+    typical: float | None = None
+    #: The high figure for one step. None if steps do not measure the job's cost.
+    high_per_step: float | None = None
+
+    def __str__(self) -> str:
+        low = dollars(self.low)
+        span = f"{low} or more" if self.high is None else f"{low} to {dollars(self.high)}"
+        typical = "" if self.typical is None else f" A recorded job suggests {dollars(self.typical)}."
+        return f"{span}, for {self.basis}.{typical}"
+
+    def to_json(self) -> dict[str, object]:
+        return {"low": self.low, "high": self.high, "typical": self.typical, "text": str(self)}
+
+
+def estimate(job: Job, workload: Workload, price: Price) -> Estimate:
+    """`job` is the request, read as a job."""
+    size = _Size(job, workload)
+    if price.hourly is not None:
+        return _by_time(job, size, price.hourly / 3600)
+    if MILLION_TOKENS not in price.usd_per:
+        return _by_episodes(job, size, price)
+    per_token = price.usd_per[MILLION_TOKENS] / 1e6
+    return _evaluation(job, size, per_token) if job.technique == "Evaluation" else _by_rows(job, size, per_token)
+
+
+class _Size:
+    def __init__(self, job: Job, workload: Workload) -> None:
+        self._settings = workload.defaults | job.hyperparameters
+        self.rows, self.tokens = workload.rows, workload.tokens
+        self.batch = self.setting("global_batch_size")
+        self._share_trained_on = 1 if "validation" in job.inputs else self.setting("train_val_split_ratio") or 1
+
+    def setting(self, *names: str) -> float | None:
+        values = (literal(self._settings.get(name)) for name in names)
+        return next((value for value in values if type(value) in (int, float) and 0 < value < math.inf), None)
+
+    def steps(self) -> tuple[int, int | None]:
+        """The fewest and the most. A last batch that is not full, and the rows held out, may or may not be billed."""
+        limit, epochs = self.setting("max_steps"), self.setting("max_epochs")
+        most = math.ceil(limit) if limit else None
+        if not (epochs and self.rows and self.batch):
+            return (most if most and not epochs else 1), most
+        fewest = math.ceil(max(1, self.rows * self._share_trained_on // self.batch) * epochs)
+        by_epochs = math.ceil(math.ceil(self.rows / self.batch) * epochs)
+        return min(fewest, most or fewest), min(by_epochs, most or by_epochs)
+
+    def row_tokens(self) -> tuple[float, float] | None:
+        if not self.rows or self.tokens is None:
+            return None
+        mean = self.tokens / self.rows
+        return mean * _FEWER_TOKENS, mean * _MORE_TOKENS + _TEMPLATE_TOKENS
+
+
+def _steps_in_words(fewest: int, most: int | None) -> str:
+    if most is None:
+        return "an unknown number of steps"
+    return f"{most:,} steps" if fewest == most else f"{fewest:,} to {most:,} steps"
+
+
+def _by_rows(job: Job, size: _Size, per_token: float) -> Estimate:
+    fewest, most = size.steps()
+    longest = size.setting("dataset_max_len", "max_context_length", "max_length")
+    low, high = size.row_tokens() or (1, longest)
+    if not (size.batch and high):
+        return Estimate(0, None, "data of unknown size")
+    low, high = min(low, longest or low), min(high, longest or high)
+    sequences = 2 if job.technique == "DPO" else 1  # The chosen answer and the rejected one.
+    per_step = size.batch * sequences * high * per_token
+    return Estimate(
+        fewest * size.batch * low * per_token,
+        most and most * per_step,
+        f"{_steps_in_words(fewest, most)} of {size.batch:g} rows, each of {low:,.0f} to {sequences * high:,.0f} tokens",
+        high_per_step=per_step,
+    )
+
+
+def _by_episodes(job: Job, size: _Size, price: Price) -> Estimate:
+    episode = tokens_usd(_RECORDED_EPISODE, price)
+    (fewest, most), batch, group = size.steps(), size.batch, size.setting("group_size")
+    if job.technique == "Evaluation":
+        fewest, most, batch, group = 1, 1, size.rows, size.setting("eval_group_size") or 1
+    if not (batch and group):
+        return Estimate(0, None, "an unknown number of episodes")
+    step = batch * group * episode
+    steps = "" if job.technique == "Evaluation" else f"{_steps_in_words(fewest, most)} of "
+    return Estimate(
+        fewest * step * _SHORTEST_EPISODE,
+        most and most * step * _LONGEST_EPISODE,
+        f"{steps}{batch * group:,.0f} episodes, whose length depends on your agent",
+        typical=most and most * step,
+        high_per_step=step * _LONGEST_EPISODE if steps else None,
+    )
+
+
+def _by_time(job: Job, size: _Size, per_second: float) -> Estimate:
+    runtime = job.max_runtime or DEFAULT_RUNTIME
+    fewest, most = (0, None) if job.instances or job.technique == "Evaluation" else size.steps()
+    least = min(runtime, _LEAST_SECONDS + fewest * _LEAST_STEP_SECONDS)
+    steps = f" ({_steps_in_words(fewest, most)})" if most else ""
+    return Estimate(
+        least * per_second,
+        runtime * per_second,
+        f"{least / 60:,.0f} minutes{steps} up to the runtime limit of {runtime / 3600:.3g} hours",
+        typical=most and min(runtime, _RECORDED_OTHER_SECONDS + most * _RECORDED_STEP_SECONDS) * per_second,
+    )
+
+
+def _evaluation(job: Job, size: _Size, per_token: float) -> Estimate:
+    rows: tuple[int, int]
+    if size.rows and (tokens := size.row_tokens()):
+        rows, basis = (size.rows, size.rows), f"{size.rows:,} rows"
+    elif job.training_config.get("EvaluationType") == "BenchmarkEvaluation" and not job.inputs:
+        rows, tokens, basis = _BENCHMARK_ROWS, _BENCHMARK_ROW_TOKENS, "a benchmark"
+    else:
+        return Estimate(0, None, "data of unknown size")
+    answer = size.setting("max_new_tokens") or _ANSWER_TOKENS
+    return Estimate(
+        rows[0] * tokens[0] * per_token,
+        rows[1] * (tokens[1] + answer) * per_token,
+        f"{basis} with answers of up to {answer:,.0f} tokens",
+    )

@@ -1,0 +1,98 @@
+"""What Airflow's jobs have cost. It reads AWS alone, so no retry, clear or cleaned database hides a job."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from airflow_agentrft.aws.clients import AwsClients
+from airflow_agentrft.aws.retry import retry_transient
+from airflow_agentrft.jobs.client import JobClient
+from airflow_agentrft.jobs.cost.accounting import CAVEAT, JobCost, cost_of, price_or_reason, total
+from airflow_agentrft.jobs.cost.prices import PriceList
+from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.owner import Owner, owner_of
+from airflow_agentrft.jobs.requests.step_args import tag_value
+
+Json = dict[str, Any]
+
+RETRY_SECONDS = 120.0
+_GENERATED_RUN_ID = re.compile(r"(?:scheduled|manual|backfill|asset_triggered)__(\d{4}-\d\d-\d\d)T")
+
+
+def cost_report(
+    aws: AwsClients,
+    prices: PriceList,
+    *,
+    dag_id: str | None = None,
+    run_id: str | None = None,
+    since: datetime | None = None,
+    until: datetime | None = None,
+    installations: Collection[str] = (),
+) -> Json:
+    """The jobs that were created in the period, with their total and that of each DAG and run.
+
+    :param installations: The names of the Airflow that is meant. If there are none, every Airflow's jobs count.
+    """
+
+    def wanted(owner: Owner) -> bool:
+        ours = not installations or owner.installation in {None, *installations}
+        return ours and _is_id(owner, owner.dag_id, dag_id) and _is_id(owner, owner.run_id, run_id)
+
+    found = [
+        (owner, job, cost_of(job, price_or_reason(prices, job)))
+        for owner, job in _owned_jobs(aws, wanted, since or _earliest_start(run_id), until)
+    ][::-1]
+
+    def totals(*fields: str) -> Iterator[Json]:
+        def ids(entry: tuple[Owner, Job, JobCost]) -> list[str]:
+            return [getattr(entry[0], name) for name in fields]
+
+        for key, entries in groupby(sorted(found, key=ids), ids):
+            costs = [cost for _, _, cost in entries]
+            yield dict(zip(fields, key, strict=True)) | {"job_count": len(costs)} | total(costs)
+
+    return total([cost for _, _, cost in found]) | {
+        "region": aws.region,
+        "dags": list(totals("dag_id")),
+        "runs": list(totals("dag_id", "run_id")),
+        "jobs": [_row(*entry) for entry in found],
+        "note": CAVEAT,
+    }
+
+
+def _owned_jobs(
+    aws: AwsClients, wanted: Callable[[Owner], bool], since: datetime | None, until: datetime | None
+) -> Iterator[tuple[Owner, Job]]:
+    """Newest first. A listing has no tags, so this costs a call for each job of the period."""
+    client = JobClient(aws.client)
+    listed = retry_transient(lambda: list(client.list_all(created_after=since, created_before=until)), RETRY_SECONDS)
+    for summary in listed:
+        owner = retry_transient(partial(owner_of, aws, summary), RETRY_SECONDS)
+        find = partial(client.find, summary.name, summary.kind)
+        if owner and wanted(owner) and (job := retry_transient(find, RETRY_SECONDS)):
+            yield owner, job
+
+
+def _is_id(owner: Owner, tagged: str, wanted: str | None) -> bool:
+    """Tags that name no Airflow hold only as much of an id as a tag can."""
+    return wanted is None or tagged == (wanted if owner.installation else tag_value(wanted))
+
+
+def _earliest_start(run_id: str | None) -> datetime | None:
+    """An id that Airflow made holds the time before which the run cannot start. A day's slack covers time zones."""
+    if found := _GENERATED_RUN_ID.match(run_id or ""):
+        with suppress(ValueError):
+            day = datetime.fromisoformat(found[1]).replace(tzinfo=UTC)
+            return day - timedelta(days=1) if day <= datetime.now(UTC) else None
+    return None
+
+
+def _row(owner: Owner, job: Job, cost: JobCost) -> Json:
+    task = {name: getattr(owner, name) for name in ("dag_id", "run_id", "task_id", "map_index", "installation")}
+    return task | {"created_at": job.created_at and job.created_at.isoformat()} | cost.to_json()

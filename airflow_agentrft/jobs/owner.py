@@ -1,0 +1,78 @@
+"""The tags that say which task a job belongs to."""
+
+from __future__ import annotations
+
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from airflow_agentrft.aws.clients import AwsClients
+from airflow_agentrft.aws.errors import error_message, is_absent, is_denied
+from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.requests.step_args import MAX_TAGS, OWN_TAGS, tag_value
+
+INSTALLATION_TAG = "airflow:installation"
+DETACHED_TAG = "airflow:detached"
+#: An id that a tag cannot hold as it is gets a second tag, with this after its key.
+_EXACT = "-base64"
+
+
+@dataclass(frozen=True)
+class Owner:
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int
+    #: Names the Airflow. None if the tags do not say: the ids may then be cut short, and `detached` is not known.
+    installation: str | None = None
+    #: The task ends without waiting for its job.
+    detached: bool = False
+
+    def __str__(self) -> str:
+        index = f"[{self.map_index}]" if self.map_index >= 0 else ""
+        return f"{self.dag_id}.{self.task_id}{index} of run {self.run_id}"
+
+    def tags(self, beside: Collection[str] = ()) -> dict[str, str]:
+        """`beside` holds the keys of the user's tags, who may have left room for the ids alone."""
+        ids = dict(zip(OWN_TAGS, (self.dag_id, self.run_id, self.task_id, str(self.map_index)), strict=True))
+        if self.installation is None:
+            return ids
+        exact = {key + _EXACT: _encoded(value) for key, value in ids.items() if tag_value(value) != value}
+        every = ids | exact | {INSTALLATION_TAG: self.installation, DETACHED_TAG: str(self.detached).lower()}
+        fits = len({*beside, *every}) <= MAX_TAGS and all(tag_value(value) == value for value in exact.values())
+        return every if fits else ids
+
+    @classmethod
+    def from_tags(cls, tags: Mapping[str, str]) -> Owner | None:
+        """None for a job that no task started."""
+        try:
+            dag_id, run_id, task_id, index = (
+                urlsafe_b64decode(tags[key + _EXACT]).decode() if key + _EXACT in tags else tags[key]
+                for key in OWN_TAGS
+            )
+            return cls(
+                dag_id, run_id, task_id, int(index), tags.get(INSTALLATION_TAG), tags.get(DETACHED_TAG) == "true"
+            )
+        except (KeyError, ValueError):
+            return None
+
+
+def owner_of(aws: AwsClients, job: Job) -> Owner | None:
+    """None for a job that no task started, or that has just been deleted."""
+    pages = aws.client("sagemaker").get_paginator("list_tags").paginate(ResourceArn=job.arn)
+    try:
+        return Owner.from_tags({tag["Key"]: tag["Value"] for page in pages for tag in page["Tags"]})
+    except Exception as error:
+        if is_absent(error):
+            return None
+        if is_denied(error):
+            raise InvalidInputError(
+                f"The tags of job {job.name} cannot be read, so its task is unknown: {error_message(error)} "
+                "Allow sagemaker:ListTags on the account's jobs."
+            ) from error
+        raise
+
+
+def _encoded(value: str) -> str:
+    return urlsafe_b64encode(value.encode()).decode()

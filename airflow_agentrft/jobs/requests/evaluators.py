@@ -1,0 +1,61 @@
+"""Checks that an argument names a registered evaluator of the kind that the job will use."""
+
+from __future__ import annotations
+
+import json
+from typing import Literal
+
+from airflow_agentrft.aws.arns import parse_arn
+from airflow_agentrft.aws.clients import AwsClients
+from airflow_agentrft.aws.s3 import is_s3_uri
+from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.jobs.requests.arguments import Arguments
+from airflow_agentrft.jobs.requests.lookups import must_exist, read_file, unless_denied
+
+EvaluatorType = Literal["RewardFunction", "RewardPrompt"]
+_IN_WORDS = {"RewardFunction": "a reward function", "RewardPrompt": "a judge prompt"}
+
+
+def register_first(name: str, given: str, argument: str) -> str:
+    return (
+        f"{name} takes a registered evaluator's ARN, not {given}. Register it with "
+        f"RegisterEvaluatorOperator(name=..., {argument}), and pass that task's .output."
+    )
+
+
+def holds_function(arguments: Arguments, *names: str) -> bool:
+    """Whether one of these arguments is Python code, which a job cannot run. If so, that is added as a mistake."""
+    found = [name for name in names if callable(arguments.given.get(name))]
+    how = "reward_function=..., lambda_role=..."
+    arguments.problems += [register_first(name.replace("preset_", "custom_"), "a function", how) for name in found]
+    return bool(found)
+
+
+def resolve_evaluator(aws: AwsClients, arguments: Arguments, name: str, wanted: EvaluatorType) -> str | None:
+    if wanted == "RewardFunction" and parse_arn(given := arguments.text(name), "lambda"):
+        arguments.problems.append(register_first(name, "a bare Lambda", f"lambda_arn={given!r}"))
+        return None
+    if (arn := parse_arn(arguments.arn(name, "evaluator"))) is None:
+        return None
+    _, hub, _, content, version = arn.path
+    with arguments.problems.collect(), unless_denied(f"the check of {name}"):
+        with must_exist(f"{name}: the evaluator {arn} does not exist. Check its name and version."):
+            reply = aws.client("sagemaker").describe_hub_content(
+                HubName=hub, HubContentType="JsonDoc", HubContentName=content, HubContentVersion=version
+            )
+        kind, reference = _content(reply["HubContentDocument"])
+        if kind != wanted:
+            found = _IN_WORDS.get(kind, "a document that is no evaluator")
+            raise InvalidInputError(f"{name} must be {_IN_WORDS[wanted]}, but {arn} is {found}. Use another ARN.")
+        if is_s3_uri(reference) and wanted == "RewardPrompt" and not read_file(aws, name, reference).strip():
+            raise InvalidInputError(f"{name}: its prompt {reference} is empty. Register it again.")
+    return str(arn)
+
+
+def _content(document: str) -> tuple[str, str]:
+    """An evaluator's type, and the Lambda function or the prompt's file that it refers to."""
+    try:
+        content = json.loads(json.loads(document)["JsonContent"])
+        return str(content["EvaluatorType"]), str(content.get("Reference"))
+    except (ValueError, KeyError, TypeError):
+        return "", ""

@@ -1,0 +1,329 @@
+"""The one path from step arguments to a running job. A crash between any two lines leaves nothing to pay for twice."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, TypeVar
+
+from airflow_agentrft.aws.clients import AwsClients
+from airflow_agentrft.aws.errors import error_code, error_message, is_denied, is_transient
+from airflow_agentrft.aws.retry import retry_transient
+from airflow_agentrft.errors import AgentRFTError, JobNotFoundError, LostContactError, RequestRefusedError
+from airflow_agentrft.jobs.client import JobClient
+from airflow_agentrft.jobs.cost.charges import Charge
+from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.owner import DETACHED_TAG, Owner
+from airflow_agentrft.jobs.requests.step_args import StepArgs, new_job_name
+from airflow_agentrft.jobs.requests.workload import Workload
+from airflow_agentrft.jobs.submission.checkpoints import checkpoint_to_resume
+from airflow_agentrft.jobs.submission.decision import Decision, decide
+from airflow_agentrft.jobs.submission.fingerprint import FROM_TEMPLATE_FIELDS, Fingerprint
+from airflow_agentrft.jobs.submission.generation import TryCounters, generation_now
+from airflow_agentrft.jobs.submission.record import STATE_KEY, Record
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class Store(Protocol):
+    def get(self, key: str) -> Any: ...
+    def set(self, key: str, value: Any) -> None: ...
+
+
+@dataclass(frozen=True)
+class Plan:
+    step_args: StepArgs
+    #: Goes into the job's name, where a later List can find it.
+    label: str = ""
+    #: A completed job that makes a new one needless.
+    reused: Job | None = None
+    workload: Workload = field(default_factory=Workload)
+    #: The job's price and estimate, still without a name.
+    charge: Charge | None = None
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a task wants to run."""
+
+    fingerprint: Fingerprint
+    #: Looks up and checks the request, given the finished stages. It changes nothing.
+    plan: Callable[[list[Job]], Plan]
+    #: The side effects that a checked request needs, such as an upload. It may be repeated.
+    prepare: Callable[[Plan], Plan]
+    name_prefix: str
+    owner: Callable[[], Owner]
+    #: Queue before the first create call too, as the many instances of a mapped task must.
+    take_turns: bool = False
+    #: Read only once `plan` has reported a bad value together with the other mistakes.
+    quota_timeout: Callable[[], float | None] = lambda: None
+    #: After a clear of a failed job, go on from its checkpoint.
+    resume: bool = False
+    #: Called before each create call. It holds the request to the cost caps, or raises.
+    admit: Callable[[StepArgs], StepArgs] = lambda step_args: step_args
+    #: Whether these finished stages read data that has been replaced since.
+    is_outdated: Callable[[list[Job]], bool] = lambda earlier: False
+
+
+@dataclass(frozen=True)
+class Draining:
+    """The task's previous job is stopping. The new one starts when it has ended."""
+
+    job: Job
+    record: Record
+
+
+@dataclass(frozen=True)
+class NeedsSlot:
+    """The job is named but not created. `refusal` is the quota's message; without one the task only awaits its turn."""
+
+    step_args: StepArgs
+    refusal: str | None = None
+
+
+def out_of_reach(record: Record, problem: str) -> str:
+    identity = f"the connection {record.aws_conn_id!r}" if record.aws_conn_id else "boto3's own identity"
+    return (
+        f"This task named job {record.name} in {record.region} through {identity}, which {problem}. "
+        "Restore that access, so that the task can tell whether the job runs. Or make sure that it does not, and "
+        f"start a new DAG run or delete the task's stored state {STATE_KEY!r}."
+    )
+
+
+def _charged(record: Record, plan: Plan, steps_before: int = 0) -> Record:
+    """The record with the plan's price and estimate for its job. A job that the task itself paid for stays as it is."""
+    known = record.charge
+    if plan.reused:
+        return record if known in record.charges else record.charged(known.reusing(plan.reused))
+    charge = replace(plan.charge or known, name=known.name, named_on=known.named_on)
+    return record.charged(replace(charge, steps_before=steps_before or known.steps_before))
+
+
+@dataclass
+class Submission:
+    store: Store
+    aws: AwsClients
+    aws_conn_id: str | None
+    #: Clients for the connection and region of an earlier try, which the arguments may no longer name.
+    connect: Callable[[Record], AwsClients]
+    counters: TryCounters
+    #: Seconds to keep trying through throttling and outages.
+    retry_seconds: float
+    record: Record | None = field(init=False)
+    #: Changes when the task is cleared, and not when it is retried.
+    generation: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        stored = self.store.get(STATE_KEY)
+        self.record = record = Record.from_json(stored) if stored else None
+        self.generation = (
+            generation_now(self.counters, record.generation, record.counters) if record else self.counters.max_tries
+        )
+
+    @property
+    def current(self) -> Record:
+        """The record, once a job has been named."""
+        assert self.record is not None
+        return self.record
+
+    @property
+    def cleared(self) -> bool:
+        """Whether the task was cleared since the record was last written."""
+        return self.record is not None and self.record.generation != self.generation
+
+    def save(self, record: Record) -> Record:
+        if record.generation == self.generation:
+            record = record.seen_at(self.counters)
+        if record != self.record:
+            self.store.set(STATE_KEY, record.to_json())
+            self.record = record
+        return record
+
+    def upgrade_fingerprint(self, old: Callable[[], Fingerprint], new: Fingerprint) -> None:
+        """If the record's fingerprint is of the old scheme, and the arguments still match it, give it the new one."""
+        record = self.record
+        is_old = record is not None and record.fingerprint_scheme == FROM_TEMPLATE_FIELDS
+        if record and is_old and record.fingerprint == old().of_work_in(record.region):
+            self.save(record.refingerprinted(new))
+
+    def advance(self, work: Work, *, has_turn: bool = False) -> Job | Draining | NeedsSlot:
+        """Adopt the recorded job or create one. `has_turn` means that the task just woke from waiting for a slot."""
+        record, old = self.record, self.recorded_job()
+        decision = self._decide(old, work)
+        if old and decision is Decision.ADOPT:
+            log.info("Adopting job %s (%s), which this task started earlier.", old.name, old.status)
+            self.save(self.current.adopted(self.generation))
+            if not old.finished and work.owner().detached:
+                self._mark_detached(old)
+            return old
+        earlier = record.earlier if record and decision is not Decision.RESTART_TASK else []
+        if old and not old.finished:
+            self._check_replacement(old, lambda: work.plan(earlier))
+            return self._drain(old)
+        if record and decision is Decision.CREATE and has_turn and record.step_args:
+            return self._create(StepArgs.from_json(record.step_args), work)
+
+        starts_again = decision is Decision.RESTART_STAGE or self.cleared
+        if earlier and starts_again and self._retrying(lambda: work.is_outdated(earlier)):
+            log.warning("The data has changed since job %s read it, so the task starts over.", earlier[0].name)
+            earlier = []
+        plan = self._retrying(lambda: work.prepare(work.plan(earlier)))
+        # The data may have changed since the name was chosen, and a name must not vouch for other data.
+        if record and decision is Decision.CREATE and record.label == plan.label and not plan.reused:
+            self.save(_charged(self.current.name_kept(self.generation), plan))
+        else:
+            self._name(plan, work, earlier, self._checkpoint(decision, old, plan, work), old)
+        if plan.reused:
+            log.info("Reusing job %s, which had the same request and the same data.", plan.reused.name)
+            return plan.reused
+        if work.take_turns and not has_turn:
+            return self._wait_for_slot(plan.step_args)
+        return self._create(plan.step_args, work)
+
+    def start_next_stage(self, finished: Job, work: Work) -> None:
+        """Name the next job of a task that runs several in a row. `advance` then creates it."""
+        earlier = [*self.current.earlier, finished]
+        self._name(self._retrying(lambda: work.plan(earlier)), work, earlier, None)
+
+    def recorded_job(self) -> Job | None:
+        record = self.record
+        if record is None:
+            return None
+        try:
+            return self._retrying(lambda: self._api_of(record).find(record.name, record.kind))
+        except Exception as error:
+            if is_denied(error):
+                raise LostContactError(out_of_reach(record, f"is denied: {error_message(error)}")) from error
+            raise
+
+    def abandon_if_cleared(self) -> None:
+        """If a cleared task restarts before its trigger is cancelled, the trigger leaves the job running.
+
+        Stop it here, first in a try, since the try may fail before it gets to `advance`.
+        """
+        record = self.record
+        if record and record.phase == "deferred" and self.cleared:
+            job = self.recorded_job()
+            if job and job.status == "InProgress":
+                log.info("The task was cleared. Stopping job %s.", job.name)
+                self.abandon()
+
+    def abandon(self) -> None:
+        """Stop the recorded job, noting first that the stop is ours."""
+        self.save(self.current.abandoning())
+        self.stop()
+
+    def stop(self) -> None:
+        record = self.current
+        try:
+            self._retrying(lambda: self._api_of(record).stop(record.name, record.kind))
+        except JobNotFoundError:
+            log.info("Job %s does not exist, so there is nothing to stop.", record.name)
+
+    def _decide(self, old: Job | None, work: Work) -> Decision:
+        if self.record is None:
+            return Decision.RESTART_TASK
+        same_arguments = self.record.fingerprint == work.fingerprint.of_work_in(self.aws.region)
+        return decide(self.record, old, same_arguments=same_arguments, cleared=self.cleared, resume=work.resume)
+
+    def _check_replacement(self, old: Job, plan: Callable[[], Plan]) -> None:
+        """A request that cannot start a job is no cause to stop one."""
+        if old.status != "InProgress" or self.current.abandoned:
+            return
+        try:
+            self._retrying(plan)
+        except Exception as error:
+            self.save(self.current.unwatched())
+            if isinstance(error, AgentRFTError):
+                note = f"Job {old.name} from an earlier try still runs. Undo the change and clear the task to adopt it."
+                error.args = (f"{error}\n{note}",)
+            raise
+
+    def _mark_detached(self, job: Job) -> None:
+        """The try that created the job may have meant to wait for it. Left so, the job would pass for an orphan."""
+        request = {"ResourceArn": job.arn, "Tags": [{"Key": DETACHED_TAG, "Value": "true"}]}
+        try:
+            self._retrying(lambda: self._aws_of(self.current).client("sagemaker").add_tags(**request))
+        except Exception as error:
+            log.warning("Could not tag job %s as detached: %s", job.name, error_message(error))
+
+    def _drain(self, old: Job) -> Draining:
+        log.info("Job %s is from before this task was cleared, changed or timed out. Stopping it.", old.name)
+        noted = self.save(self.current.abandoning())
+        if old.status == "InProgress":
+            self.stop()
+        return Draining(old, noted)
+
+    def _name(self, plan: Plan, work: Work, earlier: list[Job], checkpoint: str | None, old: Job | None = None) -> None:
+        record = Record(
+            name=plan.reused.name if plan.reused else new_job_name(work.name_prefix, plan.label),
+            kind=plan.step_args.kind,
+            fingerprint=work.fingerprint.of_work_in(self.aws.region),
+            fingerprint_scheme=work.fingerprint.scheme,
+            generation=self.generation,
+            region=self.aws.region,
+            aws_conn_id=self.aws_conn_id,
+            checkpoint=checkpoint,
+            label=plan.label,
+            earlier=earlier,
+            charges=self.record.charges if self.record else [],
+            reused=plan.reused is not None,
+        )
+        # A resumed job that failed before its first step reports none, and hands on the checkpoint that it was given.
+        reported = old.progress.step if old and old.progress else 0
+        record = _charged(record, plan, max(reported, self.current.charge.steps_before) if checkpoint else 0)
+        self.save(record.adopted(self.generation) if plan.reused else record)
+
+    def _create(self, step_args: StepArgs, work: Work) -> Job | NeedsSlot:
+        admitted = work.admit(step_args)
+        record = self.save(self.current.creating(self.aws_conn_id))
+        api = JobClient(self.aws.client)
+        tags = work.owner().tags(beside=[tag["Key"] for tag in step_args.request.get("Tags", ())])
+        request = admitted.wire_request(record.name, tags, record.checkpoint)
+        try:
+            arn = self._retrying(lambda: api.create(record.kind, request))
+        except Exception as error:
+            # After a lost reply, the repeat is refused because of the job that the first call made.
+            return self.recorded_job() or self._refused(error, step_args, work)
+        log.info("Created job %s", arn)
+        try:
+            return api.describe(record.name, record.kind)
+        except Exception as error:
+            log.info("The new job cannot be described yet: %s", error)
+            return Job(record.name, record.kind, arn, "InProgress", created_at=api.now())
+
+    def _refused(self, error: Exception, step_args: StepArgs, work: Work) -> Job | NeedsSlot:
+        code = error_code(error)
+        if code == "ResourceLimitExceeded":
+            return self._wait_for_slot(step_args, error_message(error))
+        if not code or code == "ResourceInUse" or is_transient(error):
+            raise error
+        if self.current.checkpoint and code == "ValidationException":
+            log.warning("SageMaker refused to resume (%s). Training starts over.", error_message(error))
+            self.save(self.current.without_checkpoint())
+            return self._create(step_args, work)
+        raise RequestRefusedError(
+            f"SageMaker refused job {self.current.name}: {code}: {error_message(error)}"
+        ) from error
+
+    def _wait_for_slot(self, step_args: StepArgs, refusal: str | None = None) -> NeedsSlot:
+        self.save(self.current.queued(None if step_args.may_hold_secrets else step_args.to_json()))
+        return NeedsSlot(step_args, refusal)
+
+    def _checkpoint(self, decision: Decision, old: Job | None, plan: Plan, work: Work) -> str | None:
+        if self.record is None or plan.reused:
+            return None
+        options = {"cleared": self.cleared, "resume": work.resume}
+        return checkpoint_to_resume(self.record, old, decision, label=plan.label, **options)
+
+    def _api_of(self, record: Record) -> JobClient:
+        return JobClient(self._aws_of(record).client)
+
+    def _aws_of(self, record: Record) -> AwsClients:
+        same = (record.aws_conn_id, record.region) == (self.aws_conn_id, self.aws.region)
+        return self.aws if same else self.connect(record)
+
+    def _retrying(self, call: Callable[[], T]) -> T:
+        return retry_transient(call, self.retry_seconds)

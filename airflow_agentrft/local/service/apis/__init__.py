@@ -1,0 +1,1 @@
+"""The AWS operations that create and describe jobs, packages, functions and prices."""

@@ -1,0 +1,1 @@
+"""The models, recipes and judges that the service offers."""

@@ -1,0 +1,27 @@
+"""Scores as Markdown. Names come from users and from jobs, so none of them may act as markup."""
+
+import re
+from collections.abc import Sequence
+
+from airflow_agentrft.registry.verdict import Row
+
+# An underscore inside a word is no markup, and most metric names have one.
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def escaped(text: object) -> str:
+    return _MARKUP.sub(r"\\\g<0>", " ".join(str(text).split()))
+
+
+def short_name(model: str) -> str:
+    """Such as `support/3` for a package, or a hub model's id."""
+    if ":model-package/" in model:
+        return escaped(model.partition(":model-package/")[2])
+    return escaped(model.partition("/Model/")[2].partition("/")[0] or model)
+
+
+def score_table(rows: Sequence[Row], baseline: str = "Baseline", candidate: str = "Candidate") -> str:
+    """The headings must be Markdown already."""
+    lines = [["Metric", baseline, candidate, "Gain", "Rule", "Result"], ["---", "--:", "--:", "--:", "---", "---"]]
+    lines += [[escaped(cell) for cell in row.cells()] for row in rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

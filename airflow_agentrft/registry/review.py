@@ -1,0 +1,85 @@
+"""What a reviewer is shown, and how the answer is kept on the package."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from airflow_agentrft.registry import packages
+from airflow_agentrft.registry.markdown import escaped, score_table, short_name
+from airflow_agentrft.registry.packages import APPROVED, PENDING, REJECTED, Json
+from airflow_agentrft.registry.verdict import Review, Verdict
+
+log = logging.getLogger(__name__)
+
+#: The package's properties, by the names that lineage gives them.
+REVIEW_PROPERTIES = {"reviewer": "agentrft:reviewer", "decision": "agentrft:review", "at": "agentrft:reviewed-at"}
+NO_REVIEWER = "nobody: the default applied"
+
+
+def question(
+    package: Json, in_use: str | None, verdicts: Sequence[Verdict], *, promotions: Sequence[str], after: Sequence[str]
+) -> str:
+    """:param promotions: The tasks downstream that approve a package.
+    :param after: The tasks that follow the review directly.
+    """
+    arn, status = package["ModelPackageArn"], package.get("ModelApprovalStatus")
+    parts = [f"- **Candidate:** {escaped(arn)}\n- **In use:** {escaped(in_use or 'nothing yet')}"]
+    if status in (APPROVED, REJECTED):
+        parts.append(f"**The candidate is {status} in the registry already.**")
+    for verdict in verdicts:
+        parts += _comparison(verdict, arn, in_use)
+    if not verdicts:
+        parts.append("No gate before this task has judged the candidate, so there are no scores to show.")
+    rejecting = "It stays Approved in the registry." if status == APPROVED else "The package is marked Rejected."
+    parts += [
+        f"**Approve:** {_effect(arn, in_use, promotions, after)}",
+        f"**Reject:** {rejecting} The model in use does not change.",
+        "Your name and your answer are recorded on the package. "
+        "If this task has been cleared, its latest log holds the current comparison.",
+    ]
+    return "\n\n".join(parts)
+
+
+def record(sagemaker: Any, review: Review, *, status_shown: str | None) -> None:
+    """A rejection sets the status. An approval leaves that to the promotion, which checks the baseline first."""
+    answer = APPROVED if review.approved else REJECTED
+    values = {"reviewer": review.reviewer or NO_REVIEWER, "decision": answer, "at": review.decided_at}
+    entries = {REVIEW_PROPERTIES[name]: value for name, value in values.items()}
+
+    def plan(package: Json) -> Json:
+        current, status = package.get("ModelApprovalStatus"), None
+        if not review.approved and current == APPROVED:
+            log.warning("%s is Approved, and stays so. To take it out of use, roll back.", review.package)
+        elif not review.approved:
+            status = REJECTED
+        elif review.reviewer and current == status_shown == REJECTED:
+            status = PENDING  # The reviewer saw the rejection and overruled it.
+        return packages.changes(package, status, entries)
+
+    packages.update_package(sagemaker, review.package, plan)
+
+
+def _comparison(verdict: Verdict, candidate: str, in_use: str | None) -> list[str]:
+    compared = verdict.baseline_model or next((premise.package for premise in verdict.premises), None)
+    baseline = f"{'In use' if compared == in_use else 'Baseline'} ({short_name(compared)})" if compared else "Baseline"
+    scored = (
+        candidate if candidate in verdict.candidates.values() else next(iter(verdict.candidates.values()), candidate)
+    )
+    heading = f"{'Candidate' if scored == candidate else 'Another model'} ({short_name(scored)})"
+    warnings = list(verdict.warnings)
+    if any(premise.package != in_use and premise.is_about(candidate) for premise in verdict.premises):
+        warnings.append("The model in use has changed since this comparison, so the promotion will be refused.")
+    table = [score_table(verdict.rows, baseline, heading)] if verdict.rows else []
+    return [*table, *(f"**Warning:** {escaped(warning)}" for warning in warnings)]
+
+
+def _effect(candidate: str, in_use: str | None, promotions: Sequence[str], after: Sequence[str]) -> str:
+    if not promotions:
+        runs = f"The run goes on with {escaped(', '.join(after))}." if after else "No task follows."
+        return f"{runs} This task does not approve the package in the registry."
+    approves = f"The task {escaped(', '.join(promotions))} approves {short_name(candidate)}"
+    if in_use and packages.version_of(in_use) >= packages.version_of(candidate):
+        return f"{approves}. {short_name(in_use)} stays in use, as the highest approved version."
+    return f"{approves}, which becomes the model in use" + (f" in place of {short_name(in_use)}." if in_use else ".")

@@ -1,0 +1,127 @@
+"""What operators and the sensor tell Airflow about a job: XComs, the panel, asset events and the log."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from logging.handlers import BufferingHandler
+from sys import maxsize
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import Asset, conf
+from botocore.exceptions import ClientError
+
+from airflow_agentrft.errors import AgentRFTError
+from airflow_agentrft.hooks.customization import CustomizationHook
+from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.results.history import HistoryReader
+from airflow_agentrft.jobs.results.metrics import format_table
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
+from airflow_agentrft.runtime.tries import TRIES_KEY, TriedJob, Tries
+from airflow_agentrft.stopping import StopCondition
+
+if TYPE_CHECKING:
+    from airflow.sdk import BaseOperator, Context
+
+    from airflow_agentrft.operators.aws import AwsOperator
+
+log = logging.getLogger(__name__)
+
+PLAN_KEY = "step_args"
+
+
+def outage_limit() -> float:
+    return conf.getfloat("agentrft", "outage_limit", fallback=3600.0)
+
+
+def push_job(context: Context, hook: CustomizationHook, job: Job, *, reused: bool = False) -> None:
+    context["ti"].xcom_push("job_arn", job.arn)
+    context["ti"].xcom_push("job", job.summary(reused=reused))
+    _note_try(context, hook, job)
+    TaskXComs.of(context["ti"]).show(job, hook.settings())
+
+
+def _note_try(context: Context, hook: CustomizationHook, job: Job, stop_reason: str | None = None) -> None:
+    """Never fails the task: only the panel and the links read this."""
+    try:
+        store = context["task_state_store"]
+        stored = store.get(TRIES_KEY)
+        tries = known = Tries.from_json(stored) if stored else Tries()
+        previous = tries.jobs[-1] if tries.jobs else None
+        if previous and previous.arn != job.arn and not previous.finished:  # It ended while no worker looked.
+            with suppress(AgentRFTError, ClientError):  # It may be in a region or account that the task has left.
+                tries = tries.with_news(TriedJob.of(hook.get_job(previous.arn), previous.try_number))
+        tries = tries.with_news(TriedJob.of(job, context["ti"].try_number, stop_reason))
+        if tries != known:
+            store.set(TRIES_KEY, tries.to_json())
+    except Exception as error:
+        log.warning("Could not note job %s for the panel: %r", job.name, error)
+
+
+@contextmanager
+def showing_warnings(xcoms: TaskXComs) -> Iterator[None]:
+    """What the provider logs as a warning meanwhile goes to the panel too."""
+    handler, provider_log = BufferingHandler(maxsize), logging.getLogger("airflow_agentrft")
+    handler.setLevel(logging.WARNING)
+    provider_log.addHandler(handler)
+    try:
+        yield
+    finally:
+        provider_log.removeHandler(handler)
+    if handler.buffer:
+        xcoms.note_warnings([record.getMessage() for record in handler.buffer])
+
+
+def push_plan(context: Context, hook: CustomizationHook, step_args: dict[str, Any]) -> None:
+    context["ti"].xcom_push(PLAN_KEY, step_args)
+    TaskXComs.of(context["ti"]).show(None, hook.settings())
+    log.info("The request would be:\n%s", pretty(step_args))
+
+
+def read_history(hook: CustomizationHook, job: Job, stop_when: StopCondition | None = None) -> HistoryReader:
+    history = HistoryReader(stop_when)
+    history.read(hook.aws, job)
+    return history
+
+
+def push_final_status(
+    context: Context,
+    hook: CustomizationHook,
+    job: Job,
+    history: HistoryReader,
+    stop_reason: str | None = None,
+    *,
+    reused: bool = False,
+) -> None:
+    """Record how the job ended, well or badly."""
+    context["ti"].xcom_push("job", job.summary(stop_reason, reused=reused))
+    _note_try(context, hook, job, stop_reason)
+    TaskXComs.of(context["ti"]).show(job, hook.settings(), history=history, stop_reason=stop_reason)
+    log.info("Job %s ended as %s%s.", job.name, job.status, f" ({stop_reason})" if stop_reason else "")
+    if table := format_table(history.headlines):
+        log.info("Metrics:\n%s", table)
+
+
+def push_model(context: Context, task: AwsOperator, job: Job) -> None:
+    """Publish the package of a job that has succeeded."""
+    task._lineage_job = job
+    if not job.makes_model:
+        return
+    log.info("Output model package: %s", job.output_model_package_arn)
+    context["ti"].xcom_push("output_model_package_arn", job.output_model_package_arn)
+    tell_outlets(context, task, {"model_package_arn": job.output_model_package_arn, "job_arn": job.arn})
+
+
+def tell_outlets(context: Context, task: BaseOperator, extra: dict[str, Any]) -> None:
+    for outlet in task.outlets:
+        if isinstance(outlet, Asset):
+            context["outlet_events"][outlet].extra.update(extra)
+
+
+def pretty(step_args: dict[str, Any]) -> str:
+    request = dict(step_args["request"])
+    if "JobConfigDocument" in request:
+        request["JobConfigDocument"] = json.loads(request["JobConfigDocument"])
+    return json.dumps({**step_args, "request": request}, indent=2, default=str)

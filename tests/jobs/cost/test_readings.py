@@ -1,0 +1,144 @@
+"""The estimate before a job, and the cautious reading while it runs."""
+
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import pytest
+
+from airflow_agentrft.errors import CostCapError, InvalidInputError
+from airflow_agentrft.jobs.cost.caps import read_cap
+from airflow_agentrft.jobs.cost.charges import Charge
+from airflow_agentrft.jobs.cost.estimates import estimate
+from airflow_agentrft.jobs.cost.prices import Price
+from airflow_agentrft.jobs.cost.run_budget import KEY_PREFIX, RunBudget
+from airflow_agentrft.jobs.job import Job, Progress
+from airflow_agentrft.jobs.requests.workload import Workload
+from airflow_agentrft.stopping import Point
+
+NOW = datetime.now(UTC)
+#: The recorded AgentRFT job, which had 64 prompts and cost $2.83.
+AGENT_PRICE = Price(
+    "", {"million_prefill_tokens": 0.12, "million_sample_tokens": 0.3, "million_train_tokens": 0.36}, ""
+)
+SETTINGS = {"global_batch_size": "32", "group_size": "4", "max_epochs": "10", "max_steps": "10"}
+AGENT = Job("j", "AgentRFT", "", "InProgress", technique="AgentRFT", hyperparameters=SETTINGS)
+STEP_TOKENS = (534113, 571359, 575191, 548452, 544954, 533159, 556316, 600379, 593296, 542394)
+LOGGED = [Point(step, tokens) for step, tokens in enumerate(STEP_TOKENS, 1)]
+BILLED = {"prefill": 4833702, "sample": 778911, "train": 5599613}
+CHARGE = Charge("j", "AgentRFT", "", price=AGENT_PRICE, estimate=estimate(AGENT, Workload(rows=64), AGENT_PRICE))
+
+
+def training(technique, **settings):
+    return Job("j", "TrainingJob", "", "InProgress", technique=technique, hyperparameters=settings)
+
+
+def test_the_estimates_hold_the_recorded_jobs():
+    assert CHARGE.estimate.low < 2.83 < CHARGE.estimate.high
+    assert CHARGE.estimate.typical == pytest.approx(2.83, abs=0.005)
+    rlvr = training("RLVR", global_batch_size="64", max_epochs="2")
+    seconds = estimate(rlvr, Workload(rows=256), Price("", {"hour": 3600}, ""))
+    assert seconds.low < 461 < seconds.high
+    assert seconds.typical == pytest.approx(461, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("settings", "workload", "tokens"),
+    [
+        ({"max_epochs": "2"}, Workload(100, 20_000), (20_000, 80_000)),
+        ({"max_epochs": "2", "max_steps": "5"}, Workload(100, 20_000), (5000, 20_000)),
+        ({"max_epochs": "2", "train_val_split_ratio": "0.5"}, Workload(100, 20_000), (10_000, 80_000)),
+        ({"max_epochs": "1", "dataset_max_len": "50"}, Workload(100, 20_000), (5000, 5000)),
+        ({"max_steps": "5", "dataset_max_len": "50"}, Workload(), (50, 2500)),
+        ({"max_epochs": "2"}, Workload(), (0, None)),
+        ({"max_epochs": "many", "max_steps": "nan"}, Workload(100, 20_000), (1000, None)),
+    ],
+)
+def test_an_sft_estimate_follows_the_data_the_epochs_and_the_steps(settings, workload, tokens):
+    found = estimate(
+        training("SFT", global_batch_size="10", **settings), workload, Price("", {"million_tokens": 1e6}, "")
+    )
+    assert (found.low, found.high) == tokens
+
+
+@pytest.mark.parametrize(
+    ("billed", "logged", "usd"),
+    [
+        pytest.param(BILLED, LOGGED, 2.83, id="billed"),
+        pytest.param({name: count // 2 for name, count in BILLED.items()}, LOGGED, 3.26, id="the bill lags"),
+        pytest.param({}, LOGGED, 3.70, id="logged"),
+        pytest.param({}, LOGGED[:3], 3.77, id="the log lags"),
+        pytest.param({}, [], 25.47, id="neither"),
+    ],
+)
+def test_no_reading_of_the_recorded_job_is_below_its_bill(billed, logged, usd):
+    job = replace(AGENT, billed_token_counts=billed, progress=Progress(10))
+    assert CHARGE.used(job, NOW, logged) == pytest.approx(usd, abs=0.01)
+
+
+def test_a_resumed_job_does_not_pay_again_for_its_checkpoints_steps():
+    assert replace(CHARGE, steps_before=9).used(replace(AGENT, progress=Progress(10)), NOW) == 0
+
+
+def test_a_completed_job_with_no_amounts_counts_at_its_high_estimate():
+    assert CHARGE.used(replace(AGENT, status="Completed"), NOW) == CHARGE.estimate.high
+
+
+@pytest.mark.parametrize(("given", "usd"), [(5, 5), (" 12.5 ", 12.5), ("$20", 20), ("None", None), ("", None)])
+def test_a_cap_is_read_as_a_template_renders_it(given, usd):
+    assert read_cap("max_cost", given) == usd
+
+
+@pytest.mark.parametrize("given", [0, -1, True, "nan", float("inf"), "1,000", "ten", [5]])
+def test_a_cap_that_is_no_amount_is_refused(given):
+    with pytest.raises(InvalidInputError, match="max_cost must be"):
+        read_cap("max_cost", given)
+
+
+class Variables(dict):
+    def keys(self, prefix):
+        return [key for key in self if key.startswith(prefix)]
+
+    def set(self, key, value, description):
+        self[key] = value
+
+    delete = dict.pop
+
+
+def budget(variables, task_id, states, job=None, run_id="run"):
+    return RunBudget(variables, "dag", run_id, (task_id, -1), lambda _: states, lambda charge: (charge, job))
+
+
+@pytest.mark.parametrize(("state", "left"), [("up_for_retry", 40), (None, 40), ("failed", 100)])
+def test_a_claim_with_no_job_holds_only_while_its_task_may_still_create_one(state, left):
+    variables, states = Variables(), {("a", -1): state}
+    budget(variables, "a", states).note(replace(CHARGE, allowance=60))
+    assert budget(variables, "b", states).claim(CHARGE, 100, []).allowance == left
+
+
+def test_a_running_job_gets_what_a_trial_left_before_that_trials_task_has_ended():
+    variables, states = Variables(), {("a", -1): "scheduled", ("b", -1): "deferred"}
+    budget(variables, "a", states).note(replace(CHARGE, allowance=50, settled=10))
+    mine = budget(variables, "b", states)
+
+    assert mine.claim(CHARGE, 100, ["a", "b"]).allowance == 45  # A new job leaves room for a second try of the other.
+    assert mine.claim(CHARGE, 100, ["a", "b"], running=True).allowance == 90
+    assert mine.claim(CHARGE, 20, ["a", "b"], running=True).allowance == 90
+
+
+def test_a_job_of_unknown_cost_leaves_no_room_to_guess():
+    variables = Variables()
+    budget(variables, "a", {}).note(replace(CHARGE, price="No price."))
+    with pytest.raises(CostCapError, match="unknown cost"):
+        budget(variables, "b", {}, AGENT).claim(CHARGE, 100, [])
+
+
+def test_old_entries_are_deleted_and_nothing_else():
+    variables = Variables({"agentrft_role_arn": "", f"{KEY_PREFIX}2027": "", f"{KEY_PREFIX}for_q4_1": ""})
+    kept = set(variables)
+    budget(variables, "a", {}, run_id="old").note(replace(CHARGE, named_on="20200101"))
+    budget(variables, "a", {}).note(CHARGE)
+
+    budget(variables, "a", {}).prune()
+
+    assert [key[-8:] for key in variables if key not in kept] == [CHARGE.named_on]
+    assert kept <= set(variables)

@@ -1,0 +1,240 @@
+"""A task and a run spend no more than their caps, plus the stated overshoot, in any order of events."""
+
+import itertools
+from functools import partial
+
+import pytest
+from airflow.sdk import DAG
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+from airflow_agentrft import errors
+from airflow_agentrft.jobs.polling import create_queue
+from airflow_agentrft.local.service import Outcome
+from airflow_agentrft.triggers.live_reporter import LiveReporter
+from tests.support.stepped_airflow import WAITING_FOR_A_WORKER, SteppedAirflow, SteppedTask, pausing_clients
+from tests.support.tasks import trainer
+
+MAX_COST, MAX_RUN_COST = 40, 100
+PRICES = """{
+    "SFT/*": {"million_tokens": 5000},
+    "AgentRFT/*": {"million_prefill_tokens": 100, "million_sample_tokens": 100, "million_train_tokens": 100}
+}"""
+#: At those prices, one step of a held job. A job that is billed by tokens may overshoot by that much.
+STEP = {"SFT": 4.0, "AgentRFT": 1.28}
+#: Real time passes too, and no more than this between a job's runtime limit and the test ending the job.
+HOURLY_SLACK = 5 * 80 / 3600
+TECHNIQUES = {"rl": "RLVR", "agent": "AgentRFT", "sft": "SFT"}
+INSTANCES = [("rl", 0), ("rl", 1), ("agent", -1), ("sft", -1)]
+any_task = st.sampled_from(INSTANCES)
+
+
+class CappedRun(RuleBasedStateMachine):
+    """What a job costs is worked out here from the service's own state, and never read from the task."""
+
+    def __init__(self, service, aws):
+        super().__init__()
+        self.service, self.patch, self.reports = service, pytest.MonkeyPatch(), 0
+        service.reset()
+        service.default_outcome = Outcome(hold=True, steps=1000)
+        self.airflow = SteppedAirflow(self.patch, aws)
+        self.tasks = self.airflow.tasks
+        for key in INSTANCES:
+            SteppedTask(self.patch, aws, partial(self.make_operator, key[0]), self.airflow, *key)
+        report = LiveReporter._report
+
+        async def counted(*arguments):
+            await report(*arguments)
+            self.reports += 1
+
+        self.patch.setattr(LiveReporter, "_report", counted)
+
+    def make_operator(self, task_id):
+        shared = {"aws_conn_id": None, "poll_interval": 0.002, "max_cost": MAX_COST, "max_run_cost": MAX_RUN_COST}
+        own = {"rl": {"check_dataset": False}, "sft": {"hyperparameters": {"max_epochs": 1}}}
+        own["agent"] = {"check_dataset": False, "hyperparameters": {"global_batch_size": 32, "group_size": 2}}
+        self.service.put(self.service.datasets["SFT"], [{"prompt": f"{n}", "completion": "a"} for n in range(99)])
+        with DAG("dag") as dag:
+            for name, technique in TECHNIQUES.items():
+                trainer(self.service, technique, task_id=name, **shared, **own[name])
+        return dag.get_task(task_id)
+
+    def jobs_of(self, key):
+        ids = {"airflow:task-id": key[0], "airflow:map-index": str(key[1])}
+        return [job for job in self.service.jobs if ids.items() <= job.tags.items()]
+
+    def seconds(self, job):
+        return (job.ended or job.account.now()) - job.created
+
+    def cost(self, job):
+        if job.kind == "RLVR":
+            return self.seconds(job) * 80 / 3600
+        return sum(job.tokens.values()) * (5000 if job.kind == "SFT" else 100) / 1e6
+
+    def within(self, cap, jobs):
+        return sum(self.cost(job) - STEP.get(job.kind, HOURLY_SLACK) for job in jobs) <= cap
+
+    def watch(self, key):
+        """Run the task's trigger until it has judged the job as it is now, or has fired."""
+        task, before = self.tasks[key], self.reports
+        if task.trigger:
+            task.poll(until=lambda: self.reports > before and any(job.running for job in self.jobs_of(key)))
+
+    @initialize(order=st.permutations(INSTANCES), pace=st.integers(1, 9))
+    def all_start_at_once(self, order, pace):
+        for _ in range(2):  # A mapped task first waits for its turn.
+            for key in order:
+                self.work(key, 0)
+            while any(task.busy for task in self.tasks.values()):
+                for key in order:
+                    self.tasks[key].step(pace)
+            for key in order:
+                if self.tasks[key].trigger and self.tasks[key].trigger["slot"]:
+                    self.tasks[key].poll()
+
+    @rule(key=any_task, effects=st.integers(0, 40) | st.just(10_000))
+    def work(self, key, effects=10_000):
+        task = self.tasks[key]
+        if task.trigger and task.trigger["slot"]:
+            task.poll()
+        if task.state in WAITING_FOR_A_WORKER:
+            task.start()
+        task.step(effects)
+
+    @rule(key=any_task)
+    def worker_crashes(self, key):
+        if self.tasks[key].worker:
+            self.tasks[key].crash()
+
+    @rule(minutes=st.sampled_from([10, 60]))
+    def time_passes_with_airflow_down(self, minutes):
+        left = minutes * 60
+        while left > 0:
+            due = {job: job.spec.max_runtime - self.seconds(job) for job in self.service.running if job.kind == "RLVR"}
+            passed = max(0, min([left, *due.values()]))
+            self.service.clock_skew += passed
+            left -= passed
+            for job in [job for job, seconds in due.items() if seconds <= passed]:
+                job.exceed_runtime()
+
+    @rule(key=st.sampled_from(INSTANCES[2:]), steps=st.sampled_from([3, 40]))
+    def watched_job_trains(self, key, steps):
+        for _ in range(steps):
+            for job in self.jobs_of(key):
+                if job.running and self.tasks[key].trigger:
+                    self.watch(key)
+                    if job.running:
+                        job.step()
+        self.watch(key)
+
+    @rule(key=any_task, failure=st.sampled_from([None, Outcome.INTERNAL]))
+    def job_ends(self, key, failure):
+        for job in self.jobs_of(key):
+            if job.running:
+                job.fail(failure) if failure else job.complete()
+        self.watch(key)
+        self.work(key)
+
+    @rule(key=any_task, effects=st.integers(0, 40) | st.just(10_000))
+    def user_clears_it(self, key, effects):
+        task = self.tasks[key]
+        if cancelled := task.clear(signal_in_time=True):
+            task.kill_trigger(cancelled)
+        self.work(key, effects)
+        if effects > 40:
+            self.work(key)
+
+    @rule(key=any_task)
+    def user_marks_it_failed(self, key):
+        if cancelled := self.tasks[key].interrupt("failed", signal_in_time=True):
+            self.tasks[key].kill_trigger(cancelled)
+
+    @invariant()
+    def no_cap_is_passed(self):
+        assert self.within(MAX_RUN_COST, self.service.jobs)
+        for key in INSTANCES:
+            assert self.within(MAX_COST, self.jobs_of(key))
+
+    @invariant()
+    def aws_alone_holds_the_hourly_jobs_within_the_caps(self):
+        def at_worst(jobs):
+            hourly = [job for job in jobs if job.running and job.kind == "RLVR"]
+            return sum(job.spec.max_runtime - self.seconds(job) for job in hourly) * 80 / 3600
+
+        for cap, jobs in [(MAX_RUN_COST, self.service.jobs), *((MAX_COST, self.jobs_of(key)) for key in INSTANCES)]:
+            assert self.within(cap - at_worst(jobs), jobs)
+
+    @invariant()
+    def a_task_accounts_for_all_its_jobs_and_fails_only_with_cause(self):
+        for key, task in self.tasks.items():
+            expected = errors.CostCapError | errors.JobInfrastructureError | errors.JobStoppedError | RuntimeError
+            assert task.error is None or isinstance(task.error, expected)
+            if isinstance(task.error, errors.JobStoppedError):
+                assert "cost cap" in str(task.error) or "marked or cleared" in str(task.error)
+            if task.state == "success":
+                assert [job["name"] for job in task.xcom["cost"]["jobs"]] == [job.name for job in self.jobs_of(key)]
+                paid = sum(map(self.cost, self.jobs_of(key)))
+                assert task.xcom["cost"]["known_usd"] == pytest.approx(paid, abs=0.2)
+
+    def teardown(self):
+        for task in self.tasks.values():
+            if task.worker:
+                task.crash()
+        self.patch.undo()
+
+
+@pytest.fixture
+def machine(service, unpaced, monkeypatch):
+    monkeypatch.setenv("AIRFLOW__AGENTRFT__PRICES", PRICES)
+    monkeypatch.setattr("tenacity.stop_after_delay.__call__", lambda _, state: state.attempt_number > 3)
+    monkeypatch.setattr("tenacity.wait_random_exponential.__call__", lambda *_: 0)
+    monkeypatch.setattr(create_queue, "_SPACING", 0.002)
+    aws = pausing_clients()
+    return lambda: CappedRun(service, aws)
+
+
+def test_the_caps_hold_in_any_order_of_events(machine):
+    run_state_machine_as_test(
+        machine, settings=settings(max_examples=8, stateful_step_count=25, phases=[Phase.generate])
+    )
+
+
+def test_a_task_that_starts_at_any_point_of_anothers_claim_cannot_take_the_same_dollars(machine):
+    """Neither knows the other as a rival, so each wants all of the budget."""
+    for effects in itertools.count():
+        run = machine()
+        try:
+            run.patch.setitem(globals(), "MAX_COST", 1000)
+            run.patch.setattr("airflow_agentrft.runtime.spending._rivals", lambda *_: [])
+            first, second = INSTANCES[:2]
+            run.work(first)
+            run.work(second)
+            run.work(first, effects)
+            was_busy = run.tasks[first].busy
+            run.work(second)
+            run.work(first)
+            assert 4490 <= sum(job.spec.max_runtime for job in run.service.jobs) <= 4500
+        finally:
+            run.teardown()
+        if not was_busy:
+            break
+    assert effects > 10
+
+
+@pytest.mark.parametrize("keys", [INSTANCES[:1], INSTANCES[:2] + INSTANCES[3:]], ids=["max_cost", "max_run_cost"])
+def test_clearing_tasks_that_have_spent_all_they_may_buys_no_more(machine, keys):
+    """Chance alone would seldom line these up."""
+    run = machine()
+    try:
+        for _ in range(3):
+            for key in keys:
+                run.user_clears_it(key, 10_000)
+            run.time_passes_with_airflow_down(60)
+            for key in keys:
+                run.watched_job_trains(key, 12)
+                run.work(key)
+            run.no_cap_is_passed()
+        assert sum(map(run.cost, run.service.jobs)) > 0.9 * min(MAX_RUN_COST, MAX_COST * len(keys))
+    finally:
+        run.teardown()
