@@ -29,6 +29,7 @@ from airflow_agentrft.links import JOB_LINKS
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.runtime import installation, reporting
 from airflow_agentrft.runtime.form_errors import use_form_words
+from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.origins import note_origins
 from airflow_agentrft.runtime.resuming import hook_of_record, open_submission
 from airflow_agentrft.runtime.retries import no_pointless_retries
@@ -63,6 +64,7 @@ class JobOperator(AwsOperator):
     :param on_stop: ``"skip"`` skips the task, in place of failing it, if ``stop_when`` ends its job with no model.
     """
 
+    task_kind = TaskKind.JOB
     template_fields: Sequence[str] = (
         *AwsOperator.template_fields,
         "base_job_name",

@@ -18,9 +18,8 @@ from airflow_agentrft.jobs.cost.prices import dollars
 from airflow_agentrft.jobs.cost.task_account import COST_KEY
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.results.metrics import format_number
-from airflow_agentrft.operators.base import JobOperator
-from airflow_agentrft.operators.evaluation import EvaluationOperator
 from airflow_agentrft.runtime import upstream
+from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.retries import no_pointless_retries
 from airflow_agentrft.runtime.task_xcoms import STATUS_FORMAT, STATUS_KEY
 from airflow_agentrft.stopping.direction import direction_note, usual_mode
@@ -92,8 +91,8 @@ class BestModelOperator(BaseOperator):
     def execute(self, context: Context) -> str:
         metric, sign = self._direction()
         tasks = upstream.sources(self, "trials")
-        evaluators = [task for task in tasks if upstream.is_a(task, EvaluationOperator)]
-        if not tasks or not all(upstream.is_a(task, JobOperator) for task in tasks) or 0 < len(evaluators) < len(tasks):
+        evaluators = [task for task in tasks if is_kind(task, TaskKind.EVALUATION)]
+        if not tasks or not all(is_kind(task, TaskKind.JOB) for task in tasks) or 0 < len(evaluators) < len(tasks):
             raise InvalidInputError("trials must be either trainers or evaluators, such as `sft` or `sft.output`.")
         trials = _scored(context, evaluators, metric) if evaluators else _trained(context, tasks, metric)
         context["ti"].xcom_push("trials", [_as_json(trial) for trial in trials])
@@ -128,7 +127,7 @@ def _instances(context: Context, tasks: list[upstream.Task]) -> Iterator[_Instan
     for task in tasks:
         for index, state in upstream.states(context, task).items():
             name = task.task_id + (f"[{index}]" if index >= 0 else "")
-            pull, scores = partial(upstream.pull, context, task, index), upstream.is_a(task, EvaluationOperator)
+            pull, scores = partial(upstream.pull, context, task, index), is_kind(task, TaskKind.EVALUATION)
             if scores and state == "skipped":  # Airflow would log an error for each XCom that it lacks.
                 continue
             status, cost = pull(STATUS_KEY), pull(COST_KEY)
@@ -158,7 +157,7 @@ def _trained(context: Context, trainers: list[upstream.Task], metric: str) -> li
 
 
 def _scored(context: Context, evaluators: list[upstream.Task], metric: str) -> list[_Trial]:
-    trainers = {each.task_id: each for task in evaluators for each in upstream.trace(task, "model", (JobOperator,))}
+    trainers = {each.task_id: each for task in evaluators for each in upstream.trace(task, "model", TaskKind.JOB)}
     trials = [_trial(instance) for instance in _instances(context, list(trainers.values()))]
     by_package = {trial.model_package_arn: trial for trial in trials if trial.model_package_arn}
     for trial in by_package.values():

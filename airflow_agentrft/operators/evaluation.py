@@ -19,6 +19,7 @@ from airflow_agentrft.jobs.submission.events import TryState
 from airflow_agentrft.jobs.submission.submit import Plan, Work
 from airflow_agentrft.operators.model_job import Dict, ModelJobOperator, Text
 from airflow_agentrft.rendered import is_empty
+from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.scores import push_scores
 from airflow_agentrft.runtime.unrendered import unless_misplaced
 
@@ -52,6 +53,7 @@ class EvaluationOperator(ModelJobOperator):
     incidental_fields: ClassVar[Sequence[str]] = ("check_dataset", "reuse")
     template_fields: Sequence[str] = (*request_fields, *ModelJobOperator.template_fields)
     template_fields_renderers = {"hyperparameters": "json", "request_overrides": "json"}  # noqa: RUF012
+    task_kind = TaskKind.JOB | TaskKind.EVALUATION
     ui_color = "#dff3e4"
 
     def __init__(

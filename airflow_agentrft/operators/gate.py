@@ -14,6 +14,7 @@ from airflow_agentrft.registry.rules import Rules
 from airflow_agentrft.registry.verdict import COLUMNS, GATE_KEY, Verdict
 from airflow_agentrft.rendered import is_empty, literal
 from airflow_agentrft.runtime import comparison
+from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.retries import no_pointless_retries
 from airflow_agentrft.stopping.direction import direction_note
 
@@ -35,6 +36,7 @@ class QualityGateOperator(BaseOperator, SkipMixin):
     :param fail_on_reject: Fail the task, instead of skipping everything downstream except teardowns.
     """
 
+    task_kind = TaskKind.GATE
     template_fields: Sequence[str] = (*_BY_METRIC, "confidence")
     ui_color = "#fdf0d5"
     # Without this, Airflow would run a skipped task that someone clears.

@@ -16,19 +16,21 @@ from airflow_agentrft.registry.verdict import DECISION_FORMAT, DECISION_KEY
 from airflow_agentrft.registry.writer import Writer
 from airflow_agentrft.rendered import Problems, is_empty, literal, mapping, text
 from airflow_agentrft.runtime import comparison, reporting
+from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.openlineage import keeps_result
 from airflow_agentrft.runtime.retries import no_pointless_retries
 from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
 from airflow_agentrft.runtime.writing import writer_of
 
 
-class LatestModelOperator(AwsOperator, comparison.LooksUpModel):
+class LatestModelOperator(AwsOperator):
     """Return the ARN of a group's newest approved package.
 
     :param model_package_group: The group's name or ARN. It must exist.
     :param fallback: What to return while nothing is approved, such as a base model's id. Without it the task skips.
     """
 
+    task_kind = TaskKind.LOOKUP
     template_fields: Sequence[str] = (*AwsOperator.template_fields, "model_package_group", "fallback")
 
     def __init__(self, *, model_package_group: Any, fallback: Any = None, **kwargs: Any) -> None:
@@ -70,6 +72,7 @@ class PromoteModelOperator(AwsOperator):
     :param metadata: `{key: text}` to keep in the package's custom metadata, such as a ticket or a commit.
     """
 
+    task_kind = TaskKind.PROMOTION
     template_fields: Sequence[str] = (
         *AwsOperator.template_fields,
         "model",
@@ -171,6 +174,7 @@ class RollbackModelOperator(AwsOperator):
     :param to: The ARN or version of an approved package. All above it are rejected. The default is one step back.
     """
 
+    task_kind = TaskKind.ROLLBACK
     template_fields: Sequence[str] = (*AwsOperator.template_fields, "model_package_group", "to")
 
     def __init__(self, *, model_package_group: Any, to: Any = None, **kwargs: Any) -> None:

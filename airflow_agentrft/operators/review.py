@@ -12,12 +12,12 @@ from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import QualityGateError
 from airflow_agentrft.formats import StoredFormat
 from airflow_agentrft.operators.aws import AwsOperator
-from airflow_agentrft.operators.registry import PromoteModelOperator
 from airflow_agentrft.registry import packages, review
 from airflow_agentrft.registry.verdict import REVIEW_KEY, Review
 from airflow_agentrft.runtime import upstream
+from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.retries import no_pointless_retries
-from airflow_agentrft.runtime.upstream_verdicts import AsksAPerson, hold_back_if_rejected
+from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -28,7 +28,7 @@ QUESTION_FORMAT = StoredFormat("question to a reviewer")
 RECORD_RETRY_SECONDS = 120.0
 
 
-class ReviewModelOperator(AwsOperator, ApprovalOperator, AsksAPerson):
+class ReviewModelOperator(AwsOperator, ApprovalOperator):
     """Show a person the candidate beside the model in use, and record the answer on the package.
 
     The scores are those of the gates upstream. It takes the arguments of `ApprovalOperator`, and returns what it does.
@@ -38,6 +38,7 @@ class ReviewModelOperator(AwsOperator, ApprovalOperator, AsksAPerson):
     :param body: Markdown to show above the comparison.
     """
 
+    task_kind = TaskKind.REVIEW
     template_fields: Sequence[str] = (*AwsOperator.template_fields, *ApprovalOperator.template_fields, "model")
 
     def __init__(self, *, model: Any, subject: str = "", **kwargs: Any) -> None:
@@ -65,7 +66,7 @@ class ReviewModelOperator(AwsOperator, ApprovalOperator, AsksAPerson):
         promotions = [
             task.task_id
             for task in self.get_flat_relatives(upstream=False)
-            if upstream.is_a(task, PromoteModelOperator)
+            if is_kind(task, TaskKind.PROMOTION)
             and upstream.argument(task, "approval_status") not in (packages.REJECTED, packages.PENDING)
         ]
         in_use = packages.model_in_use(sagemaker, str(packages.group_of(arn)))

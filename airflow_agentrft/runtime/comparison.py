@@ -15,14 +15,11 @@ from airflow_agentrft.registry import fairness
 from airflow_agentrft.registry.packages import group_of
 from airflow_agentrft.registry.verdict import LOOKUP_FORMAT, LOOKUP_KEY, Premise, Verdict
 from airflow_agentrft.runtime import upstream
+from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.upstream import Task
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
-
-
-class LooksUpModel:
-    """Marks `LatestModelOperator`, whose module imports this one."""
 
 
 @dataclass(frozen=True)
@@ -40,19 +37,15 @@ def push_lookup(context: Context, group: str, package: str | None) -> None:
 
 def behind(task: Task, name: str) -> list[Task]:
     """The lookups and jobs that an argument comes from. A model trained from the one in use is another model."""
-    from airflow_agentrft.operators.base import JobOperator
-
-    return upstream.trace(task, name, (LooksUpModel, JobOperator))
+    return upstream.trace(task, name, TaskKind.LOOKUP | TaskKind.JOB)
 
 
 def evaluators_behind(gate: Task, name: str) -> list[Task]:
-    from airflow_agentrft.operators.evaluation import EvaluationOperator
-
-    return [task for task in behind(gate, name) if upstream.is_a(task, EvaluationOperator)]
+    return [task for task in behind(gate, name) if is_kind(task, TaskKind.EVALUATION)]
 
 
 def lookups_behind(task: Task, name: str) -> list[Task]:
-    return [each for each in behind(task, name) if upstream.is_a(each, LooksUpModel)]
+    return [each for each in behind(task, name) if is_kind(each, TaskKind.LOOKUP)]
 
 
 def evaluations(context: Context, gate: Task, name: str, scores: Any = None) -> list[Evaluation]:
@@ -141,7 +134,7 @@ def _refuse_lost_baseline(context: Context, gate: Task, found: list[Premise]) ->
     sources = [task.task_id for task in upstream.sources(gate, "baseline")]
     fix = f"Clear {', '.join(sources)} and what is downstream, and let it wait for its scores."
     if not sources and isinstance(upstream.argument(gate, "baseline"), str):
-        found = [_looked_up(context, lookup) for lookup in upstream.ancestors(gate, LooksUpModel)]
+        found = [_looked_up(context, lookup) for lookup in upstream.ancestors(gate, TaskKind.LOOKUP)]
         fix = "Its template names no task of this DAG. Check the id, or pass the evaluation's .output."
     if found and all(premise.package for premise in found):
         raise InvalidInputError(f"baseline is empty, but this is no first run: {found[0].package} is in use. {fix}")

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from airflow_agentrft.aws.errors import error_message
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.operators.aws import AwsOperator
-from airflow_agentrft.operators.gate import QualityGateOperator
 from airflow_agentrft.registry import fairness, packages, provenance
 from airflow_agentrft.rendered import text
-from airflow_agentrft.runtime import comparison, upstream
+from airflow_agentrft.runtime import comparison
+from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.runtime.writing import dag_version
 
@@ -38,7 +38,7 @@ def note_origins(context: Context, task: AwsOperator, job: Job, earlier: list[Jo
 
 
 def _note_for_gates(context: Context, task: AwsOperator, job: Job, earlier: list[Job]) -> None:
-    gates = [each for each in task.get_flat_relatives(upstream=False) if upstream.is_a(each, QualityGateOperator)]
+    gates = [each for each in task.get_flat_relatives(upstream=False) if is_kind(each, TaskKind.GATE)]
     if not gates:
         return
     # A judge's second job reads the first one's answers, so the data is that of the first.

@@ -15,6 +15,7 @@ from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.submission.submit import Submission
 from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.budget import run_budget
+from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 
 if TYPE_CHECKING:
@@ -63,9 +64,7 @@ def log_cost(spending: Spending) -> None:
 
 
 def _has_run_cap(task: upstream.Task) -> bool:
-    from airflow_agentrft.operators.base import JobOperator
-
-    if not upstream.is_a(task, JobOperator):
+    if not is_kind(task, TaskKind.JOB):
         return False
     given: Any = vars(task)
     if task.is_mapped:  # It takes its default arguments only when it runs.

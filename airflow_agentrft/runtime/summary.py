@@ -13,15 +13,11 @@ from airflow_agentrft.jobs.cost.accounting import CAVEAT
 from airflow_agentrft.jobs.cost.prices import dollars
 from airflow_agentrft.jobs.cost.task_account import COST_KEY
 from airflow_agentrft.jobs.results.metrics import format_number
-from airflow_agentrft.operators.base import JobOperator
-from airflow_agentrft.operators.evaluation import EvaluationOperator
-from airflow_agentrft.operators.gate import QualityGateOperator
-from airflow_agentrft.operators.registry import PromoteModelOperator, RollbackModelOperator
 from airflow_agentrft.registry import verdict as stored
 from airflow_agentrft.registry.markdown import escaped, score_table, short_name
 from airflow_agentrft.registry.verdict import Review, Row, Verdict
 from airflow_agentrft.runtime import upstream
-from airflow_agentrft.runtime.upstream_verdicts import AsksAPerson
+from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -38,23 +34,25 @@ def run_summary(context: Context) -> Json:
     "rolled back", "promoted" and "unchanged".
     """
     run = _Run(context)
-    gates = {name: Verdict.from_json(value) for name, value in run.xcoms(QualityGateOperator, stored.GATE_KEY).items()}
-    reviews = [Review.from_json(value) for value in run.xcoms(AsksAPerson, stored.REVIEW_KEY).values()]
+    gates = {name: Verdict.from_json(value) for name, value in run.xcoms(TaskKind.GATE, stored.GATE_KEY).items()}
+    reviews = [Review.from_json(value) for value in run.xcoms(TaskKind.REVIEW, stored.REVIEW_KEY).values()]
     decisions = [
         stored.DECISION_FORMAT.read(value)
-        for kind in (PromoteModelOperator, RollbackModelOperator)
+        for kind in (TaskKind.PROMOTION, TaskKind.ROLLBACK)
         for value in run.xcoms(kind, stored.DECISION_KEY).values()
     ]
     rejecting = {name for name, gate in gates.items() if gate.failed_task}
-    rejecting |= {name for name, value in run.xcoms(AsksAPerson, stored.REVIEW_KEY).items() if not value["approved"]}
+    rejecting |= {
+        name for name, value in run.xcoms(TaskKind.REVIEW, stored.REVIEW_KEY).items() if not value["approved"]
+    }
     failed = [name for name, state in run.states().items() if state == "failed" and name not in rejecting]
     summary = {
         "dag_id": context["ti"].dag_id,
         "run_id": context["ti"].run_id,
         "outcome": _outcome(failed, gates, reviews, decisions),
         "failed_tasks": failed,
-        "models": run.xcoms(JobOperator, "output_model_package_arn"),
-        "scores": run.xcoms(EvaluationOperator, "return_value"),
+        "models": run.xcoms(TaskKind.JOB, "output_model_package_arn"),
+        "scores": run.xcoms(TaskKind.EVALUATION, "return_value"),
         "gates": {
             name: {key: asdict(gate)[key] for key in ("passed", "failures", "warnings", "rows")}
             for name, gate in gates.items()
@@ -85,14 +83,14 @@ class _Run:
     def states(self) -> dict[str, str | None]:
         return {name: state for name, _, _, state in self._instances()}
 
-    def xcoms(self, kind: type, key: str) -> Json:
+    def xcoms(self, kind: TaskKind, key: str) -> Json:
         """A task that was cleared and has not run again still has its old XComs, so those are left out."""
         return {
             name: value
             for name, task, index, state in self._instances()
-            if upstream.is_a(task, kind) and state not in (None, "upstream_failed")
+            if is_kind(task, kind) and state not in (None, "upstream_failed")
             # A mapped gate rejects by skipping itself.
-            if state != "skipped" or (index >= 0 and kind is QualityGateOperator)
+            if state != "skipped" or (index >= 0 and kind is TaskKind.GATE)
             if (value := upstream.pull(self._context, task, index, key)) is not None
         }
 
@@ -101,16 +99,16 @@ class _Run:
         costs = {  # Money stays spent when a task is skipped or cleared.
             name: cost
             for name, task, index, _ in self._instances()
-            if upstream.is_a(task, JobOperator) and (cost := upstream.pull(self._context, task, index, COST_KEY))
+            if is_kind(task, TaskKind.JOB) and (cost := upstream.pull(self._context, task, index, COST_KEY))
             if cost["usd"] != 0 or cost["jobs"]
         }
-        by_task = {name: costs.get(name, {}).get("usd") for name in self.xcoms(JobOperator, "job_arn") | costs}
+        by_task = {name: costs.get(name, {}).get("usd") for name in self.xcoms(TaskKind.JOB, "job_arn") | costs}
         return {"usd": None if None in by_task.values() else sum(by_task.values()), "by_task": by_task, "note": CAVEAT}
 
     def links(self) -> dict[str, str]:
         ti, base = self._context["ti"], conf.get("api", "base_url", fallback=None) or "http://localhost:8080"
         links = {"Run": f"{base.rstrip('/')}/dags/{quote(ti.dag_id, safe='')}/runs/{quote(ti.run_id, safe='')}"}
-        return links | {name: url for name, url in self.xcoms(JobOperator, "_link_ConsoleLink").items() if url}
+        return links | {name: url for name, url in self.xcoms(TaskKind.JOB, "_link_ConsoleLink").items() if url}
 
 
 def _outcome(failed: list[str], gates: dict[str, Verdict], reviews: list[Review], decisions: list[Json]) -> str:

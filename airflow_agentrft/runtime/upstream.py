@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import XComArg
 
 from airflow_agentrft.runtime.hidden_values import HiddenValues
+from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -19,18 +20,13 @@ Task = Any
 _QUOTED = re.compile(r"""['"]([\w.-]+)['"]""")
 
 
-def is_a(task: Task, kind: type) -> bool:
-    actual = task.operator_class if task.is_mapped else type(task)
-    return isinstance(actual, type) and issubclass(actual, kind)
-
-
 def as_written(task: Task) -> Task:
     """The task in its DAG. The one that runs is a copy, whose arguments have been rendered."""
     return task.dag.task_dict[task.task_id]
 
 
-def ancestors(task: Task, kind: type) -> list[Task]:
-    found = [each for each in task.get_flat_relatives(upstream=True) if is_a(each, kind)]
+def ancestors(task: Task, kinds: TaskKind) -> list[Task]:
+    found = [each for each in task.get_flat_relatives(upstream=True) if is_kind(each, kinds)]
     return sorted(found, key=lambda each: each.task_id)
 
 
@@ -57,7 +53,7 @@ def sources(task: Task, name: str) -> list[Task]:
     return [task.dag.task_dict[task_id] for task_id in sorted({task_id for task_id, _ in references(task, name)})]
 
 
-def trace(task: Task, name: str, ends: tuple[type, ...]) -> list[Task]:
+def trace(task: Task, name: str, ends: TaskKind) -> list[Task]:
     """The nearest tasks of these kinds behind an argument. Any other task is taken to pass on all that it follows."""
     found, seen, waiting = [], set(), sources(task, name)
     while waiting:
@@ -65,7 +61,7 @@ def trace(task: Task, name: str, ends: tuple[type, ...]) -> list[Task]:
         if each.task_id in seen:
             continue
         seen.add(each.task_id)
-        if any(is_a(each, kind) for kind in ends):
+        if is_kind(each, ends):
             found.append(each)
         else:
             waiting += sorted(each.upstream_list, key=lambda parent: parent.task_id)

@@ -12,20 +12,16 @@ from typing import TYPE_CHECKING
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_agentrft.errors import QualityGateError
-from airflow_agentrft.operators.gate import QualityGateOperator
 from airflow_agentrft.registry.packages import group_of
 from airflow_agentrft.registry.verdict import GATE_KEY, REVIEW_KEY, Review, Verdict
 from airflow_agentrft.runtime import comparison, upstream
+from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.upstream import Task
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
 log = logging.getLogger(__name__)
-
-
-class AsksAPerson:
-    """Marks `ReviewModelOperator`, whose module imports this one."""
 
 
 def hold_back_if_rejected(context: Context, model: str) -> list[Verdict]:
@@ -35,14 +31,14 @@ def hold_back_if_rejected(context: Context, model: str) -> list[Verdict]:
     """
     task = upstream.as_written(context["task"])
     passed, rejections = [], []
-    for gate in upstream.ancestors(task, QualityGateOperator):
+    for gate in upstream.ancestors(task, TaskKind.GATE):
         verdicts = _about(model, task, gate, read_verdicts(context, gate))
         passed += [verdict for verdict in verdicts if verdict.passed]
         if verdicts and not any(verdict.passed for verdict in verdicts):
             rejections.append(f"{gate.task_id} did not pass the model: {' '.join(verdicts[0].failures)}")
     if rejections and not (passed and task.trigger_rule == "one_success"):
         raise AirflowSkipException(" ".join(rejections))
-    for review in upstream.ancestors(task, AsksAPerson):
+    for review in upstream.ancestors(task, TaskKind.REVIEW):
         _heed_review(context, task, review, model)
     return passed
 

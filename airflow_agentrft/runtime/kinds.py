@@ -1,0 +1,24 @@
+"""Tells what another task of the DAG does, without importing its operator."""
+
+from enum import Flag, auto
+from typing import Any
+
+
+class TaskKind(Flag):
+    """An operator declares its kinds in the class attribute `task_kind`, and its subclasses inherit them."""
+
+    #: Runs a SageMaker job. An evaluator is `JOB | EVALUATION`.
+    JOB = auto()
+    EVALUATION = auto()
+    #: Looks up the model in use.
+    LOOKUP = auto()
+    GATE = auto()
+    REVIEW = auto()
+    PROMOTION = auto()
+    ROLLBACK = auto()
+
+
+def is_kind(task: Any, kinds: TaskKind) -> bool:
+    """Whether the task, mapped or not, is of any of these kinds."""
+    declared = getattr(task.operator_class if task.is_mapped else task, "task_kind", None)
+    return isinstance(declared, TaskKind) and bool(declared & kinds)
