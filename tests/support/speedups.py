@@ -59,9 +59,12 @@ def serve_one_version(patch):
     from cadwyn import HeadVersion, Version, VersionBundle
     from cadwyn.route_generation import _DELETED_ROUTE_TAG
 
-    router = routes.execution_api_router
-    patch.setattr(versions, "bundle", VersionBundle(HeadVersion(), Version(versions.bundle.versions[0].value)))
-    patch.setattr(router, "routes", [route for route in router.routes if _DELETED_ROUTE_TAG not in route.tags])
+    every = versions.bundle
+    newest = VersionBundle(HeadVersion(), Version(every.versions[0].value), api_version_var=every.api_version_var)
+    patch.setattr(versions, "bundle", newest)
+    for router in (routes.execution_api_router, routes.dag_runs.router):
+        current = [route for route in router.routes if _DELETED_ROUTE_TAG not in getattr(route, "tags", ())]
+        patch.setattr(router, "routes", current)
 
 
 def analyse_dependencies_once(patch):
