@@ -18,7 +18,7 @@ from airflow_agentrft.cli.validate import Encoding, TechniqueName
 from airflow_agentrft.errors import InvalidInputError
 
 if TYPE_CHECKING:
-    from airflow_agentrft.datasets.prepare.preparation import Progress
+    from airflow_agentrft.datasets.prepare.preparation import ReadProgress
     from airflow_agentrft.datasets.prepare.report import PreparationReport
 
 app = typer.Typer()
@@ -74,7 +74,7 @@ def prepare(
         if not preparation.report.errors:
             preparation.publish()
     if as_json:
-        print_json(preparation.report.as_dict())
+        print_json(preparation.report.to_json())
     else:
         _print(preparation.report)
     raise typer.Exit(1 if preparation.report.errors else 0)
@@ -103,7 +103,7 @@ def _load(reference: str) -> Any:
 
 
 @contextmanager
-def _bar() -> Iterator[Callable[[Progress], None]]:
+def _bar() -> Iterator[Callable[[ReadProgress], None]]:
     """On standard error, and only if that is a terminal."""
     from rich import progress
     from rich.console import Console
@@ -114,7 +114,7 @@ def _bar() -> Iterator[Callable[[Progress], None]]:
     ) as bar:
         task = bar.add_task("Listing", total=None)
 
-        def show(now: Progress) -> None:
+        def show(now: ReadProgress) -> None:
             doing = f"{now.rows:,} rows" if now.bytes_read < now.total_bytes else "Writing"
             bar.update(task, description=doing, completed=now.bytes_read, total=now.total_bytes)
 

@@ -47,7 +47,7 @@ def validate(
     except (BotoCoreError, ClientError) as error:
         raise AgentRFTError(f"S3 could not be read. Check your AWS credentials and region. {error}") from error
     if as_json:
-        print_json(report.as_dict())
+        print_json(report.to_json())
     else:
         print_lines([report.summary()])
         print_findings(report.errors, report.warnings)

@@ -11,7 +11,7 @@ from airflow_agentrft.aws.s3 import is_s3_uri
 from airflow_agentrft.datasets import storage
 from airflow_agentrft.datasets.intake import Reading
 from airflow_agentrft.datasets.layouts import with_layout_columns
-from airflow_agentrft.datasets.manifest import write_manifest
+from airflow_agentrft.datasets.manifest import Manifest, OutputFile, SourceFile, write_manifest
 from airflow_agentrft.datasets.read.readers import looks_like_data
 from airflow_agentrft.datasets.read.text import check_encoding
 from airflow_agentrft.datasets.report import Report, count, some, too_long
@@ -257,9 +257,12 @@ class _Copier:
                     )
             if self.write:
                 storage.store(local, uri, self.s3, self.kms_key_id)
-                files = {local.name: {"rows": dataset.scan.rows, "estimated_tokens": dataset.scan.estimated_tokens}}
-                details = {"kind": "clean copy", "technique": self.report.technique, "given": [dataset.uri]}
-                write_manifest(
-                    uri.rpartition("/")[0], dataset.files, details | {"files": files}, self.s3, self.kms_key_id
+                manifest = Manifest(
+                    kind="clean copy",
+                    technique=self.report.technique,
+                    given=[dataset.uri],
+                    files={local.name: OutputFile(dataset.scan.rows, dataset.scan.estimated_tokens)},
+                    sources=[SourceFile.of(file) for file in dataset.files],
                 )
+                write_manifest(uri.rpartition("/")[0], manifest, self.s3, self.kms_key_id)
         return uri

@@ -1,14 +1,15 @@
 """What a check found."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
-FORMAT_VERSION = 1
+from airflow_agentrft.formats import Json, Stored
 
 
 @dataclass
-class Report:
+class Report(Stored):
     """The verdict on a dataset and its validation set. The data is fit to train on when `errors` is empty."""
+
+    stored_name = "dataset report"
 
     source: str
     technique: str
@@ -46,8 +47,8 @@ class Report:
             parts.append(f"{count(self.validation_rows, 'validation row')} ({self.overlap:,} also in training)")
         return f"{self.source}: {', '.join(parts)}"
 
-    def as_dict(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, "ok": not self.errors, **asdict(self)}
+    def to_json(self) -> Json:
+        return {"version": self.stored_version, "ok": not self.errors, **asdict(self)}
 
 
 def count(number: int, noun: str) -> str:

@@ -96,7 +96,7 @@ class ValidateDatasetOperator(AwsOperator):
         for warning in report.warnings:
             self.log.warning("%s", warning)
         if self.do_xcom_push:
-            context["ti"].xcom_push("report", report.as_dict())
+            context["ti"].xcom_push("report", report.to_json())
         if report.errors:
             raise InvalidInputError(report.errors)
         return str(text("dataset", self.dataset)) if report.usable_uri == dataset else report.usable_uri

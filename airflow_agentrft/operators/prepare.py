@@ -103,7 +103,7 @@ class PrepareDatasetOperator(AwsOperator):
                 uris = self._publish(preparation, context["ti"], may_skip)
             finally:
                 if self.do_xcom_push:
-                    context["ti"].xcom_push("report", preparation.report.as_dict())
+                    context["ti"].xcom_push("report", preparation.report.to_json())
         for name, uri in uris.items():
             self.log.info("%s is at %s", name, uri)
             if self.do_xcom_push:

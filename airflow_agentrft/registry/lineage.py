@@ -122,7 +122,7 @@ class _Reader:
         manifest = read_manifest(data["uri"], self.aws.client("s3")) if is_s3_uri(data["uri"]) else None
         if manifest is None and f"/{COPY_FOLDER}/" in data["uri"]:
             self.unknown.append(f"The originals of the clean copy {data['uri']}: it has no manifest that can be read.")
-        sources = [{"uri": each["uri"], "version": each["version"]} for each in manifest["sources"]] if manifest else []
+        sources = [{"uri": each.uri, "version": each.version} for each in manifest.sources] if manifest else []
         return data | {"sources": sources}
 
     def _run_in_tags(self, job: Job) -> Json | None:

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import is_dataclass
+from dataclasses import dataclass, is_dataclass
 from datetime import timedelta
 from functools import reduce
 from importlib import import_module
@@ -12,12 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.formats import StoredFormat
+from airflow_agentrft.formats import Json, Stored
 from airflow_agentrft.stopping import conditions
 from airflow_agentrft.stopping.base import AllOf, AnyOf, Joined, StopCondition, arguments
 from airflow_agentrft.stopping.peers import WorseThanPeers
-
-FORMAT = StoredFormat("stop condition")
 
 # A deferred task's condition outlives an upgrade. An import path would break if a class moved, so these use names.
 _BUILT_IN: dict[str, type[StopCondition]] = {
@@ -38,6 +36,14 @@ _BUILT_IN: dict[str, type[StopCondition]] = {
 }
 
 
+@dataclass(frozen=True)
+class StoredCondition(Stored):
+    stored_name = "stop condition"
+
+    #: The class's name under "type", and either its "fields" or the "conditions" that it joins.
+    condition: Json
+
+
 def to_json(condition: StopCondition, *, bundle_path: str | Path | None = None) -> dict[str, Any]:
     """Check a rendered condition and turn it into JSON values.
 
@@ -49,14 +55,14 @@ def to_json(condition: StopCondition, *, bundle_path: str | Path | None = None) 
         )
     if problems := condition.argument_problems():
         raise InvalidInputError(problems)
-    return FORMAT.stamp({"condition": _encode(condition, bundle_path)})
+    return StoredCondition(_encode(condition, bundle_path)).to_json()
 
 
 def from_json(data: Mapping[str, Any]) -> StopCondition:
     """Rebuild a condition. Builds nothing but subclasses of `StopCondition`."""
-    stored = FORMAT.read(dict(data))
+    stored = StoredCondition.from_json(dict(data))
     try:
-        return _decode(stored["condition"])
+        return _decode(stored.condition)
     except (KeyError, TypeError) as error:
         raise InvalidInputError(
             f"The stored stop condition does not fit its class ({error}). Clear the task to store it again."

@@ -81,7 +81,7 @@ def test_a_copy_is_named_by_its_source_and_contents(local_sagemaker, s3, root, p
 def test_a_copy_leads_back_to_its_sources(s3, root, put):
     source = put("t.jsonl", gzip.compress(lines(1)))
     copy = check_dataset(source, "SFT", s3=s3, destination=f"{root}/out").usable_uri
-    (listed,) = read_manifest(copy, s3)["sources"]
+    (listed,) = read_manifest(copy, s3).to_json()["sources"]
     stored = s3.head_object(Bucket=source.split("/")[2], Key="checked/t.jsonl")
     assert listed == {"uri": source, "version": stored["ETag"].strip('"'), "bytes": stored["ContentLength"]}
     assert read_manifest(source, s3) is None

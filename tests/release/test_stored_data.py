@@ -32,7 +32,9 @@ def weekly(tmp_path, monkeypatch):
 def test_a_stored_manifest_names_its_sources(tmp_path, kind, name):
     stored, manifest = SAMPLE["manifests"][kind], tmp_path / "manifest.json"
     manifest.write_text(json.dumps(stored))
-    assert read_manifest(str(tmp_path / name), None)["sources"] == stored["sources"] != []
+    opened = read_manifest(str(tmp_path / name), None).to_json()
+    assert opened["sources"] == stored["sources"] != []
+    assert opened.keys() >= stored.keys()
 
     manifest.write_text(json.dumps(stored | {"version": 999}))
     with pytest.raises(InvalidInputError, match="format 999"):

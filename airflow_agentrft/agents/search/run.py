@@ -15,7 +15,7 @@ from gepa.core.adapter import EvaluationBatch
 from gepa.core.data_loader import ListDataLoader
 
 from airflow_agentrft.agents.search.problem import Problem, digest
-from airflow_agentrft.agents.search.state import Progress, StateStore
+from airflow_agentrft.agents.search.state import SearchProgress, StateStore
 from airflow_agentrft.agents.search.tracking import Tracker
 from airflow_agentrft.errors import AgentRFTError, InvalidInputError
 from airflow_agentrft.stopping import History, Point, StopCondition, existing_files
@@ -77,7 +77,7 @@ class Search:
     ) -> None:
         self._problem, self._stop_when, self._store, self._tracker = problem, stop_when, store, tracker
         self._interrupted, self._s3_client_factory = interrupted, s3_client_factory
-        self._progress = Progress(problem.fingerprint)
+        self._progress = SearchProgress(problem.fingerprint)
         self._resuming = False
         self._generation = 0
         self._latest_tags: dict[str, str] = {}

@@ -19,7 +19,7 @@ _FORMAT = 1
 
 
 @dataclass
-class Progress:
+class SearchProgress:
     """What GEPA's state lacks. `candidate_steps` holds the iteration that found each candidate."""
 
     fingerprint: str
@@ -36,7 +36,7 @@ class StateStore:
     s3: Any
     upload: Callable[[Path], None]
 
-    def load(self, fingerprint: str) -> tuple[Progress, bytes] | None:
+    def load(self, fingerprint: str) -> tuple[SearchProgress, bytes] | None:
         """What an earlier try of the same search saved, if that is worth resuming."""
         file = next((file for file in list_files(self.uri, self.s3) if file.uri == self.uri), None)
         if file is None or not file.size:
@@ -59,13 +59,13 @@ class StateStore:
         if saved["progress"]["fingerprint"] != fingerprint:
             log.info("The state in %s is from other inputs or another run, so the search starts again.", self.uri)
             return None
-        progress = Progress(**saved["progress"])
+        progress = SearchProgress(**saved["progress"])
         if progress.reflections_tried and not progress.reflections_done:
             log.info("The saved search spent its budget on reflections that failed, so it starts again.")
             return None
         return progress, pickled
 
-    def save(self, progress: Progress, pickled: bytes) -> None:
+    def save(self, progress: SearchProgress, pickled: bytes) -> None:
         header = json.dumps({"kind": _KIND, "format": _FORMAT, "progress": asdict(progress)})
         with NamedTemporaryFile() as file:
             file.write(header.encode() + b"\n" + pickled)

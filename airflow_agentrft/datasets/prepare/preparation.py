@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple, cast
 from airflow_agentrft.datasets import storage
 from airflow_agentrft.datasets.intake import Reading
 from airflow_agentrft.datasets.layouts import with_layout_columns
-from airflow_agentrft.datasets.manifest import MANIFEST_NAME, write_manifest
+from airflow_agentrft.datasets.manifest import MANIFEST_NAME, Manifest, OutputFile, SourceFile, write_manifest
 from airflow_agentrft.datasets.prepare import sources
 from airflow_agentrft.datasets.prepare.options import Options
 from airflow_agentrft.datasets.prepare.report import PreparationReport
@@ -37,7 +37,7 @@ class Target(NamedTuple):
     sequence_tokens: int | None = None
 
 
-class Progress(NamedTuple):
+class ReadProgress(NamedTuple):
     bytes_read: int
     total_bytes: int
     rows: int
@@ -45,7 +45,7 @@ class Progress(NamedTuple):
 
 @contextmanager
 def prepared(
-    options: Options, target: Target, s3: Any, on_progress: Callable[[Progress], object] = lambda _: None
+    options: Options, target: Target, s3: Any, on_progress: Callable[[ReadProgress], object] = lambda _: None
 ) -> Iterator["Preparation"]:
     """Reads everything, and writes only to a temporary folder. Bad data is reported, never raised."""
     with tempfile.TemporaryDirectory(prefix="agentrft-") as folder:
@@ -77,7 +77,7 @@ class Preparation:
         )
         self._sorter = Sorter(reading, options.shares, folder, allows_bad_rows=options.max_bad_share > 0)
 
-    def read(self, on_progress: Callable[[Progress], object]) -> None:
+    def read(self, on_progress: Callable[[ReadProgress], object]) -> None:
         report = self.report
         try:
             self._refuse_own_output()
@@ -104,7 +104,7 @@ class Preparation:
         name = digest(self._sha256)[:_NAME_LENGTH]
         # `train` is the last of the splits, so it never stands without those that are held out from it.
         uris = {split.name: self._store(split.path, f"{name}/{split.path.name}") for split in sorter.splits}
-        write_manifest(f"{options.destination}/{name}", self._files, self._details(), self._s3, options.kms_key_id)
+        write_manifest(f"{options.destination}/{name}", self._manifest(), self._s3, options.kms_key_id)
         report.manifest_uri = f"{options.destination}/{name}/{MANIFEST_NAME}"
         for split, uri in uris.items():
             report.splits[split].uri = uri
@@ -127,13 +127,13 @@ class Preparation:
                     f"What is written to {destination} would become part of {source}. Choose a place outside the data."
                 )
 
-    def _read_files(self, on_progress: Callable[[Progress], object]) -> None:
+    def _read_files(self, on_progress: Callable[[ReadProgress], object]) -> None:
         total, done = sum(file.size for file in self._files), 0
         with storage.open_each(self._files, self._s3) as opened:
             for file, stream in opened:
                 counted = _Counted(stream)
                 for _ in self._sorter.read(file.uri, cast(IO[bytes], counted)):
-                    on_progress(Progress(done + counted.bytes_read, total, self._sorter.rows))
+                    on_progress(ReadProgress(done + counted.bytes_read, total, self._sorter.rows))
                 done += file.size
                 if self._sorter.gave_up:
                     return
@@ -209,29 +209,25 @@ class Preparation:
                     "because many rows open with the same question and stay together."
                 )
 
-    def _details(self) -> dict[str, Any]:
+    def _manifest(self) -> Manifest:
         options, report, transform = self._options, self.report, self._options.transform
-        files = {
-            f"{name}.jsonl": {
-                "rows": split.rows_out,
-                "estimated_tokens": split.estimated_tokens,
-                "sha256": self._sha256[name],
-            }
-            for name, split in report.splits.items()
-        }
-        return {
-            "kind": "prepared",
-            "technique": report.technique,
-            "given": options.sources,
-            "split": options.shares,
-            "columns": options.columns,
-            "transform": getattr(transform, "__name__", type(transform).__name__) if transform else None,
-            "model": options.model,
-            "rows_digest": report.rows_digest,
-            "dropped": report.dropped,
-            "bad_rows": report.bad_rows_uri,
-            "files": files,
-        }
+        return Manifest(
+            kind="prepared",
+            technique=report.technique,
+            given=options.sources,
+            files={
+                f"{name}.jsonl": OutputFile(split.rows_out, split.estimated_tokens, self._sha256[name])
+                for name, split in report.splits.items()
+            },
+            sources=[SourceFile.of(file) for file in self._files],
+            split=options.shares,
+            columns=options.columns,
+            transform=getattr(transform, "__name__", type(transform).__name__) if transform else None,
+            model=options.model,
+            rows_digest=report.rows_digest,
+            dropped=report.dropped,
+            bad_rows=report.bad_rows_uri,
+        )
 
 
 class _Counted:

@@ -1,12 +1,9 @@
 """What a preparation read, dropped and wrote."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 from airflow_agentrft.datasets.report import count
-from airflow_agentrft.formats import StoredFormat
-
-REPORT_FORMAT = StoredFormat("preparation report")
+from airflow_agentrft.formats import Json, Stored
 
 
 @dataclass
@@ -23,7 +20,9 @@ class SplitReport:
 
 
 @dataclass
-class PreparationReport:
+class PreparationReport(Stored):
+    stored_name = "preparation report"
+
     technique: str
     #: Whether every row was read. If not, the counts are lower bounds.
     complete: bool = False
@@ -58,5 +57,5 @@ class PreparationReport:
             lines.append(f"{name}: {count(split.rows_out, 'row')}, about {split.estimated_tokens:,} tokens ({lengths})")
         return lines
 
-    def as_dict(self) -> dict[str, Any]:
-        return REPORT_FORMAT.stamp({"ok": not self.errors, **asdict(self)})
+    def to_json(self) -> Json:
+        return {"version": self.stored_version, "ok": not self.errors, **asdict(self)}

@@ -136,10 +136,10 @@ def test_the_output_is_named_by_its_content_and_never_rewritten(save, prepare, t
     assert files_under(tmp_path / "out") == written
 
     manifest = read_manifest(first.splits["test"].uri, None)
-    assert [listed["uri"] for listed in manifest["sources"]] == [source]
+    assert [listed.uri for listed in manifest.sources] == [source]
     for name, split in first.splits.items():
-        listed = manifest["files"][f"{name}.jsonl"]
-        assert (listed["rows"], listed["sha256"]) == (
+        listed = manifest.files[f"{name}.jsonl"]
+        assert (listed.rows, listed.sha256) == (
             split.rows_out,
             hashlib.sha256(Path(split.uri).read_bytes()).hexdigest(),
         )
@@ -170,7 +170,7 @@ def test_a_killed_preparation_leaves_no_manifest_and_a_retry_completes_it(save, 
         with pytest.raises(SystemExit):
             prepare(split=HALVES)
     assert sorted(path.name for path in files_under(tmp_path / "out")) == ["test.jsonl", "train.jsonl"][:stored]
-    assert read_manifest(prepare(split=HALVES).splits["train"].uri, None)["kind"] == "prepared"
+    assert read_manifest(prepare(split=HALVES).splits["train"].uri, None).kind == "prepared"
     assert len(files_under(tmp_path / "out")) == 3
 
 
