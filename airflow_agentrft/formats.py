@@ -6,6 +6,7 @@ add the step that turns the old form into the new one.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, ClassVar, Self
 
 import msgspec
@@ -72,7 +73,13 @@ class Stored:
         fields = {key: entry for key, entry in stored.items() if key != "version"}
         try:
             return msgspec.convert(cls.migrate(fields, version), cls)
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, ValueError, OverflowError) as error:
             raise InvalidInputError(
                 f"The stored {cls.stored_name} is damaged: {error}. If it was edited by hand, undo the edit."
             ) from error
+
+
+def check_times(*times: datetime | None) -> None:
+    """For a `__post_init__`. `Stored.from_json` reports its ValueError as a damaged value."""
+    if any(time and not (time.tzinfo and time.astimezone(UTC)) for time in times):
+        raise ValueError("a time has no zone")

@@ -11,11 +11,12 @@ from airflow.sdk import BaseOperatorLink, conf
 
 from airflow_agentrft.aws.arns import Arn, parse_arn
 from airflow_agentrft.jobs.apis import TRAINING_JOBS, api_of
-from airflow_agentrft.jobs.job import Job, JobKind, split_job_arn
+from airflow_agentrft.jobs.job import JobKind, split_job_arn
 from airflow_agentrft.links.console import DOMAINS, console_url, log_group_url
 from airflow_agentrft.links.panel import task_path
-from airflow_agentrft.runtime.task_xcoms import STATUS_KEY, TaskXComs
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.runtime.tries import TriedJob
+from airflow_agentrft.runtime.xcom_values import JobStatus
 
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator
@@ -44,10 +45,9 @@ class _JobLink(BaseOperatorLink):
     def get_link(self, operator: BaseOperator, *, ti_key: TaskInstanceKey) -> str:
         """Empty, which hides the button, while the task has no job."""
         task = TaskXComs.of(ti_key)
-        status = task.pull_quietly(STATUS_KEY)
-        if not isinstance(status, dict) or not status.get("job"):
+        stored = task.pull_quietly(JobStatus.key)
+        if not stored or (job := JobStatus.from_json(stored).job) is None:
             return ""
-        job = Job.from_json(status["job"])
         group = None if job.technique == "Evaluation" else getattr(operator, "model_package_group", None)
         return self.link_to(task, TriedJob.of(job, ti_key.try_number), group if isinstance(group, str) else None)
 

@@ -21,7 +21,7 @@ from airflow_agentrft.jobs.results.metrics import format_number
 from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.retries import no_pointless_retries
-from airflow_agentrft.runtime.task_xcoms import STATUS_FORMAT, STATUS_KEY
+from airflow_agentrft.runtime.xcom_values import JobStatus
 from airflow_agentrft.stopping.direction import direction_note, usual_mode
 
 if TYPE_CHECKING:
@@ -47,14 +47,14 @@ class _Instance:
 
     name: str
     state: str | None
-    status: dict[str, Any]
+    status: JobStatus | None
     usd: float | None
     result: Any
     package: str | None
 
     @property
     def job(self) -> Job | None:
-        return Job.from_json(self.status["job"]) if self.status.get("job") else None
+        return self.status.job if self.status else None
 
 
 class BestModelOperator(BaseOperator):
@@ -130,17 +130,17 @@ def _instances(context: Context, tasks: list[upstream.Task]) -> Iterator[_Instan
             pull, scores = partial(upstream.pull, context, task, index), is_kind(task, TaskKind.EVALUATION)
             if scores and state == "skipped":  # Airflow would log an error for each XCom that it lacks.
                 continue
-            status, cost = pull(STATUS_KEY), pull(COST_KEY)
+            status, cost = pull(JobStatus.key), pull(COST_KEY)
             # A task that was cleared and then did not run keeps the XComs of its last try.
             result = pull("return_value") if state == "success" and scores else None
             package = pull("output_model_package_arn") if state == "success" and not scores else None
             usd = cost["usd"] if cost else None if status else 0.0
-            yield _Instance(name, state, STATUS_FORMAT.read(status) if status else {}, usd, result, package)
+            yield _Instance(name, state, JobStatus.from_json(status) if status else None, usd, result, package)
 
 
 def _trial(instance: _Instance) -> _Trial:
     settings = instance.job.hyperparameters if instance.job else {}
-    stop_reason = instance.status.get("stop_reason")
+    stop_reason = instance.status.stop_reason if instance.status else None
     return _Trial(instance.name, instance.state, instance.package, None, instance.usd, settings, stop_reason)
 
 
@@ -148,10 +148,12 @@ def _trained(context: Context, trainers: list[upstream.Task], metric: str) -> li
     trials = []
     for instance in _instances(context, trainers):
         trials.append(trial := _trial(instance))
-        if instance.package and (job := instance.job):
-            points = CustomizationHook.from_settings(instance.status["aws"]).get_metrics(job, [metric]).get(metric)
+        if (status := instance.status) is None:
+            continue
+        if instance.package and status.job:
+            points = CustomizationHook.from_settings(asdict(status.aws)).get_metrics(status.job, [metric]).get(metric)
             trial.score = points[-1].value if points else None
-        elif curve := instance.status.get("curves", {}).get(metric):
+        elif curve := status.curves.get(metric):
             trial.score = curve[-1][1]
     return trials
 

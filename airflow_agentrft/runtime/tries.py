@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
-import msgspec
-
-from airflow_agentrft.formats import StoredFormat
+from airflow_agentrft.formats import Stored
 from airflow_agentrft.jobs.job import Job
 
 TRIES_KEY = "agentrft_tries"
-TRIES_FORMAT = StoredFormat("list of a task's jobs")
 #: Together they keep the list under the 64 KB from which Airflow warns of a stored value.
 MAX_JOBS, _MAX_REASON = 25, 1000
 
@@ -55,16 +51,11 @@ class TriedJob:
 
 
 @dataclass(frozen=True)
-class Tries:
+class Tries(Stored):
+    stored_name = "list of a task's jobs"
+
     #: Oldest first. A job that a retry adopted is listed under both tries.
     jobs: tuple[TriedJob, ...] = ()
-
-    @classmethod
-    def from_json(cls, stored: Any) -> Tries:
-        return msgspec.convert(TRIES_FORMAT.read(stored), cls)
-
-    def to_json(self) -> dict[str, Any]:
-        return TRIES_FORMAT.stamp(msgspec.json.decode(msgspec.json.encode(self)))
 
     def with_news(self, news: TriedJob) -> Tries:
         """Every try that had the job learns the news."""

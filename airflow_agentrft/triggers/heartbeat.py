@@ -6,7 +6,8 @@ import asyncio
 import time
 
 from airflow_agentrft.jobs.polling.watched_job import WatchedJob
-from airflow_agentrft.runtime.task_xcoms import HEARTBEAT_SECONDS, TaskXComs
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
+from airflow_agentrft.runtime.xcom_values import HEARTBEAT_SECONDS
 
 #: Each beat is a write to Airflow's database, so a triggerer with many jobs spaces them out.
 MAX_BEATS_PER_SECOND = 5

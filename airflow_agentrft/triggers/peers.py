@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
-from typing import Any
 
 from airflow_agentrft.runtime import task_states
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
+from airflow_agentrft.runtime.xcom_values import JobStatus
 from airflow_agentrft.stopping.history import Peers, Point
 
 log = logging.getLogger(__name__)
@@ -29,20 +29,20 @@ def read_peers(task: TaskXComs) -> Peers:
     return {
         f"{task.task_id}[{index}]": _curves(status)
         for index, (state, status) in statuses.items()
-        if status and status["job"] and (state == "success" or _is_on_its_way(status))
+        if status and status.job and (state == "success" or _is_on_its_way(status))
     }
 
 
-def _is_on_its_way(status: dict[str, Any]) -> bool:
-    is_current = not status.get("curves_stale")
-    return is_current and not status["stop_reason"] and status["job"]["status"] in {"InProgress", "Completed"}
+def _is_on_its_way(status: JobStatus) -> bool:
+    is_healthy = status.job is not None and status.job.status in {"InProgress", "Completed"}
+    return is_healthy and not status.curves_stale and not status.stop_reason
 
 
-def _curves(status: dict[str, Any]) -> dict[str, list[Point]]:
+def _curves(status: JobStatus) -> dict[str, list[Point]]:
     """Without those that have ended in NaN or infinity."""
-    not_finite = status.get("not_finite", {})
+    diverged = status.diverged
     return {
         name: [Point(int(step), value) for step, value in points]
-        for name, points in status["curves"].items()
-        if max(not_finite.get(name, [-1])) < points[-1][0]
+        for name, points in status.curves.items()
+        if name not in diverged
     }

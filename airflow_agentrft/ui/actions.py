@@ -17,8 +17,9 @@ from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.requests.step_args import OWN_TAGS, StepArgs
-from airflow_agentrft.runtime.task_xcoms import STATUS_KEY, TaskXComs
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.runtime.tries import TriedJob
+from airflow_agentrft.runtime.xcom_values import JobStatus
 from airflow_agentrft.ui import store
 from airflow_agentrft.ui.task_view import TaskView, why_not_stoppable
 
@@ -95,8 +96,9 @@ def _live_job(
     """The job as SageMaker describes it, if its tags say that it is this task's. The XCom only says where to look."""
     if not view.status or not arn:
         raise HTTPException(
-            HTTPStatus.NOT_FOUND, view.unreadable.get(STATUS_KEY, "This task has no such job at the moment.")
+            HTTPStatus.NOT_FOUND, view.unreadable.get(JobStatus.key, "This task has no such job at the moment.")
         )
+    # Not its `verify` or `botocore_config`: an edited proxy would be sent the API server's signed requests.
     identity = view.status.aws
     hook = CustomizationHook.from_settings(
         {"aws_conn_id": identity.aws_conn_id, "region_name": identity.region_name, "botocore_config": _SHORT_TIMEOUTS}

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from datetime import timedelta
 from http import HTTPStatus
-from importlib.metadata import PackageNotFoundError, distribution
 from typing import Annotated
 
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
 from airflow.api_fastapi.core_api.security import GetUserDep, get_user, requires_access_dag
 from fastapi import APIRouter, Body, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, JSONResponse, RedirectResponse
+from fastapi.responses import JSONResponse, RedirectResponse
 from starlette.exceptions import HTTPException
 
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
@@ -47,18 +45,6 @@ def _from_our_page(request: Request) -> None:
     """Another site's form cannot set a header, and browsers say where a script's request comes from."""
     if "x-requested-with" not in request.headers or request.headers.get("sec-fetch-site") not in {None, "same-origin"}:
         raise HTTPException(HTTPStatus.FORBIDDEN, "Send this from the panel, or set the X-Requested-With header.")
-
-
-@app.get("/plotly.js")
-def plotly_script() -> Response:
-    """For pages written against the first release. The panel draws its own charts, and plotly is optional."""
-    try:
-        script = distribution("plotly").locate_file("plotly/package_data/plotly.min.js")
-    except PackageNotFoundError:
-        detail = "This route serves the plotly package's script. Install plotly on the API server to use it."
-        raise HTTPException(HTTPStatus.NOT_FOUND, detail) from None
-    caching = {"Cache-Control": f"private, max-age={timedelta(days=30).total_seconds():.0f}"}
-    return FileResponse(str(script), media_type="text/javascript", headers=caching)
 
 
 @viewing.get("/task")

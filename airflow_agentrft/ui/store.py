@@ -20,12 +20,13 @@ from airflow.state import TaskScope, get_state_backend
 from airflow.utils.session import create_session
 from sqlalchemy import select
 
+from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.cost.task_account import COST_FORMAT, COST_KEY
 from airflow_agentrft.jobs.submission.record import STATE_KEY
 from airflow_agentrft.registry import verdict
-from airflow_agentrft.runtime import task_xcoms as keys
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
-from airflow_agentrft.runtime.tries import TRIES_FORMAT, TRIES_KEY, Tries
+from airflow_agentrft.runtime.tries import TRIES_KEY, Tries
+from airflow_agentrft.runtime.xcom_values import DroppedJob, Failure, Heartbeat, JobStatus, StopRequest, Warnings
 from airflow_agentrft.serving import status as serving
 from airflow_agentrft.ui import status
 from airflow_agentrft.ui.cost_view import Cost
@@ -38,12 +39,12 @@ log = logging.getLogger(__name__)
 
 #: By XCom key, the field of `TaskView` that it fills and how it is read.
 _READERS: dict[str, tuple[str, Callable[[Any], object]]] = {
-    keys.STATUS_KEY: ("status", status.Status.from_json),
-    keys.HEARTBEAT_KEY: ("heartbeat", partial(read_stored, status.Heartbeat, keys.HEARTBEAT_FORMAT)),
-    keys.STOP_KEY: ("stop_note", partial(read_stored, status.StopNote, keys.STOP_FORMAT)),
-    keys.DROPPED_KEY: ("dropped", partial(read_stored, status.Dropped, keys.DROPPED_FORMAT)),
-    keys.FAILURE_KEY: ("failure", partial(read_stored, status.Failure, keys.FAILURE_FORMAT)),
-    keys.WARNINGS_KEY: ("warned", partial(read_stored, status.Warnings, keys.WARNINGS_FORMAT)),
+    JobStatus.key: ("status", JobStatus.from_json),
+    Heartbeat.key: ("heartbeat", Heartbeat.from_json),
+    StopRequest.key: ("stop_note", StopRequest.from_json),
+    DroppedJob.key: ("dropped", DroppedJob.from_json),
+    Failure.key: ("failure", Failure.from_json),
+    Warnings.key: ("warned", Warnings.from_json),
     verdict.GATE_KEY: ("verdict", partial(read_stored, verdict.Verdict, verdict.GATE_FORMAT)),
     verdict.REVIEW_KEY: ("review", partial(read_stored, verdict.Review, verdict.REVIEW_FORMAT)),
     verdict.DECISION_KEY: ("decision", partial(read_stored, status.Decision, verdict.DECISION_FORMAT)),
@@ -85,16 +86,16 @@ def read_run(dag_id: str, run_id: str) -> RunView | None:
 def read_tries(task: TaskXComs) -> Tries:
     """Empty if the list cannot be read, as when workers keep their state in a backend of their own."""
     stored = get_state_backend().get(TaskScope(**task.to_json()), TRIES_KEY)
-    with suppress(UnreadableStatusError, ValueError):
-        return read_stored(Tries, TRIES_FORMAT, json.loads(stored)) if stored else Tries()
+    with suppress(InvalidInputError, ValueError):
+        return Tries.from_json(json.loads(stored)) if stored else Tries()
     return Tries()
 
 
 def write_stop(task: TaskXComs, job_arn: str | None, reason: str) -> None:
     """Committed on return. With no `job_arn` the note matches no job, which withdraws it."""
-    where, note = task.to_json(), keys.STOP_FORMAT.stamp({"job_arn": job_arn, "reason": reason})
-    stored = resolve_xcom_backend().serialize_value(note, key=keys.STOP_KEY, **where)
-    XComModel.set(keys.STOP_KEY, stored, serialize=False, **where)
+    where, note = task.to_json(), StopRequest(job_arn, reason).to_json()
+    stored = resolve_xcom_backend().serialize_value(note, key=StopRequest.key, **where)
+    XComModel.set(StopRequest.key, stored, serialize=False, **where)
 
 
 def write_audit(task: TaskXComs, event: str, user: str, details: dict[str, Any]) -> None:
@@ -118,7 +119,7 @@ def _read_views(**where: Any) -> list[TaskView]:
 
 
 def _task_view(row: Any, xcoms: dict[str, Any], now: datetime, *, alone: bool) -> TaskView:
-    runs_jobs, is_sensor = keys.STATUS_KEY in xcoms or row.operator in JOB_OPERATORS, row.operator == "JobSensor"
+    runs_jobs, is_sensor = JobStatus.key in xcoms or row.operator in JOB_OPERATORS, row.operator == "JobSensor"
     readers = _READERS | _JOB_READERS if runs_jobs else _READERS
     values: dict[str, Any] = {}
     unreadable = {}
@@ -126,7 +127,7 @@ def _task_view(row: Any, xcoms: dict[str, Any], now: datetime, *, alone: bool) -
         name, read = readers[key]
         try:
             values[name] = read(_resolved(xcoms[key]))
-        except UnreadableStatusError as error:
+        except (UnreadableStatusError, InvalidInputError) as error:
             unreadable[key] = str(error)
     # Each list costs a query, so a run's page reads it only where there can be more than one job.
     job = values["status"].job if "status" in values else None

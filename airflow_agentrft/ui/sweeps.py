@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.results.metrics import headline
+from airflow_agentrft.runtime.xcom_values import JobStatus
 from airflow_agentrft.ui.charts import Curve
-from airflow_agentrft.ui.status import Status
 from airflow_agentrft.ui.task_view import TaskView
 
 #: As many as the chart has distinct strokes.
@@ -45,7 +45,7 @@ def sweeps(views: list[TaskView]) -> list[Sweep]:
     return [_sweep(group) for group in groups.values() if len(group) > 1]
 
 
-def _sweep(group: list[tuple[TaskView, Job, Status]]) -> Sweep:
+def _sweep(group: list[tuple[TaskView, Job, JobStatus]]) -> Sweep:
     metric = headline({name for _, _, status in group for name in status.metrics})[0]
     settings = [job.hyperparameters for _, job, _ in group]
     names = sorted({name for each in settings for name in each if not _PER_JOB.fullmatch(name)})

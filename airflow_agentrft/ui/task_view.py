@@ -8,10 +8,18 @@ from typing import Literal
 
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.registry.verdict import Review, Verdict
-from airflow_agentrft.runtime.task_xcoms import HEARTBEAT_SECONDS
 from airflow_agentrft.runtime.tries import TriedJob, Tries
+from airflow_agentrft.runtime.xcom_values import (
+    HEARTBEAT_SECONDS,
+    DroppedJob,
+    Failure,
+    Heartbeat,
+    JobStatus,
+    StopRequest,
+    Warnings,
+)
 from airflow_agentrft.ui.cost_view import Cost, Spending
-from airflow_agentrft.ui.status import Decision, Deployment, Dropped, Failure, Heartbeat, Status, StopNote, Warnings
+from airflow_agentrft.ui.status import Decision, Deployment
 
 #: A beat may be this late, which allows for a busy triggerer and for clocks that differ.
 HEARTBEAT_GRACE = timedelta(seconds=30)
@@ -47,10 +55,10 @@ class TaskView:
     #: By XCom key, why a value could not be read.
     unreadable: dict[str, str] = field(default_factory=dict)
 
-    status: Status | None = None
+    status: JobStatus | None = None
     heartbeat: Heartbeat | None = None
-    stop_note: StopNote | None = None
-    dropped: Dropped | None = None
+    stop_note: StopRequest | None = None
+    dropped: DroppedJob | None = None
     failure: Failure | None = None
     planned: Job | None = None
     warned: Warnings | None = None
@@ -99,8 +107,7 @@ class TaskView:
     @property
     def stop_request(self) -> str | None:
         """The reason noted for a stop that is meant to keep the model."""
-        note = self.stop_note
-        return note.reason if note and self.job and note.job_arn == self.job.arn else None
+        return self.stop_note.reason_for(self.job) if self.stop_note and self.job else None
 
     @property
     def stop_reason(self) -> str | None:

@@ -17,8 +17,8 @@ from airflow_agentrft.jobs.apis import api_of
 from airflow_agentrft.jobs.job import KINDS
 from airflow_agentrft.local.service import Outcome
 from airflow_agentrft.local.service.catalog import recipes
+from airflow_agentrft.runtime.xcom_values import JobStatus
 from airflow_agentrft.ui import actions
-from airflow_agentrft.ui.status import Status
 from airflow_agentrft.ui.task_view import TaskView
 from tests.support.tasks import trainer
 
@@ -115,7 +115,7 @@ def role(local_sagemaker):
 
 
 def panel_of(run, task_id):
-    status = Status.from_json(run[task_id].xcom["agentrft_status"])
+    status = JobStatus.from_json(run[task_id].xcom["agentrft_status"])
     return TaskView(
         "iam", run.run_id, task_id, -1, task_id, "deferred", status.updated_at, status=status, owns_job=True
     )

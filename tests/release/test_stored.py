@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from airflow_agentrft import AgentRFTOperator, MaxSteps, StopFile, Timeout, errors
+from airflow_agentrft.runtime.xcom_values import JobStatus
 from airflow_agentrft.triggers.job import JobTrigger
 from airflow_agentrft.triggers.sandbox import SandboxTrigger
-from airflow_agentrft.ui.status import Status
 from tests.agents.test_prompt_search import Stars, search
 from tests.jobs.requests.verl.test_operator import one_task as verl_dag
 from tests.support.stepped_airflow import SteppedTask, pausing_clients
@@ -101,7 +101,7 @@ def test_a_verl_retry_finds_its_stored_checkpoint_folder(local_sagemaker, monkey
 def test_a_stored_status_opens_in_the_panel():
     stored = sample()["xcom"]["agentrft_status"]
 
-    assert Status.from_json(stored).job.to_json().items() >= stored["job"].items()
+    assert JobStatus.from_json(stored).job.to_json().items() >= stored["job"].items()
 
 
 def test_a_stored_sandbox_trigger_is_rebuilt():

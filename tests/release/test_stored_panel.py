@@ -5,13 +5,14 @@ from pathlib import Path
 
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.runtime.tries import TRIES_KEY, Tries
-from airflow_agentrft.ui.store import _READERS
+from airflow_agentrft.runtime.xcom_values import DroppedJob, Failure, Heartbeat, Warnings
 
 SAMPLE = json.loads((Path(__file__).with_name("stored") / "panel-1.json").read_text())
 
 
 def test_the_stored_xcoms_are_read():
-    beat, dropped, failure, warned = (_READERS[key][1](value) for key, value in SAMPLE["xcom"].items())
+    kinds = (Heartbeat, DroppedJob, Failure, Warnings)
+    beat, dropped, failure, warned = (kind.from_json(SAMPLE["xcom"][kind.key]) for kind in kinds)
 
     assert (beat.lost_contact, (beat.next_at - beat.heard_at).seconds, dropped.job_name) == (True, 75, "second")
     assert (failure.problems, warned.warnings) == (["The data is empty."], ["Two rows are alike."])

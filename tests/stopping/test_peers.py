@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import pytest
 from airflow.sdk import DAG
@@ -8,8 +9,10 @@ from hypothesis import strategies as st
 
 from airflow_agentrft import BestModelOperator, History, MaxSteps, SFTOperator, Timeout, WorseThanPeers, stopping
 from airflow_agentrft.errors import InvalidInputError, JobStoppedError, MissingScoresError
+from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.local.service import Outcome
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
+from airflow_agentrft.runtime.xcom_values import AwsSettings, JobStatus
 from airflow_agentrft.stopping import Point
 from airflow_agentrft.triggers.peers import read_peers
 from tests.support.tasks import arguments, trainer
@@ -60,16 +63,17 @@ def test_it_travels_to_the_triggerer_and_checks_its_arguments():
 
 
 def test_only_peers_that_may_give_a_model_are_evidence(monkeypatch):
-    good = {"job": {"status": "InProgress"}, "stop_reason": None, "curves": {REWARD: [[1, 0.5]]}}
+    job = Job("job", "AgentRFT", "arn", "InProgress")
+    good = JobStatus(AwsSettings(None, "us-west-2"), datetime.now(UTC), job, {REWARD: [(1, 0.5)]})
     peers = [
         ("deferred", good),
-        ("success", good | {"job": {"status": "Completed"}}),
+        ("success", replace(good, job=replace(job, status="Completed"))),
         ("deferred", good),  # The one that asks.
-        ("deferred", good | {"stop_reason": "behind"}),
-        ("deferred", good | {"curves_stale": True}),
-        ("deferred", good | {"not_finite": {REWARD: [2]}}),
-        ("running", good | {"job": {"status": "Failed"}}),
-        ("deferred", good | {"job": None}),
+        ("deferred", replace(good, stop_reason="behind")),
+        ("deferred", replace(good, curves_stale=True)),
+        ("deferred", replace(good, not_finite={REWARD: [2]})),
+        ("running", replace(good, job=replace(job, status="Failed"))),
+        ("deferred", replace(good, job=None)),
         ("running", None),
         *((state, good) for state in (None, "scheduled", "failed", "skipped", "up_for_retry")),
     ]

@@ -20,7 +20,7 @@ def send(client, method, url, task):
 def test_every_route_needs_a_login(client, waiting_task):
     task = waiting_task()
     replies = [send(client(None), *route, task) for route in every_route(task)]
-    assert [reply.status_code for reply in replies] == [401] * 5
+    assert [reply.status_code for reply in replies] == [401] * 4
     assert not any(task.job.name in reply.text for reply in replies)
     assert task.job.status == "InProgress"
 

@@ -1,12 +1,9 @@
 """Where a chart puts its points and ticks."""
 
-from importlib.metadata import PackageNotFoundError, PathDistribution
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_agentrft.ui import app
 from airflow_agentrft.ui.charts import MAX_INTERVALS, Axis, Chart
 
 
@@ -44,19 +41,3 @@ def test_any_curve_stays_inside_its_frame(curve):
     assert all(0 <= point.x <= 100 and 0 <= point.y <= 100 for point in chart.lines[0].points)
     labels = [label for _, label in chart.values.ticks]
     assert 2 <= len(set(labels)) == len(labels) <= MAX_INTERVALS + 2
-
-
-def test_the_plotly_route_serves_the_script_or_says_what_to_install(client, monkeypatch, tmp_path):
-    def absent(name):
-        raise PackageNotFoundError(name)
-
-    monkeypatch.setattr(app, "distribution", absent)
-    reply = client().get("/agentrft/plotly.js")
-    assert reply.status_code == 404
-    assert "Install plotly on the API server" in reply.text
-
-    script = tmp_path / "plotly" / "package_data" / "plotly.min.js"
-    script.parent.mkdir(parents=True)
-    script.write_text("// the script")
-    monkeypatch.setattr(app, "distribution", lambda name: PathDistribution(tmp_path / f"{name}.dist-info"))
-    assert client().get("/agentrft/plotly.js").text == "// the script"
