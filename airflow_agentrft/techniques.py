@@ -105,9 +105,3 @@ def technique_named(name: object) -> Technique:
 
 def technique_of_hub_alias(alias: str) -> Technique | None:
     return next((technique for technique in TECHNIQUES if technique.hub_alias.lower() == alias.lower()), None)
-
-
-def technique_of_job_kind(kind: str) -> Technique | None:
-    """None unless jobs of this kind run exactly one technique."""
-    found = [technique for technique in TECHNIQUES if technique.job_kind == kind]
-    return found[0] if len(found) == 1 else None

@@ -20,6 +20,11 @@ TRAINING_JOB = "TrainingJob"
 #: The kinds that our operators make.
 KINDS: tuple[JobKind, ...] = (TRAINING_JOB, "AgentRFT", "AgentRFTEvaluation")
 
+#: The `technique` of a job that scores a model, and SageMaker's word for such a job or recipe.
+EVALUATION = "Evaluation"
+#: The statuses of a job that has stopped running.
+ENDED_STATUSES = frozenset({"Completed", "Failed", "Stopped", "Deleting", "DeleteFailed"})
+
 _JOB_NAME = re.compile(r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?")
 
 
@@ -144,11 +149,15 @@ class Job:
     @property
     def finished(self) -> bool:
         """Whether the job has stopped running, for better or worse. Only a finished job can be deleted."""
-        return self.status in {"Completed", "Failed", "Stopped", "Deleting", "DeleteFailed"}
+        return self.status in ENDED_STATUSES
+
+    @property
+    def is_evaluation(self) -> bool:
+        return self.technique == EVALUATION
 
     @property
     def makes_model(self) -> bool:
-        return self.technique not in {None, "Evaluation"}
+        return self.technique is not None and not self.is_evaluation
 
     @property
     def hit_runtime_cap(self) -> bool:

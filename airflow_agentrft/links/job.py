@@ -48,7 +48,7 @@ class _JobLink(BaseOperatorLink):
         stored = task.pull_quietly(JobStatus.key)
         if not stored or (job := JobStatus.from_json(stored).job) is None:
             return ""
-        group = None if job.technique == "Evaluation" else getattr(operator, "model_package_group", None)
+        group = None if job.is_evaluation else getattr(operator, "model_package_group", None)
         return self.link_to(task, TriedJob.of(job, ti_key.try_number), group if isinstance(group, str) else None)
 
     def link_to(self, task: TaskXComs, tried: TriedJob, group: str | None = None) -> str:

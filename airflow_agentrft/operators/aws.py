@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from airflow_agentrft.runtime.openlineage import ReportsLineage
+from airflow_agentrft.runtime.provider_operator import ProviderOperator
 
 if TYPE_CHECKING:
     from airflow_agentrft.hooks.customization import CustomizationHook
 
 
-class AwsOperator(ReportsLineage):
+class AwsOperator(ReportsLineage, ProviderOperator):
     """Takes the four arguments that the Amazon provider's operators take.
 
     :param aws_conn_id: The Airflow connection. None, or an absent ``aws_default``, means boto3's credential chain.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -32,7 +32,6 @@ from airflow_agentrft.runtime.form_errors import use_form_words
 from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.origins import note_origins
 from airflow_agentrft.runtime.resuming import hook_of_record, open_submission
-from airflow_agentrft.runtime.retries import no_pointless_retries
 from airflow_agentrft.runtime.spending import log_cost, open_spending, push_cost
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.runtime.waiting_checks import waiting_problems
@@ -141,9 +140,8 @@ class JobOperator(AwsOperator):
         return self._drive(context, TryState(deadline), None)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
-        with no_pointless_retries():
-            wait_event, try_state = WaitEvent.from_json(event)
-        return self._drive(context, try_state, wait_event)
+        wait_event = WaitEvent.from_json(event)
+        return self._drive(context, wait_event.carry or TryState(), wait_event)
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
         try:
@@ -161,7 +159,6 @@ class JobOperator(AwsOperator):
 
     # The life of a try.
 
-    @no_pointless_retries()
     def _drive(self, context: Context, state: TryState, event: WaitEvent | None) -> Any:
         self._xcoms = TaskXComs.of(context["ti"])
         self._submission = submission = open_submission(context, self.hook, self.retries or 0)
@@ -292,12 +289,12 @@ class JobOperator(AwsOperator):
             deadline=deadline,
             poll_interval=self._interval(),
             outage_limit=reporting.outage_limit(),
-            carry=state.to_json(),
+            carry=asdict(state),
         )
         if self.deferrable:
             timeout = timedelta(seconds=max(0, deadline - time.time()) + _DEFERRAL_GRACE) if deadline else None
             self.defer(trigger=trigger, method_name="execute_complete", timeout=timeout)
-        return WaitEvent.from_json(run_on_worker(trigger))[0]
+        return WaitEvent.from_json(run_on_worker(trigger))
 
     def _deliver(self, context: Context, job: Job) -> Any:
         submission, stop_reason = self._submission, None

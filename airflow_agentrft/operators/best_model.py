@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import BaseOperator, XComArg
+from airflow.sdk import XComArg
 
 from airflow_agentrft import rendered
 from airflow_agentrft.errors import InvalidInputError, MissingScoresError
@@ -20,7 +20,7 @@ from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.results.metrics import format_number
 from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
-from airflow_agentrft.runtime.retries import no_pointless_retries
+from airflow_agentrft.runtime.provider_operator import ProviderOperator
 from airflow_agentrft.runtime.xcom_values import JobStatus
 from airflow_agentrft.stopping.direction import direction_note, usual_mode
 
@@ -57,7 +57,7 @@ class _Instance:
         return self.status.job if self.status else None
 
 
-class BestModelOperator(BaseOperator):
+class BestModelOperator(ProviderOperator):
     """Return the package of the best trial that left a model, and log a table of all. Its rows are the XCom `trials`.
 
     It runs although trials were skipped. To choose although some failed, set ``trigger_rule="all_done"``.
@@ -87,7 +87,6 @@ class BestModelOperator(BaseOperator):
         self.trials = [getattr(each, "output", each) for each in given]
         XComArg.apply_upstream_relationship(self, self.trials)
 
-    @no_pointless_retries()
     def execute(self, context: Context) -> str:
         metric, sign = self._direction()
         tasks = upstream.sources(self, "trials")

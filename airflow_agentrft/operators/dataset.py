@@ -12,7 +12,6 @@ from airflow_agentrft.jobs.requests.lookups import dataset_location
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.rendered import Problems, is_empty, literal, text
 from airflow_agentrft.runtime.openlineage import keeps_result
-from airflow_agentrft.runtime.retries import no_pointless_retries
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -68,7 +67,6 @@ class ValidateDatasetOperator(AwsOperator):
         self.kms_key_id = kms_key_id
         self.encoding = encoding
 
-    @no_pointless_retries()
     @keeps_result
     def execute(self, context: Context) -> str:
         from airflow_agentrft.datasets import check_dataset, is_nova

@@ -19,19 +19,18 @@ from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import DeploymentError, InvalidInputError
 from airflow_agentrft.jobs.outcome import without_log
 from airflow_agentrft.jobs.progress_log import duration
-from airflow_agentrft.jobs.submission.events import WaitEvent, WaitOutcome
+from airflow_agentrft.jobs.submission.events import TryState, WaitEvent, WaitOutcome
 from airflow_agentrft.links.deployment import DEPLOYMENT_LINKS
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.registry.packages import model_in_use
 from airflow_agentrft.registry.verdict import LOOKUP_FORMAT, LOOKUP_KEY
 from airflow_agentrft.runtime import comparison, reporting, upstream
 from airflow_agentrft.runtime.resuming import WORKER_RETRY_SECONDS
-from airflow_agentrft.runtime.retries import no_pointless_retries
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
 from airflow_agentrft.serving.calls import Json
 from airflow_agentrft.serving.packages import package_arn
-from airflow_agentrft.serving.procedure import STATE_KEY, Procedure, Progress, Wait
+from airflow_agentrft.serving.procedure import STATE_KEY, DeploymentRecord, Procedure, Wait
 from airflow_agentrft.serving.smoke_test import Check, prompts_check, run_smoke_test
 from airflow_agentrft.serving.status import STATUS_KEY, State, failed_state, status_of
 from airflow_agentrft.triggers.deployment import DeploymentTrigger, outline
@@ -78,11 +77,11 @@ class DeploymentOperator(AwsOperator):
     def _before_plan(self, context: Context, arguments: Json) -> None:
         """Not called when a retry goes on with an earlier try's plan."""
 
-    def _plan(self, arguments: Json) -> Progress:
+    def _plan(self, arguments: Json) -> DeploymentRecord:
         """Look up and check everything. Changes nothing."""
         raise NotImplementedError
 
-    def _procedure(self, progress: Progress, save: Callable[[Progress], None]) -> Procedure[Any]:
+    def _procedure(self, record: DeploymentRecord, save: Callable[[DeploymentRecord], None]) -> Procedure[Any]:
         raise NotImplementedError
 
     def _before_start(self, context: Context, procedure: Procedure[Any]) -> None:
@@ -93,7 +92,6 @@ class DeploymentOperator(AwsOperator):
 
     # What Airflow calls.
 
-    @no_pointless_retries()
     def execute(self, context: Context) -> Any:
         deadline = time.time() + self.execution_timeout.total_seconds() if self.execution_timeout else None
         self._limits()
@@ -102,25 +100,23 @@ class DeploymentOperator(AwsOperator):
         clears = context["ti"].max_tries, context["dag_run"].clear_number or 0
         fingerprint = rendered.digest([arguments, self.hook.settings()["region_name"], clears])
         stored = context["task_state_store"].get(STATE_KEY)
-        progress = Progress.from_json(stored) if stored else None
-        if progress is None or progress.fingerprint != fingerprint:
-            earlier, run = progress, f"{self.dag_id}/{context['ti'].run_id}"
+        record = DeploymentRecord.from_json(stored) if stored else None
+        if record is None or record.fingerprint != fingerprint:
+            earlier, run = record, f"{self.dag_id}/{context['ti'].run_id}"
             retry_transient(lambda: self._before_plan(context, arguments), self._retry_seconds)
-            progress = retry_transient(lambda: self._plan(arguments), self._retry_seconds)
-            progress = replace(progress, fingerprint=fingerprint, started_at=time.time(), run=run)
-            if earlier and earlier.name != progress.name:
+            record = retry_transient(lambda: self._plan(arguments), self._retry_seconds)
+            record = replace(record, fingerprint=fingerprint, started_at=time.time(), run=run)
+            if earlier and earlier.name != record.name:
                 self.log.warning("An earlier try worked on %s, which is left as it is and may bill.", earlier.name)
-        procedure = self._open(context, progress)
+        procedure = self._open(context, record)
         self._before_start(context, procedure)
         procedure.save()
         return self._drive(context, procedure, deadline, None)
 
-    @no_pointless_retries()
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
-        wait_event, try_state = WaitEvent.from_json(event)
-        return self._drive(context, self._open(context), try_state.deadline, wait_event)
+        wait_event = WaitEvent.from_json(event)
+        return self._drive(context, self._open(context), (wait_event.carry or TryState()).deadline, wait_event)
 
-    @no_pointless_retries()
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
         try:
             return super().resume_execution(next_method, next_kwargs, context)
@@ -137,10 +133,10 @@ class DeploymentOperator(AwsOperator):
 
     # The life of a try.
 
-    def _open(self, context: Context, progress: Progress | None = None) -> Procedure[Any]:
+    def _open(self, context: Context, record: DeploymentRecord | None = None) -> Procedure[Any]:
         store = context["task_state_store"]
-        progress = progress or Progress.from_json(store.get(STATE_KEY))
-        return self._procedure(progress, lambda changed: store.set(STATE_KEY, changed.to_json()))
+        record = record or DeploymentRecord.from_json(store.get(STATE_KEY))
+        return self._procedure(record, lambda changed: store.set(STATE_KEY, changed.to_json()))
 
     def _drive(
         self, context: Context, procedure: Procedure[Any], deadline: float | None, event: WaitEvent | None
@@ -175,13 +171,13 @@ class DeploymentOperator(AwsOperator):
             if not isinstance(step, Wait):
                 return step
             # The way back must be taken even after execution_timeout.
-            deadline = None if procedure.progress.failure else deadline
+            deadline = None if procedure.record.failure else deadline
             event = self._wait(context, procedure, step, deadline)
 
     def _time_out(self, procedure: Procedure[Any], deadline: float | None) -> None:
-        name = procedure.progress.name
+        name = procedure.record.name
         if deadline is not None and time.time() >= deadline:
-            if not procedure.progress.failure:
+            if not procedure.record.failure:
                 procedure.fail(
                     DeploymentError(f"execution_timeout ({self.execution_timeout}) passed before {name} was ready.")
                 )
@@ -190,13 +186,13 @@ class DeploymentOperator(AwsOperator):
             procedure.fail(DeploymentError(f"AWS was still changing {name} after wait_timeout ({limit})."))
 
     def _wait(self, context: Context, procedure: Procedure[Any], step: Wait, deadline: float | None) -> WaitEvent:
-        progress = procedure.progress
+        record = procedure.record
         self.log.info("%s", step.note)
-        state: State = "going_back" if progress.failure else "deploying" if progress.release else "deleting"
+        state: State = "going_back" if record.failure else "deploying" if record.release else "deleting"
         self._show(context, procedure, state, step.note)
         interval, timeout = self._limits()
         until = min(filter(None, [deadline, timeout and time.time() + timeout]), default=None)
-        failure = progress.failure and (progress.failure[0], without_log(progress.failure[1]))
+        failure = record.failure and (record.failure[0], without_log(record.failure[1]))
         trigger = DeploymentTrigger(
             aws=self.hook.settings(),
             job=outline(step),
@@ -206,17 +202,17 @@ class DeploymentOperator(AwsOperator):
             carry={
                 "deadline": deadline,
                 "task": TaskXComs.of(context["ti"]).to_json(),
-                "progress": replace(progress, requests={}, failure=failure).to_json(),
+                "progress": replace(record, requests={}, failure=failure).to_json(),
             },
         )
         if self.deferrable:
             limit = timedelta(seconds=max(0, until - time.time()) + _DEFERRAL_GRACE) if until else None
             self.defer(trigger=trigger, method_name="execute_complete", timeout=limit)
-        return WaitEvent.from_json(run_on_worker(trigger))[0]
+        return WaitEvent.from_json(run_on_worker(trigger))
 
     def _show(self, context: Context, procedure: Procedure[Any], state: State, note: str) -> None:
         try:
-            context["ti"].xcom_push(STATUS_KEY, status_of(procedure, self.hook.settings(), state, note))
+            context["ti"].xcom_push(STATUS_KEY, status_of(procedure, self.hook.settings(), state, note).to_json())
         except Exception as error:
             self.log.warning("Could not update the deployment's panel: %r", error)
 
@@ -296,20 +292,20 @@ class DeployOperator(DeploymentOperator):
                 )
 
     def _before_start(self, context: Context, procedure: Procedure[Any]) -> None:
-        progress = procedure.progress
-        assert progress.release
-        hold_back_if_rejected(context, progress.release.package)
+        record = procedure.record
+        assert record.release
+        hold_back_if_rejected(context, record.release.package)
         if not rendered.flag("plan_only", self.plan_only):
             return
         retry_transient(procedure.look, self._retry_seconds)  # Refuses a name that is not ours, as a real run would.
-        plan = progress.requests | ({"components": progress.release.components} if progress.release.components else {})
+        plan = record.requests | ({"components": record.release.components} if record.release.components else {})
         context["ti"].xcom_push("plan", plan)
         self.log.info("The requests would be:\n%s", json.dumps(plan, indent=2))
         self._show(context, procedure, "planned", "plan_only is set, so nothing was changed.")
         raise AirflowSkipException("plan_only is set, so nothing was changed.")
 
     def _deliver(self, context: Context, procedure: Procedure[Any], result: Json) -> Json:
-        note = f"{procedure.progress.name} serves {result['model_package_arn']}."
+        note = f"{procedure.record.name} serves {result['model_package_arn']}."
         self.log.info("%s", note)
         self._show(context, procedure, "serving", note)
         for key, value in result.items():

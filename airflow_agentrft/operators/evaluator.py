@@ -17,7 +17,6 @@ from airflow_agentrft.jobs.requests.lookups import dataset_location
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.rendered import Problems, digest, is_empty, literal, text
 from airflow_agentrft.runtime.openlineage import keeps_result
-from airflow_agentrft.runtime.retries import no_pointless_retries
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -96,7 +95,6 @@ class RegisterEvaluatorOperator(AwsOperator):
         self.kms_key_id = kms_key_id
         self.dataset = dataset
 
-    @no_pointless_retries()
     @keeps_result
     def execute(self, context: Context) -> str:
         problems, name = Problems(), text("name", self.name) or ""

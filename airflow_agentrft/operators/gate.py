@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from airflow.sdk import BaseOperator, Context
+from airflow.sdk import Context
 from airflow.sdk.bases.skipmixin import SkipMixin
 from airflow.sdk.exceptions import AirflowSkipException
 
@@ -15,13 +15,13 @@ from airflow_agentrft.registry.verdict import COLUMNS, GATE_KEY, Verdict
 from airflow_agentrft.rendered import is_empty, literal
 from airflow_agentrft.runtime import comparison
 from airflow_agentrft.runtime.kinds import TaskKind
-from airflow_agentrft.runtime.retries import no_pointless_retries
+from airflow_agentrft.runtime.provider_operator import ProviderOperator
 from airflow_agentrft.stopping.direction import direction_note
 
 _BY_METRIC = ("scores", "baseline", "floors", "ceilings", "min_gain", "modes")
 
 
-class QualityGateOperator(BaseOperator, SkipMixin):
+class QualityGateOperator(ProviderOperator, SkipMixin):
     """Let the tasks downstream run only if the scores meet every rule. A missing or NaN score meets none.
 
     Returns the verdict, `{"passed": bool, "failures": [sentence, ...]}`, which is in XCom whatever the outcome.
@@ -65,7 +65,6 @@ class QualityGateOperator(BaseOperator, SkipMixin):
         self.confidence = confidence
         self.fail_on_reject = fail_on_reject
 
-    @no_pointless_retries()
     def execute(self, context: Context) -> dict[str, Any]:
         for name in QualityGateOperator.template_fields:
             setattr(self, name, None if is_empty(value := getattr(self, name)) else literal(value))

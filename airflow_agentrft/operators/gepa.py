@@ -16,7 +16,6 @@ from airflow_agentrft import rendered
 from airflow_agentrft.errors import InvalidInputError, MissingExtraError
 from airflow_agentrft.hooks.sandbox import chat_endpoint
 from airflow_agentrft.operators.episodes import EpisodeOperator, file_uri, required_text, whole_number
-from airflow_agentrft.runtime.retries import no_pointless_retries
 from airflow_agentrft.stopping import StopCondition, field_values
 from airflow_agentrft.stopping.conditions import direction_notes
 
@@ -90,7 +89,6 @@ class GEPAOperator(EpisodeOperator):
         self._killed: threading.Event | None = None
         XComArg.apply_upstream_relationship(self, field_values(stop_when))
 
-    @no_pointless_retries()
     def execute(self, context: Context) -> dict[str, Any]:
         self._killed = threading.Event()
         if not find_spec("gepa"):

@@ -12,7 +12,6 @@ from airflow_agentrft.jobs.owner import Owner
 from airflow_agentrft.jobs.submission.orphans import AT_WORK, DEFAULT_GRACE, Sweep, TaskStatus
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.runtime import installation, task_states
-from airflow_agentrft.runtime.retries import no_pointless_retries
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 
 if TYPE_CHECKING:
@@ -38,7 +37,6 @@ class StopOrphanedJobsOperator(AwsOperator):
         self.stop = stop
         self.grace = grace
 
-    @no_pointless_retries()
     def execute(self, context: Context) -> list[str]:
         stop, grace = rendered.flag("stop", self.stop), self._grace()
         sweep = Sweep(self.hook.aws, installation.known_names(), partial(_status_of, context["ti"]))

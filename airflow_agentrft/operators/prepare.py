@@ -13,7 +13,6 @@ from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.rendered import flag
 from airflow_agentrft.runtime import last_data
 from airflow_agentrft.runtime.openlineage import keeps_result
-from airflow_agentrft.runtime.retries import no_pointless_retries
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -86,7 +85,6 @@ class PrepareDatasetOperator(AwsOperator):
         self._may_ever_skip = skip_if_unchanged is not False
         self._logged_at = 0.0
 
-    @no_pointless_retries()
     @keeps_result
     def execute(self, context: Context) -> dict[str, str]:
         from airflow_agentrft.datasets.prepare.options import read_options

@@ -18,7 +18,6 @@ from airflow_agentrft.rendered import Problems, is_empty, literal, mapping, text
 from airflow_agentrft.runtime import comparison, reporting
 from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.openlineage import keeps_result
-from airflow_agentrft.runtime.retries import no_pointless_retries
 from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
 from airflow_agentrft.runtime.writing import writer_of
 
@@ -38,7 +37,6 @@ class LatestModelOperator(AwsOperator):
         self.model_package_group = model_package_group
         self.fallback = fallback
 
-    @no_pointless_retries()
     @keeps_result
     def execute(self, context: Context) -> Any:
         group = text("model_package_group", self.model_package_group)
@@ -99,7 +97,6 @@ class PromoteModelOperator(AwsOperator):
         self.description = description
         self.metadata = metadata
 
-    @no_pointless_retries()
     @keeps_result
     def execute(self, context: Context) -> str:
         scores = None if is_empty(self.scores) else literal(self.scores)
@@ -182,7 +179,6 @@ class RollbackModelOperator(AwsOperator):
         self.model_package_group = model_package_group
         self.to = to
 
-    @no_pointless_retries()
     @keeps_result
     def execute(self, context: Context) -> str | None:
         sagemaker = self.hook.client("sagemaker")

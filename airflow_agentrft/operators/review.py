@@ -16,7 +16,6 @@ from airflow_agentrft.registry import packages, review
 from airflow_agentrft.registry.verdict import REVIEW_KEY, Review
 from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
-from airflow_agentrft.runtime.retries import no_pointless_retries
 from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
 
 if TYPE_CHECKING:
@@ -46,8 +45,7 @@ class ReviewModelOperator(AwsOperator, ApprovalOperator):
         self.model = model
 
     def execute(self, context: Context) -> Any:
-        with no_pointless_retries():
-            self._prepare_question(context)
+        self._prepare_question(context)
         return ApprovalOperator.execute(self, context)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
@@ -55,8 +53,7 @@ class ReviewModelOperator(AwsOperator, ApprovalOperator):
             self.validate_chosen_options(event["chosen_options"])
             self.validate_params_input(event["params_input"] or {})
             # First, since a rejection ends the task with an exception.
-            with no_pointless_retries():
-                self._record(context, event)
+            self._record(context, event)
         return super().execute_complete(context, event)
 
     def _prepare_question(self, context: Context) -> None:

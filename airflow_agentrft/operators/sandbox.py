@@ -17,7 +17,6 @@ from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.hooks.sandbox import SandboxHook
 from airflow_agentrft.operators.episodes import EpisodeOperator, SandboxOperator, file_uri, real_number, whole_number
 from airflow_agentrft.runtime.openlineage import keeps_result
-from airflow_agentrft.runtime.retries import no_pointless_retries
 from airflow_agentrft.runtime.scores import push_scores
 
 if TYPE_CHECKING:
@@ -44,7 +43,6 @@ class SandboxDatasetOperator(SandboxOperator):
         self.split = split
         self.min_rows = min_rows
 
-    @no_pointless_retries()
     @keeps_result
     def execute(self, context: Context) -> str:
         destination = file_uri("destination", self.destination, ".jsonl")
@@ -92,7 +90,6 @@ class SandboxRolloutOperator(EpisodeOperator):
         self.max_broken_share = max_broken_share
         self.transcripts = transcripts
 
-    @no_pointless_retries()
     def execute(self, context: Context) -> dict[str, float]:
         from airflow_agentrft.agents.batch import summarise
 

@@ -19,7 +19,7 @@ from airflow_agentrft.serving.endpoint import EndpointRollout
 from airflow_agentrft.serving.endpoint_plan import MAX_INSTANCE_TYPES, EndpointPlan
 from airflow_agentrft.serving.endpoint_state import look_at_endpoint
 from airflow_agentrft.serving.packages import TrainedModel
-from airflow_agentrft.serving.procedure import Procedure, Progress
+from airflow_agentrft.serving.procedure import DeploymentRecord, Procedure
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -73,14 +73,16 @@ class DeployEndpointOperator(DeployOperator):
             allow_downtime=lambda: rendered.flag("allow_downtime", self.allow_downtime),
         )
 
-    def _plan(self, arguments: Json) -> Progress:
+    def _plan(self, arguments: Json) -> DeploymentRecord:
         aws, name = self.hook.aws, arguments["name"]
         resolved: Json = arguments | {"model": TrainedModel.read(aws, arguments["model"])}
         release, requests = EndpointPlan(**resolved).build(look_at_endpoint(SageMakerCalls(aws), name))
-        return Progress("endpoint", name, release, requests, usd_per_hour=self._log_prices(release.instance_types))
+        return DeploymentRecord(
+            "endpoint", name, release, requests, usd_per_hour=self._log_prices(release.instance_types)
+        )
 
-    def _procedure(self, progress: Progress, save: Callable[[Progress], None]) -> Procedure[Any]:
-        return EndpointRollout(self.hook.aws, progress, save, self._smoke_test(), self._alarm_names())
+    def _procedure(self, record: DeploymentRecord, save: Callable[[DeploymentRecord], None]) -> Procedure[Any]:
+        return EndpointRollout(self.hook.aws, record, save, self._smoke_test(), self._alarm_names())
 
     def _alarm_names(self) -> list[str]:
         # An alarm's name may hold commas, so text is one name unless it spells a list.
@@ -118,15 +120,15 @@ class DeleteEndpointOperator(DeploymentOperator):
     def _arguments(self) -> Json:
         return {"name": names.endpoint_name(self.endpoint_name)}
 
-    def _plan(self, arguments: Json) -> Progress:
+    def _plan(self, arguments: Json) -> DeploymentRecord:
         look_at_endpoint(SageMakerCalls(self.hook.aws), arguments["name"])  # Refuses one that is not ours.
-        return Progress("endpoint", arguments["name"], release=None)
+        return DeploymentRecord("endpoint", arguments["name"], release=None)
 
-    def _procedure(self, progress: Progress, save: Callable[[Progress], None]) -> Procedure[Any]:
-        return EndpointRollout(self.hook.aws, progress, save)
+    def _procedure(self, record: DeploymentRecord, save: Callable[[DeploymentRecord], None]) -> Procedure[Any]:
+        return EndpointRollout(self.hook.aws, record, save)
 
     def _deliver(self, context: Context, procedure: Procedure[Any], result: Json) -> None:
-        note = f"The endpoint {procedure.progress.name} is gone."
+        note = f"The endpoint {procedure.record.name} is gone."
         self.log.info("%s", note)
         self._show(context, procedure, "deleted", note)
 
@@ -151,14 +153,14 @@ class DeployBedrockOperator(DeployOperator):
     def _arguments(self) -> Json:
         return self._checked(name=lambda: names.bedrock_name(self.name), keep=self._keep)
 
-    def _plan(self, arguments: Json) -> Progress:
+    def _plan(self, arguments: Json) -> DeploymentRecord:
         name, model = arguments["name"], TrainedModel.read(self.hook.aws, arguments["model"])
         release, requests = (plan_nova if model.nova else plan_import)(name, model, arguments["role"])
-        return Progress("nova" if model.nova else "import", name, release, requests)
+        return DeploymentRecord("nova" if model.nova else "import", name, release, requests)
 
-    def _procedure(self, progress: Progress, save: Callable[[Progress], None]) -> Procedure[Any]:
-        kind = NovaRollout if progress.kind == "nova" else Import
-        return kind(self.hook.aws, progress, save, self._smoke_test(), self._keep())
+    def _procedure(self, record: DeploymentRecord, save: Callable[[DeploymentRecord], None]) -> Procedure[Any]:
+        kind = NovaRollout if record.kind == "nova" else Import
+        return kind(self.hook.aws, record, save, self._smoke_test(), self._keep())
 
     def _keep(self) -> int:
         keep = rendered.literal(self.keep)

@@ -9,7 +9,6 @@ from airflow_agentrft import rendered
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import JobNotFoundError
 from airflow_agentrft.operators.aws import AwsOperator
-from airflow_agentrft.runtime.retries import no_pointless_retries
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -32,15 +31,12 @@ class StopJobOperator(AwsOperator):
         self.kind = kind
 
     def execute(self, context: Context) -> None:
-        with no_pointless_retries():
-            if (reference := rendered.text("job", self.job)) is None:
-                self.log.info("No job was given, so there is nothing to stop.")
-                return
-            try:
-                job = retry_transient(
-                    lambda: self.hook.stop(reference, rendered.text("kind", self.kind)), RETRY_SECONDS
-                )
-            except JobNotFoundError as error:
-                self.log.warning("Nothing to stop. %s", error)
-            else:
-                self.log.info("Job %s is %s.", job.name, job.status)
+        if (reference := rendered.text("job", self.job)) is None:
+            self.log.info("No job was given, so there is nothing to stop.")
+            return
+        try:
+            job = retry_transient(lambda: self.hook.stop(reference, rendered.text("kind", self.kind)), RETRY_SECONDS)
+        except JobNotFoundError as error:
+            self.log.warning("Nothing to stop. %s", error)
+        else:
+            self.log.info("Job %s is %s.", job.name, job.status)

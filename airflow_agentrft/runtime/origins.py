@@ -27,7 +27,7 @@ _CLOCK_SLACK = timedelta(minutes=5)
 def note_origins(context: Context, task: AwsOperator, job: Job, earlier: list[Job]) -> None:
     """Never fails the task: the job is running, and is paid for. `earlier` holds the task's finished stages."""
     try:
-        if job.technique == "Evaluation":
+        if job.is_evaluation:
             _note_for_gates(context, task, job, earlier)
         # An older job was reused or adopted, and another version of the DAG may have started it.
         elif job.output_path and job.created_at and job.created_at > context["ti"].start_date - _CLOCK_SLACK:

@@ -10,7 +10,7 @@ from logging.handlers import BufferingHandler
 from sys import maxsize
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import Asset, conf
+from airflow.sdk import Asset, AssetAlias, conf
 from botocore.exceptions import ClientError
 
 from airflow_agentrft.errors import AgentRFTError
@@ -116,7 +116,7 @@ def push_model(context: Context, task: AwsOperator, job: Job) -> None:
 
 def tell_outlets(context: Context, task: BaseOperator, extra: dict[str, Any]) -> None:
     for outlet in task.outlets:
-        if isinstance(outlet, Asset):
+        if isinstance(outlet, Asset | AssetAlias):
             context["outlet_events"][outlet].extra.update(extra)
 
 

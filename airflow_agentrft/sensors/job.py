@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,6 @@ from airflow_agentrft.jobs.submission.events import WaitEvent
 from airflow_agentrft.links import JOB_LINKS
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.runtime import reporting
-from airflow_agentrft.runtime.retries import no_pointless_retries
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.triggers.job import JobTrigger
 
@@ -61,7 +61,7 @@ class JobSensor(AwsOperator, BaseSensorOperator):
         self.deferrable = deferrable
 
     def poke(self, context: Context) -> PokeReturnValue:
-        with no_pointless_retries(errors.JobFailedError):
+        with self._ending_on_final_errors():
             if (job := self._look()) is None:
                 return PokeReturnValue(False)
             self._log_progress(context, job)
@@ -73,8 +73,8 @@ class JobSensor(AwsOperator, BaseSensorOperator):
             return PokeReturnValue(False)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
-        with no_pointless_retries(errors.JobFailedError):
-            ending, _ = WaitEvent.from_json(event)
+        with self._ending_on_final_errors():
+            ending = WaitEvent.from_json(event)
             if ending.job:
                 return self._deliver(context, ending.job)
             try:
@@ -89,6 +89,22 @@ class JobSensor(AwsOperator, BaseSensorOperator):
             if job and job.finished:
                 return self._deliver(context, job)
             raise AirflowSensorTimeout(f"The job did not end within {self.timeout:g} s. It was not stopped.")
+
+    def is_final(self, error: BaseException) -> bool:
+        """A sensor starts no new job, so a job that failed for any reason would fail its retry too."""
+        return isinstance(error, errors.JobFailedError) or super().is_final(error)
+
+    @contextmanager
+    def _ending_on_final_errors(self) -> Iterator[None]:
+        """Treat a final error as Airflow's sensors treat `AirflowFailException`."""
+        try:
+            yield
+        except Exception as error:
+            if self.is_final(error):
+                if self.soft_fail or self.never_fail:
+                    raise AirflowSkipException(str(error)) from error
+                self.silent_fail = False  # Otherwise Airflow would go on poking until the timeout.
+            raise
 
     def _look(self) -> Job | None:
         """None during an outage."""

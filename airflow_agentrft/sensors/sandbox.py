@@ -9,10 +9,10 @@ from airflow.sdk import BaseSensorOperator, Context
 from airflow.sdk.exceptions import AirflowSensorTimeout
 
 from airflow_agentrft.hooks.sandbox import SandboxHook
-from airflow_agentrft.runtime.retries import no_pointless_retries
+from airflow_agentrft.runtime.provider_operator import ProviderOperator
 
 
-class SandboxSensor(BaseSensorOperator):
+class SandboxSensor(ProviderOperator, BaseSensorOperator):
     """Wait until the sandbox's health check passes.
 
     :param sandbox_conn_id: The sandbox's HTTP connection.
@@ -40,7 +40,6 @@ class SandboxSensor(BaseSensorOperator):
         self.log.info("The sandbox at %s is %s", client.url, f"not ready: {problem}" if problem else "healthy.")
         return problem is None
 
-    @no_pointless_retries()
     def execute(self, context: Context) -> None:
         if not self.deferrable:
             super().execute(context)

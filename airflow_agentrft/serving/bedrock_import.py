@@ -13,7 +13,7 @@ from airflow_agentrft.jobs.apis.serving import IMPORTS
 from airflow_agentrft.rendered import digest
 from airflow_agentrft.serving import ledger, names
 from airflow_agentrft.serving.calls import BedrockCalls, Json
-from airflow_agentrft.serving.procedure import LookAgain, Procedure, Progress, Wait, failure_from_aws
+from airflow_agentrft.serving.procedure import DeploymentRecord, LookAgain, Procedure, Wait, failure_from_aws
 
 log = logging.getLogger(__name__)
 
@@ -48,15 +48,15 @@ class Import(Procedure[list[ImportedModel]]):
     def __init__(
         self,
         aws: AwsClients,
-        progress: Progress,
-        save: Callable[[Progress], None],
+        record: DeploymentRecord,
+        save: Callable[[DeploymentRecord], None],
         smoke_test: Callable[[Json], None] | None,
         keep: int,
     ) -> None:
-        super().__init__(progress, save)
-        assert progress.release
+        super().__init__(record, save)
+        assert record.release
         self._calls, self._smoke_test, self._keep = BedrockCalls(aws), smoke_test, keep
-        self._package, (self._model_name,) = progress.release.package, progress.release.models
+        self._package, (self._model_name,) = record.release.package, record.release.models
 
     @property
     def unfinished(self) -> str:
@@ -66,20 +66,20 @@ class Import(Procedure[list[ImportedModel]]):
         )
 
     def look(self) -> list[ImportedModel]:
-        return imported_models(self._calls, self.progress.name)
+        return imported_models(self._calls, self.record.name)
 
     def go_forward(self, seen: list[ImportedModel]) -> Wait | Json:
-        model, started_at = self._own(seen), self.progress.started_at
+        model, started_at = self._own(seen), self.record.started_at
         if seen and model is not seen[0] and (seen[0].passed_at or 0) >= started_at:
-            raise DeploymentFailedError(f"A later run has taken {self.progress.name} over.")
+            raise DeploymentFailedError(f"A later run has taken {self.record.name} over.")
         if model is None:
             return self._import(seen)
         self.arn = model.arn
         result = {"model_package_arn": self._package, "model_id": model.arn}
-        if not self.progress.passed:
+        if not self.record.passed:
             if self._smoke_test:
                 self._smoke_test(result)
-            self.progress.passed = True
+            self.record.passed = True
             self.save()
         if model is not seen[0] or model.passed_at is None:
             tags = self._calls.tag_list({PASSED_TAG: repr(started_at)})
@@ -94,10 +94,10 @@ class Import(Procedure[list[ImportedModel]]):
 
     def go_back(self, seen: list[ImportedModel]) -> str:
         """Callers only learn an ARN from a task that succeeds, so the earlier model has served all along."""
-        assert self.progress.failure
+        assert self.record.failure
         model = self._own(seen)
         # After a passing fault it is kept, to spare the retry another import.
-        if model and model.passed_at is None and self.progress.failure[0] != "passing":
+        if model and model.passed_at is None and self.record.failure[0] != "passing":
             self._delete(model)
             self.arn = None
         earlier = next((each for each in seen if each.passed_at), None)
@@ -108,7 +108,7 @@ class Import(Procedure[list[ImportedModel]]):
         return next((model for model in seen if model.name == self._model_name), None)
 
     def _import(self, seen: list[ImportedModel]) -> Wait:
-        for name in self.progress.requested:
+        for name in self.record.requested:
             job = IMPORTS.describe(self._calls, name)
             if not job.finished:
                 return Wait.on(job)
@@ -127,7 +127,7 @@ class Import(Procedure[list[ImportedModel]]):
         return self._create(f"{self._model_name}-{len(jobs) + 1}", seen)
 
     def _create(self, name: str, seen: list[ImportedModel]) -> Wait:
-        (request,) = self.progress.requests["create_model_import_job"]
+        (request,) = self.record.requests["create_model_import_job"]
         # Looked at before the call, so that an import which ends just after a refusal still explains it.
         ahead = self._jobs(statusEquals="InProgress")
         try:

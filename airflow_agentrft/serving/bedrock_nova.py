@@ -14,7 +14,7 @@ from airflow_agentrft.rendered import digest
 from airflow_agentrft.serving import ledger, names
 from airflow_agentrft.serving.calls import BedrockCalls, Json
 from airflow_agentrft.serving.ledger import Ledger, Release
-from airflow_agentrft.serving.procedure import Progress, Wait, failure_from_aws
+from airflow_agentrft.serving.procedure import DeploymentRecord, Wait, failure_from_aws
 from airflow_agentrft.serving.rollout import Change, Live, Rollout
 
 log = logging.getLogger(__name__)
@@ -43,13 +43,13 @@ class NovaRollout(Rollout[LiveDeployment]):
     def __init__(
         self,
         aws: AwsClients,
-        progress: Progress,
-        save: Callable[[Progress], None],
+        record: DeploymentRecord,
+        save: Callable[[DeploymentRecord], None],
         smoke_test: Callable[[Json], None] | None = None,
         keep: int | None = None,
     ) -> None:
         """With no `keep`, only models that never passed are pruned."""
-        super().__init__(progress, save, smoke_test)
+        super().__init__(record, save, smoke_test)
         self._calls, self._keep = BedrockCalls(aws), keep
 
     @property
@@ -68,12 +68,12 @@ class NovaRollout(Rollout[LiveDeployment]):
         self._calls("tag_resource", resourceARN=live.resources[0].arn, tags=self._calls.tag_list(tags))
 
     def prepare(self) -> Wait | None:
-        (request,) = self.progress.requests["create_custom_model"]
+        (request,) = self.record.requests["create_custom_model"]
         name = request["modelName"]
         model, key = CUSTOM_MODELS.describe(self._calls, name), f"set {CUSTOM_MODELS.kind} {name}"
         if model.arn and model.status != "Failed":
             return None if model.finished else Wait.on(model)
-        if key in self.progress.requested:
+        if key in self.record.requested:
             raise failure_from_aws(f"The custom model {name} is {model.secondary_status}", model.failure_reason)
         if model.arn:
             self._calls("delete_custom_model", modelIdentifier=model.arn)
@@ -131,4 +131,4 @@ class NovaRollout(Rollout[LiveDeployment]):
 
     def _token(self, subject: str) -> str:
         """The same when a call is repeated, but new when the task starts afresh and the old resource is gone."""
-        return digest([subject, self.progress.started_at, self.progress.attempt])
+        return digest([subject, self.record.started_at, self.record.attempt])

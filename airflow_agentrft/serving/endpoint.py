@@ -15,7 +15,7 @@ from airflow_agentrft.serving.container_log import container_log
 from airflow_agentrft.serving.endpoint_plan import VARIANT
 from airflow_agentrft.serving.endpoint_state import LiveEndpoint, base_of, look_at_endpoint
 from airflow_agentrft.serving.ledger import Release
-from airflow_agentrft.serving.procedure import Progress, failure_from_aws
+from airflow_agentrft.serving.procedure import DeploymentRecord, failure_from_aws
 from airflow_agentrft.serving.rollout import RELEASES_KEPT, Change, Rollout
 
 log = logging.getLogger(__name__)
@@ -30,12 +30,12 @@ class EndpointRollout(Rollout[LiveEndpoint]):
     def __init__(
         self,
         aws: AwsClients,
-        progress: Progress,
-        save: Callable[[Progress], None],
+        record: DeploymentRecord,
+        save: Callable[[DeploymentRecord], None],
         smoke_test: Callable[[Json], None] | None = None,
         alarms: Sequence[str] = (),
     ) -> None:
-        super().__init__(progress, save, smoke_test)
+        super().__init__(record, save, smoke_test)
         self._aws, self._calls, self._alarms = aws, SageMakerCalls(aws), alarms
 
     @property
@@ -46,7 +46,7 @@ class EndpointRollout(Rollout[LiveEndpoint]):
         )
 
     def look(self) -> LiveEndpoint:
-        release = self.progress.release
+        release = self.record.release
         live = look_at_endpoint(self._calls, self.name, release.components if release else ())
         self.arn = live.resources[0].arn if live.resources else None
         return live
@@ -62,7 +62,7 @@ class EndpointRollout(Rollout[LiveEndpoint]):
         from botocore.exceptions import ClientError
 
         for method, (noun, field) in _DEFINITIONS.items():
-            for request in self.progress.requests.get(method, ()):
+            for request in self.record.requests.get(method, ()):
                 name = {f"{field}Name": request[f"{field}Name"]}
                 try:
                     if not self._calls.if_exists(f"describe_{noun}", **name):
@@ -94,7 +94,7 @@ class EndpointRollout(Rollout[LiveEndpoint]):
         what = f"{state.name} is {state.secondary_status}"
         if change.verb == "Updating" and state.status == "Completed":
             what = f"AWS rolled the update of {state.name} back"
-        elif change.key in self.progress.requested and change.verb == "Deleting":
+        elif change.key in self.record.requested and change.verb == "Deleting":
             what = f"{change.name} could not be deleted"
         hosts = [name for name, each in live.components.items() if not each.base]
         return failure_from_aws(what, state.failure_reason, container_log(self._aws, self.name, hosts))
@@ -197,7 +197,7 @@ class EndpointRollout(Rollout[LiveEndpoint]):
     @property
     def _auto_rollback(self) -> Json:
         """The way back has none: an alarm that the new model set off would undo it."""
-        alarms = [] if self.progress.failure else [{"AlarmName": name} for name in self._alarms]
+        alarms = [] if self.record.failure else [{"AlarmName": name} for name in self._alarms]
         return {"AutoRollbackConfiguration": {"Alarms": alarms}} if alarms else {}
 
     @property

@@ -15,10 +15,9 @@ from typing import Any
 import msgspec
 
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.formats import StoredFormat
+from airflow_agentrft.formats import Stored
 from airflow_agentrft.rendered import digest
 
-TAGS_FORMAT = StoredFormat("deployment's tags")
 OWNER_TAG = "agentrft:deployment"
 #: The tag by which the SageMaker SDK ties a model or an endpoint to its package.
 SOURCE_TAG = "sagemaker.amazonaws.com/model-source"
@@ -49,7 +48,9 @@ class Release:
 
 
 @dataclass(frozen=True)
-class Ledger:
+class Ledger(Stored):
+    stored_name = "deployment's tags"
+
     #: A release's id, `LAST_PASSED` or `NOTHING`.
     target: str = LAST_PASSED
     #: When the task that set the target started, in epoch seconds. Of two tasks, the later one prevails.
@@ -71,7 +72,7 @@ class Ledger:
     @classmethod
     def read(cls, tags: Mapping[str, str]) -> Ledger:
         version = tags.get(_FORMAT_TAG, "")
-        TAGS_FORMAT.read({"version": int(version) if version.isdecimal() else version})
+        cls.from_json({"version": int(version) if version.isdecimal() else version})  # Refuses a later format.
         try:
             heads = [key for key in tags if key.startswith(_RELEASE_TAG) and key.count(":") == 2]
             heads.sort(key=lambda key: float(tags[key]), reverse=True)
@@ -86,7 +87,7 @@ class Ledger:
 
 
 def owner_tags(name: str) -> dict[str, str]:
-    return {OWNER_TAG: name.lower(), _FORMAT_TAG: str(TAGS_FORMAT.version)}
+    return {OWNER_TAG: name.lower(), _FORMAT_TAG: str(Ledger.stored_version)}
 
 
 def is_ours(tags: Mapping[str, str] | None, name: str) -> bool:

@@ -12,11 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
-import msgspec
-
 from airflow_agentrft.aws.errors import error_code, is_transient
-from airflow_agentrft.errors import DeploymentError, DeploymentFailedError, InvalidInputError, SmokeTestError
-from airflow_agentrft.formats import StoredFormat
+from airflow_agentrft.errors import DeploymentError, DeploymentFailedError, SmokeTestError
+from airflow_agentrft.formats import Stored
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.outcome import CONTAINER_LOG_HEADING
 from airflow_agentrft.serving.calls import Json
@@ -25,7 +23,6 @@ from airflow_agentrft.serving.ledger import Release
 log = logging.getLogger(__name__)
 
 STATE_KEY = "agentrft_deployment"
-PROGRESS_FORMAT = StoredFormat("deployment's task state")
 
 Seen = TypeVar("Seen")
 Kind = Literal["endpoint", "import", "nova"]
@@ -41,8 +38,10 @@ _WORTH_A_RETRY = re.compile(r"InsufficientInstanceCapacity|insufficient capacity
 
 
 @dataclass
-class Progress:
+class DeploymentRecord(Stored):
     """What a task remembers of its deployment between tries."""
+
+    stored_name = "deployment's task state"
 
     kind: Kind
     name: str
@@ -62,16 +61,6 @@ class Progress:
     passed: bool = False
     failure: tuple[Cause, str] | None = None
     withdrawn: bool = False
-
-    def to_json(self) -> Json:
-        return PROGRESS_FORMAT.stamp(msgspec.json.decode(msgspec.json.encode(self)))
-
-    @classmethod
-    def from_json(cls, value: Any) -> Progress:
-        try:
-            return msgspec.convert(PROGRESS_FORMAT.read(value), cls)
-        except msgspec.ValidationError as error:
-            raise InvalidInputError(f"The task state `{STATE_KEY}` is damaged ({error}). Delete it.") from None
 
 
 @dataclass(frozen=True)
@@ -94,8 +83,8 @@ class LookAgain(Exception):
 class Procedure(ABC, Generic[Seen]):
     """`Seen` is a snapshot of AWS, and two snapshots are equal if nothing has changed."""
 
-    def __init__(self, progress: Progress, save: Callable[[Progress], None]) -> None:
-        self.progress = progress
+    def __init__(self, record: DeploymentRecord, save: Callable[[DeploymentRecord], None]) -> None:
+        self.record = record
         self._save = save
         #: The package that was last seen to serve, once the procedure has ended.
         self.serving: str | None = None
@@ -122,7 +111,7 @@ class Procedure(ABC, Generic[Seen]):
 
     def advance(self) -> Wait | Json:
         """Work until there is something to wait for, or a result. A failure is raised once the way back is taken."""
-        if self.progress.failure is None:
+        if self.record.failure is None:
             try:
                 step: Wait | Json = self._act(self.go_forward)
             except DeploymentError as error:
@@ -136,38 +125,38 @@ class Procedure(ABC, Generic[Seen]):
             raise self._stranded(error) from error
         if isinstance(outcome, Wait):
             return outcome
-        assert self.progress.failure
-        cause, reason = self.progress.failure
+        assert self.record.failure
+        cause, reason = self.record.failure
         if cause == "passing":  # The next try starts afresh.
-            self.progress.failure, self.progress.requested = None, []
-            self.progress.withdrawn = self.progress.passed = False
-            self.progress.attempt += 1
+            self.record.failure, self.record.requested = None, []
+            self.record.withdrawn = self.record.passed = False
+            self.record.attempt += 1
             self.save()
         self.ended = True
         raise _ERRORS[cause](f"{reason}\n{outcome}")
 
     def fail(self, error: DeploymentError) -> None:
         """Turn round. If this is the way back already, give up."""
-        if self.progress.failure:
+        if self.record.failure:
             raise self._stranded(error)
         log.error("%s", error)
         cause = next(cause for cause, kind in _ERRORS.items() if isinstance(error, kind))
-        self.progress.failure, self.progress.requested = (cause, str(error)), []
+        self.record.failure, self.record.requested = (cause, str(error)), []
         self.save()
 
     def save(self) -> None:
-        self._save(self.progress)
+        self._save(self.record)
 
     def note_request(self, key: str) -> None:
         """After the call, not before: a crash between the two then repeats a change, and never invents a rollback."""
-        self.progress.requested.append(key)
+        self.record.requested.append(key)
         self.save()
 
     def _stranded(self, error: DeploymentError) -> DeploymentError:
-        assert self.progress.failure
-        self.progress.requested = []
+        assert self.record.failure
+        self.record.requested = []
         self.save()
-        return DeploymentError(f"{self.progress.failure[1]}\nGoing back failed too: {error}")
+        return DeploymentError(f"{self.record.failure[1]}\nGoing back failed too: {error}")
 
     def _act(self, step: Callable[[Seen], Any]) -> Any:
         """AWS refuses a change if another run got in first, in words that vary. So a refusal counts only if the same

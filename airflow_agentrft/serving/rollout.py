@@ -14,7 +14,7 @@ from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.serving import ledger
 from airflow_agentrft.serving.calls import Json
 from airflow_agentrft.serving.ledger import Ledger, Release
-from airflow_agentrft.serving.procedure import LookAgain, Procedure, Progress, Wait
+from airflow_agentrft.serving.procedure import DeploymentRecord, LookAgain, Procedure, Wait
 
 log = logging.getLogger(__name__)
 
@@ -66,11 +66,14 @@ class Rollout(Procedure[SomeLive]):
     """
 
     def __init__(
-        self, progress: Progress, save: Callable[[Progress], None], smoke_test: Callable[[Json], None] | None
+        self,
+        record: DeploymentRecord,
+        save: Callable[[DeploymentRecord], None],
+        smoke_test: Callable[[Json], None] | None,
     ) -> None:
-        super().__init__(progress, save)
+        super().__init__(record, save)
         self._smoke_test = smoke_test
-        self.name = progress.name
+        self.name = record.name
 
     @abstractmethod
     def prepare(self) -> Wait | None:
@@ -96,18 +99,18 @@ class Rollout(Procedure[SomeLive]):
 
     @property
     def target(self) -> str:
-        return self.progress.release.id if self.progress.release else ledger.NOTHING
+        return self.record.release.id if self.record.release else ledger.NOTHING
 
     @property
     def claim(self) -> dict[str, str]:
-        return ledger.claim_tags(self.target, self.progress.started_at, self.progress.run)
+        return ledger.claim_tags(self.target, self.record.started_at, self.record.run)
 
     def go_forward(self, seen: SomeLive) -> Wait | Json:
-        goal = self.progress.release
-        if self.progress.passed and goal:
+        goal = self.record.release
+        if self.record.passed and goal:
             return self._commit(seen, goal)
         if seen.ledger and seen.ledger.target != self.target:
-            if seen.ledger.since > self.progress.started_at:
+            if seen.ledger.since > self.record.started_at:
                 raise DeploymentFailedError(f"A later run ({seen.ledger.run}) has taken {self.name} over.")
             self.tag(seen, self.claim)
             raise LookAgain
@@ -117,19 +120,19 @@ class Rollout(Procedure[SomeLive]):
             self.prune()
             return {}
         self._test(seen, goal)
-        self.progress.passed = True
+        self.record.passed = True
         self.save()
         raise LookAgain
 
     def go_back(self, seen: SomeLive) -> Wait | str:
-        if self.progress.release is None:
+        if self.record.release is None:
             return self.unfinished
         earlier = seen.ledger.last_passed if seen.ledger else None
         if seen.ledger and not seen.ledger.settled:
-            if seen.ledger.target != self.target or self.progress.withdrawn:
+            if seen.ledger.target != self.target or self.record.withdrawn:
                 return f"{self.name} is left to the run {seen.ledger.run}."
             self.tag(seen, ledger.withdrawal_tags())
-            self.progress.withdrawn = True
+            self.record.withdrawn = True
             self.save()
             raise LookAgain
         if wait := self._move(seen, earlier):
@@ -139,9 +142,9 @@ class Rollout(Procedure[SomeLive]):
             self.arn = None
             return f"Nothing served on {self.name} before, so it is gone and nothing of it bills."
         self.serving = earlier.package
-        if earlier == self.progress.release:
+        if earlier == self.record.release:
             return f"{self.name} served this package before, and still does."
-        if seen.ledger and seen.ledger.target == earlier.id and seen.ledger.since > self.progress.started_at:
+        if seen.ledger and seen.ledger.target == earlier.id and seen.ledger.since > self.record.started_at:
             return f"{self.name} serves a later run's package, {earlier.package}."
         return f"{self.name} serves the earlier package, {earlier.package}."
 
@@ -150,7 +153,7 @@ class Rollout(Procedure[SomeLive]):
             return Wait.on(live.busy)
         if (change := self.next_change(live, goal)) is None:
             return None
-        if change.is_undone(self.progress.requested):
+        if change.is_undone(self.record.requested):
             raise self.explain(live, change)
         change.send()
         self.note_request(change.key)
@@ -171,7 +174,7 @@ class Rollout(Procedure[SomeLive]):
 
     def _commit(self, live: SomeLive, goal: Release) -> Json:
         if live.ledger is None or live.busy or self.next_change(live, goal):
-            self.progress.passed = False
+            self.record.passed = False
             raise LookAgain
         if live.ledger.last_passed != goal:
             self.tag(live, ledger.passed_tags(goal, live.changed_at))

@@ -2,22 +2,49 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
 
 from airflow_agentrft.errors import SmokeTestError
-from airflow_agentrft.formats import StoredFormat
+from airflow_agentrft.formats import Stored, check_times
 from airflow_agentrft.jobs.outcome import without_log
 from airflow_agentrft.serving.calls import Json
 from airflow_agentrft.serving.procedure import Procedure
 
 STATUS_KEY = "agentrft_deployment"
-STATUS_FORMAT = StoredFormat("deployment's status")
 
 #: After `failed` and `smoke_test_failed` the way back has been taken. After `unfinished` it has not.
 State = Literal[
     "planned", "deploying", "serving", "going_back", "failed", "smoke_test_failed", "unfinished", "deleting", "deleted"
 ]
+
+
+@dataclass(frozen=True)
+class DeploymentStatus(Stored):
+    stored_name = "deployment's status"
+
+    kind: Literal["endpoint", "bedrock"]
+    name: str
+    state: State
+    note: str
+    updated_at: datetime
+    region: str | None = None
+    arn: str | None = None
+    #: The package that the task deploys. None when it deletes.
+    model_package_arn: str | None = None
+    #: The package that serves, once the task has ended.
+    serving_package_arn: str | None = None
+    instance_types: list[str] = field(default_factory=list)
+    components: list[str] = field(default_factory=list)
+    usd_per_hour: float | None = None
+
+    def __post_init__(self) -> None:
+        check_times(self.updated_at)
+
+    @property
+    def in_flight(self) -> bool:
+        return self.state in {"deploying", "going_back", "deleting"}
 
 
 def failed_state(procedure: Procedure[Any], error: BaseException) -> State:
@@ -26,21 +53,19 @@ def failed_state(procedure: Procedure[Any], error: BaseException) -> State:
     return "smoke_test_failed" if isinstance(error, SmokeTestError) else "failed"
 
 
-def status_of(procedure: Procedure[Any], aws_settings: Json, state: State, note: str) -> Json:
-    progress, release = procedure.progress, procedure.progress.release
-    return STATUS_FORMAT.stamp(
-        {
-            "kind": "endpoint" if progress.kind == "endpoint" else "bedrock",
-            "name": progress.name,
-            "state": state,
-            "note": without_log(note),
-            "region": aws_settings["region_name"],
-            "arn": procedure.arn,
-            "model_package_arn": release and release.package,
-            "serving_package_arn": procedure.serving,
-            "instance_types": release.instance_types if release else [],
-            "components": list(release.components) if release else [],
-            "usd_per_hour": progress.usd_per_hour,
-            "updated_at": datetime.now(UTC).isoformat(),
-        }
+def status_of(procedure: Procedure[Any], aws_settings: Json, state: State, note: str) -> DeploymentStatus:
+    record, release = procedure.record, procedure.record.release
+    return DeploymentStatus(
+        kind="endpoint" if record.kind == "endpoint" else "bedrock",
+        name=record.name,
+        state=state,
+        note=without_log(note),
+        region=aws_settings["region_name"],
+        arn=procedure.arn,
+        model_package_arn=release.package if release else None,
+        serving_package_arn=procedure.serving,
+        instance_types=release.instance_types if release else [],
+        components=list(release.components) if release else [],
+        usd_per_hour=record.usd_per_hour,
+        updated_at=datetime.now(UTC),
     )

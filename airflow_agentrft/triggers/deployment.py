@@ -14,8 +14,8 @@ from airflow_agentrft.runtime import task_states
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.serving.bedrock_nova import NovaRollout
 from airflow_agentrft.serving.endpoint import EndpointRollout
-from airflow_agentrft.serving.procedure import Progress, Wait
-from airflow_agentrft.serving.status import STATUS_KEY, failed_state, status_of
+from airflow_agentrft.serving.procedure import DeploymentRecord, Wait
+from airflow_agentrft.serving.status import STATUS_KEY, DeploymentStatus, failed_state, status_of
 from airflow_agentrft.triggers.job import JobTrigger
 
 log = logging.getLogger(__name__)
@@ -50,18 +50,18 @@ class DeploymentTrigger(JobTrigger):
 
     async def _go_back_if_given_up(self) -> None:
         assert self.carry
-        task, progress = TaskXComs(**self.carry["task"]), Progress.from_json(self.carry["progress"])
+        task, record = TaskXComs(**self.carry["task"]), DeploymentRecord.from_json(self.carry["progress"])
         # Airflow also cancels a trigger after a failover.
         if await asyncio.to_thread(task_states.read_state, task) not in _GIVEN_UP:
             return
-        if progress.kind not in _ROLLOUTS or progress.release is None:
+        if record.kind not in _ROLLOUTS or record.release is None:
             log.warning("The task was marked while it waited for %s, which AWS cannot stop.", self.job["name"])
             return
         rollout = await asyncio.to_thread(
-            lambda: _ROLLOUTS[progress.kind](CustomizationHook.from_settings(self.aws).aws, progress, lambda _: None)
+            lambda: _ROLLOUTS[record.kind](CustomizationHook.from_settings(self.aws).aws, record, lambda _: None)
         )
-        if not progress.failure:
-            rollout.fail(DeploymentFailedError(f"The task was marked while it deployed to {progress.name}."))
+        if not record.failure:
+            rollout.fail(DeploymentFailedError(f"The task was marked while it deployed to {record.name}."))
         try:
             while isinstance(
                 wait := await asyncio.to_thread(retry_transient, rollout.advance, self.outage_limit), Wait
@@ -76,12 +76,12 @@ class DeploymentTrigger(JobTrigger):
             await asyncio.to_thread(_show, task, status_of(rollout, self.aws, failed_state(rollout, error), note))
 
 
-def _show(task: TaskXComs, status: dict[str, Any]) -> None:
+def _show(task: TaskXComs, status: DeploymentStatus) -> None:
     """Unless the task has been cleared since, and a new try writes the status."""
     from airflow.sdk.execution_time.xcom import XCom
 
     try:
         if task_states.read_state(task) in _GIVEN_UP:
-            XCom.set(STATUS_KEY, status, **task.to_json())
+            XCom.set(STATUS_KEY, status.to_json(), **task.to_json())
     except Exception as error:
         log.warning("Could not update the deployment's panel: %r", error)

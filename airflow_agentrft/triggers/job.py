@@ -7,8 +7,10 @@ import json
 import time
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
+import msgspec
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_agentrft.errors import ConnectionMissingError, JobNotFoundError
@@ -18,7 +20,7 @@ from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.polling.shared_poller import SharedPoller, shared_poller
 from airflow_agentrft.jobs.polling.watched_job import WatchedJob
 from airflow_agentrft.jobs.progress_log import HEARTBEAT_EVERY, ProgressLog
-from airflow_agentrft.jobs.submission.events import WaitEvent, WaitOutcome
+from airflow_agentrft.jobs.submission.events import TryState, WaitEvent, WaitOutcome
 from airflow_agentrft.rendered import digest
 from airflow_agentrft.runtime import task_states
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
@@ -114,7 +116,7 @@ class JobTrigger(BaseTrigger):
         if result.error_type:
             await self._note_handback()
         await _sleep_until(earliest)
-        yield TriggerEvent(result.to_json(self.carry))
+        yield TriggerEvent(replace(result, carry=msgspec.convert(self.carry, TryState | None)).to_json())
 
     async def on_kill(self) -> None:
         if self.owns_job and self.xcoms:

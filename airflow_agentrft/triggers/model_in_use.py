@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -12,11 +13,32 @@ from airflow.triggers.base import BaseEventTrigger, TriggerEvent
 from airflow_agentrft import rendered
 from airflow_agentrft.aws.errors import error_message
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.formats import StoredFormat
+from airflow_agentrft.formats import Stored
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.registry.packages import latest_approved
 
-WATCHER_FORMAT = StoredFormat("watcher of the model in use")
+
+@dataclass(frozen=True)
+class _Watcher(Stored):
+    """The trigger's kwargs."""
+
+    stored_name = "watcher of the model in use"
+
+    model_package_group: str
+    poll_interval: float
+    aws_conn_id: str | None
+    region_name: str | None
+    verify: bool | str | None
+    botocore_config: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class _LastSeen(Stored):
+    """Kept in the asset's state store."""
+
+    stored_name = "watcher's last seen model"
+
+    model_in_use: str | None
 
 
 class ModelInUseTrigger(BaseEventTrigger):
@@ -38,10 +60,9 @@ class ModelInUseTrigger(BaseEventTrigger):
         region_name: str | None = None,
         verify: bool | str | None = None,
         botocore_config: dict[str, Any] | None = None,
-        version: int = WATCHER_FORMAT.version,
+        version: int = _Watcher.stored_version,
     ) -> None:
         super().__init__()
-        WATCHER_FORMAT.read({"version": version})
         if not isinstance(model_package_group, str) or not model_package_group or "{{" in model_package_group:
             raise InvalidInputError(
                 f"model_package_group must be a group's name or ARN, not {model_package_group!r}. "
@@ -55,15 +76,12 @@ class ModelInUseTrigger(BaseEventTrigger):
             "verify": verify,
             "botocore_config": botocore_config,
         }
+        given = {"model_package_group": model_package_group, "poll_interval": self.poll_interval, **self.aws}
+        self._kwargs = _Watcher.from_json({"version": version, **given})
         self._hook: CustomizationHook | None = None
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return "airflow_agentrft.triggers.model_in_use.ModelInUseTrigger", {
-            "version": WATCHER_FORMAT.version,
-            "model_package_group": self.model_package_group,
-            "poll_interval": self.poll_interval,
-            **self.aws,
-        }
+        return "airflow_agentrft.triggers.model_in_use.ModelInUseTrigger", self._kwargs.to_json()
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         known = await self._recall()
@@ -74,10 +92,10 @@ class ModelInUseTrigger(BaseEventTrigger):
                 self._hook = None  # The connection may have been corrected by the next look.
                 self.log.warning("Could not read %s: %s", self.model_package_group, error_message(error))
             else:
-                seen = {"model_in_use": in_use}
+                seen = _LastSeen(in_use)
                 if known is not None and seen != known:
-                    change = {"model_package_group": self.model_package_group, "previous": known["model_in_use"]}
-                    yield TriggerEvent(change | seen)
+                    change = {"model_package_group": self.model_package_group, "previous": known.model_in_use}
+                    yield TriggerEvent(change | {"model_in_use": in_use})
                 # After the event, so that a restart in between repeats it.
                 if seen != known:
                     await self._remember(known := seen)
@@ -93,15 +111,15 @@ class ModelInUseTrigger(BaseEventTrigger):
         watched = [self.model_package_group, self.aws["aws_conn_id"], self.aws["region_name"]]
         return f"agentrft_in_use_{rendered.digest(watched)[:12]}"
 
-    async def _recall(self) -> dict[str, Any] | None:
+    async def _recall(self) -> _LastSeen | None:
         try:
             stored = None if self.asset_state_store is None else await self.asset_state_store.aget(self._key)
         except ValueError:
             # Airflow runs equal triggers once, and gives one that serves several assets no store of its own.
             self.log.warning("Several assets share this watcher, so a change made while it is not running is missed.")
             self.asset_state_store = stored = None
-        return WATCHER_FORMAT.read(stored) if stored else None
+        return _LastSeen.from_json(stored) if stored else None
 
-    async def _remember(self, seen: dict[str, Any]) -> None:
+    async def _remember(self, seen: _LastSeen) -> None:
         if self.asset_state_store is not None:
-            await self.asset_state_store.aset(self._key, WATCHER_FORMAT.stamp(seen))
+            await self.asset_state_store.aset(self._key, seen.to_json())

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from datetime import datetime
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
 
 from airflow_agentrft.errors import AgentRFTError, InvalidInputError
-from airflow_agentrft.formats import StoredFormat, check_times
+from airflow_agentrft.formats import StoredFormat
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.requests.step_args import StepArgs
-from airflow_agentrft.serving.status import State
 
 T = TypeVar("T")
 
@@ -39,26 +37,6 @@ class Decision:
     model_in_use: str | msgspec.UnsetType | None = msgspec.UNSET
     #: Only a rollback has this.
     rolled_back: list[str] | None = None
-
-
-@dataclass(frozen=True)
-class Deployment:
-    kind: str
-    name: str
-    state: State
-    note: str
-    updated_at: datetime
-    model_package_arn: str | None = None
-    serving_package_arn: str | None = None
-    instance_types: list[str] = field(default_factory=list)
-    usd_per_hour: float | None = None
-
-    def __post_init__(self) -> None:
-        check_times(self.updated_at)
-
-    @property
-    def in_flight(self) -> bool:
-        return self.state in {"deploying", "going_back", "deleting"}
 
 
 def read_plan(step_args: Any) -> Job:

@@ -48,7 +48,7 @@ _READERS: dict[str, tuple[str, Callable[[Any], object]]] = {
     verdict.GATE_KEY: ("verdict", partial(read_stored, verdict.Verdict, verdict.GATE_FORMAT)),
     verdict.REVIEW_KEY: ("review", partial(read_stored, verdict.Review, verdict.REVIEW_FORMAT)),
     verdict.DECISION_KEY: ("decision", partial(read_stored, status.Decision, verdict.DECISION_FORMAT)),
-    serving.STATUS_KEY: ("deployment", partial(read_stored, status.Deployment, serving.STATUS_FORMAT)),
+    serving.STATUS_KEY: ("deployment", serving.DeploymentStatus.from_json),
 }
 #: Any task may use these keys, so they are read only from one that runs jobs.
 _JOB_READERS: dict[str, tuple[str, Callable[[Any], object]]] = {
@@ -131,7 +131,7 @@ def _task_view(row: Any, xcoms: dict[str, Any], now: datetime, *, alone: bool) -
             unreadable[key] = str(error)
     # Each list costs a query, so a run's page reads it only where there can be more than one job.
     job = values["status"].job if "status" in values else None
-    if runs_jobs and (alone or row.try_number > 1 or (job and job.technique == "Evaluation")):
+    if runs_jobs and (alone or row.try_number > 1 or (job and job.is_evaluation)):
         values["tries"] = read_tries(TaskXComs.of(row))
     # A task that its trigger woke is scheduled too, but has a method to resume with. So is a sensor between pokes.
     starting = row.state in {"scheduled", "queued"} and not row.next_method and not is_sensor

@@ -39,7 +39,7 @@ def sweeps(views: list[TaskView]) -> list[Sweep]:
     groups = defaultdict(list)
     for view in sorted(views, key=lambda view: (view.task_id, view.map_index)):
         job, status = view.job, view.status
-        if job and status and status.metrics and job.technique != "Evaluation" and not view.is_sensor:
+        if job and status and status.metrics and not job.is_evaluation and not view.is_sensor:
             alike = (job.technique, view.source, job.image, *job.inputs.values())
             groups[(view.task_id,) if view.map_index >= 0 else alike].append((view, job, status))
     return [_sweep(group) for group in groups.values() if len(group) > 1]

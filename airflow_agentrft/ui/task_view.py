@@ -18,8 +18,9 @@ from airflow_agentrft.runtime.xcom_values import (
     StopRequest,
     Warnings,
 )
+from airflow_agentrft.serving.status import DeploymentStatus
 from airflow_agentrft.ui.cost_view import Cost, Spending
-from airflow_agentrft.ui.status import Decision, Deployment
+from airflow_agentrft.ui.status import Decision
 
 #: A beat may be this late, which allows for a busy triggerer and for clocks that differ.
 HEARTBEAT_GRACE = timedelta(seconds=30)
@@ -65,7 +66,7 @@ class TaskView:
     verdict: Verdict | None = None
     review: Review | None = None
     decision: Decision | None = None
-    deployment: Deployment | None = None
+    deployment: DeploymentStatus | None = None
     cost: Cost | None = None
     tries: Tries = field(default_factory=Tries)
 

@@ -13,7 +13,7 @@ from airflow_agentrft.serving.endpoint import EndpointRollout
 from airflow_agentrft.serving.endpoint_plan import EndpointPlan
 from airflow_agentrft.serving.endpoint_state import look_at_endpoint
 from airflow_agentrft.serving.packages import TrainedModel
-from airflow_agentrft.serving.procedure import Progress, Wait
+from airflow_agentrft.serving.procedure import DeploymentRecord, Wait
 from airflow_agentrft.serving.smoke_test import prompts_check, run_smoke_test
 from tests.live.account import HOUR, eventually
 
@@ -37,19 +37,21 @@ class Deployments:
         return TrainedModel.read(self.aws, self.package)
 
     def to_endpoint(self, model):
-        progress = Progress("endpoint", self.name, *self._plan(model), started_at=time.time())
-        return self._finish(EndpointRollout(self.aws, progress, lambda _: None, self.smoke_test))
+        record = DeploymentRecord("endpoint", self.name, *self._plan(model), started_at=time.time())
+        return self._finish(EndpointRollout(self.aws, record, lambda _: None, self.smoke_test))
 
     def look(self):
         return look_at_endpoint(SageMakerCalls(self.aws), self.name)
 
     def delete_endpoint(self):
-        progress = Progress("endpoint", self.name, None, started_at=time.time())
-        self._finish(EndpointRollout(self.aws, progress, lambda _: None))
+        record = DeploymentRecord("endpoint", self.name, None, started_at=time.time())
+        self._finish(EndpointRollout(self.aws, record, lambda _: None))
 
     def to_bedrock(self):
-        progress = Progress("import", self.name, *plan_import(self.name, self.model(), self.settings["bedrock_role"]))
-        return self._finish(Import(self.aws, progress, lambda _: None, self.smoke_test, keep=1))
+        record = DeploymentRecord(
+            "import", self.name, *plan_import(self.name, self.model(), self.settings["bedrock_role"])
+        )
+        return self._finish(Import(self.aws, record, lambda _: None, self.smoke_test, keep=1))
 
     def delete_imports(self):
         calls = BedrockCalls(self.aws)

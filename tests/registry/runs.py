@@ -125,7 +125,9 @@ class Run:
             self.states |= {name: "success"} | {each: self.states[each] or "skipped" for each in skip.tasks}
         except AirflowSkipException as error:
             self.states[name], self.error = "skipped", error
-        except AirflowFailException as error:
+        except Exception as error:
+            if not (isinstance(error, AirflowFailException) or task.is_final(error)):
+                raise
             self.states[name], self.error = "failed", error
 
     def _holds_back(self, parent, task):

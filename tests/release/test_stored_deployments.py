@@ -7,7 +7,7 @@ import pytest
 from botocore import xform_name
 
 from airflow_agentrft import CustomizationHook, errors
-from airflow_agentrft.serving.status import STATUS_FORMAT, STATUS_KEY
+from airflow_agentrft.serving.status import STATUS_KEY, DeploymentStatus
 from airflow_agentrft.triggers.deployment import DeploymentTrigger
 from tests.serving.tasks import QWEN, Tasks, changes
 
@@ -44,7 +44,8 @@ def test_a_stored_task_finishes_its_update(service, sample, packages, tasks, def
 
     assert [task.run()["model_package_arn"]] == service.endpoints["support"].serves == [packages[1]]
     assert changes(service) == ["AddTags"]
-    assert task.status.keys() >= STATUS_FORMAT.read(sample["xcom"][STATUS_KEY]).keys()
+    assert task.status.keys() >= sample["xcom"][STATUS_KEY].keys()
+    assert DeploymentStatus.from_json(sample["xcom"][STATUS_KEY]).in_flight
 
 
 def test_stored_tags_lead_the_way_back(service, sample, packages, tasks):

@@ -62,7 +62,9 @@ class Task:
         trigger, self.trigger = self.trigger, None
         try:
             if trigger:
-                self.output = operator.execute_complete(context, WaitEvent(outcome).to_json(trigger["carry"]))
+                self.output = operator.execute_complete(
+                    context, WaitEvent(outcome).to_json() | {"carry": trigger["carry"]}
+                )
             else:
                 self.output = operator.execute(context)
         except TaskDeferred as deferral:

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
+from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_agentrft import errors
 from airflow_agentrft.local.service import DeploymentOutcome
@@ -80,7 +80,7 @@ def test_a_failure_gives_the_reason_and_another_try_can_succeed(service, tasks, 
 
     with pytest.raises(errors.DeploymentError, match=reason) as caught:
         task.run()
-    assert isinstance(caught.value, AirflowFailException) == ("damaged" in reason)
+    assert caught.value.retryable != ("damaged" in reason)
     assert earlier["model_package_arn"] in hook.chat(earlier, "Hello?")
 
     result = task.clear().run() if "damaged" in reason else task.run()
@@ -136,7 +136,7 @@ def test_a_model_that_never_loads_is_not_blamed_and_is_kept_for_the_retry(servic
     with pytest.raises(errors.DeploymentError, match="could not reach") as caught:
         task.run()
 
-    assert not isinstance(caught.value, AirflowFailException)
+    assert caught.value.retryable
     assert task.run()["model_id"] == service.imports.models[0].arn
     assert len(service.imports.jobs) == 1
 

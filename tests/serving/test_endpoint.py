@@ -1,5 +1,5 @@
 import pytest
-from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
+from airflow.sdk.exceptions import AirflowSkipException
 from botocore import xform_name
 
 from airflow_agentrft import errors
@@ -77,7 +77,7 @@ def test_a_first_deployment_that_fails_leaves_nothing(service, tasks, layout, ca
 
     assert leftovers(service) == []
     assert isinstance(caught.value, errors.SmokeTestError) == (cause == "smoke test")
-    assert isinstance(caught.value, AirflowFailException)
+    assert not caught.value.retryable
 
 
 @pytest.mark.parametrize("layout", [{}, {"model": NOVA}], ids=["component", "variant"])
@@ -110,7 +110,7 @@ def test_a_lack_of_capacity_bills_nothing_new_and_is_retried(service, tasks, fir
 
     with pytest.raises(errors.DeploymentError, match="InsufficientInstanceCapacity") as caught:
         task.run()
-    assert not isinstance(caught.value, AirflowFailException)
+    assert caught.value.retryable
     assert [arn for endpoint in service.endpoints.by_name.values() for arn in endpoint.serves] == earlier
 
     task.run()

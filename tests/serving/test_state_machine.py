@@ -8,7 +8,6 @@ import random
 from collections import Counter
 
 import pytest
-from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_agentrft import errors
 from airflow_agentrft.jobs.submission.events import WaitOutcome
@@ -155,7 +154,7 @@ class World:
         assert not isinstance(error, errors.SmokeTestError) or run.package == self.bad, "It blamed a good model."
         if claimed := status["serving_package_arn"]:
             assert claimed in run.witnessed & self.tested, "It says that something serves which does not."
-        run.ended = isinstance(error, AirflowFailException)
+        run.ended = run.task.instance.is_final(error)
         assert not (run.ended and status["state"] == "unfinished")
 
     def finish(self):

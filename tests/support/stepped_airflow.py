@@ -12,8 +12,8 @@ import time
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
-from airflow.sdk import Variable
-from airflow.sdk.exceptions import AirflowFailException, AirflowTaskTimeout, TaskDeferred
+from airflow.sdk import RetryAction, Variable
+from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from airflow.sdk.execution_time.xcom import XCom
 from greenlet import getcurrent, greenlet
@@ -31,6 +31,10 @@ WAITING_FOR_A_WORKER = {None, "scheduled", "up_for_retry"}
 
 def as_stored(value):
     return json.loads(json.dumps(value))
+
+
+def skips_retries(operator, error):
+    return operator.retry_policy.evaluate(error, try_number=1, max_tries=RETRIES).action is RetryAction.FAIL
 
 
 @contextmanager
@@ -264,7 +268,7 @@ class SteppedTask:
 
     def _fail(self, error):
         if self.state == "running":
-            final = isinstance(error, AirflowFailException) or self.try_number > self.max_tries
+            final = skips_retries(self.operator, error) or self.try_number > self.max_tries
             self.state, self.error = "failed" if final else "up_for_retry", error
 
     def _signal(self):

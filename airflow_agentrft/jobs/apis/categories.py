@@ -11,7 +11,7 @@ from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.apis.base import Json, Quota
 from airflow_agentrft.jobs.apis.replies import part, read_count, read_inputs, read_mlflow, read_progress
 from airflow_agentrft.jobs.apis.sagemaker import SageMakerJobApi
-from airflow_agentrft.jobs.job import Job, JobKind
+from airflow_agentrft.jobs.job import EVALUATION, Job, JobKind
 from airflow_agentrft.rendered import literal, mapping
 
 DOCUMENT = "JobConfigDocument"
@@ -117,7 +117,7 @@ class AgentTrainingJobs(_AgentJobs):
 
 
 class AgentEvaluationJobs(_AgentJobs):
-    technique = "Evaluation"
+    technique = EVALUATION
     job_purpose = "evaluation"
     quotas: ClassVar[Mapping[str, Quota]] = {job_purpose: Quota("concurrent AgentRFTEvaluation jobs", "L-2633C043")}
 

@@ -9,10 +9,10 @@ from typing import ClassVar
 from airflow_agentrft.jobs.apis.base import Json, Quota
 from airflow_agentrft.jobs.apis.replies import part, read_count, read_inputs, read_mlflow, read_progress
 from airflow_agentrft.jobs.apis.sagemaker import SageMakerJobApi
-from airflow_agentrft.jobs.job import TRAINING_JOB, Job
+from airflow_agentrft.jobs.job import EVALUATION, TRAINING_JOB, Job
 
 #: By a request's JobType, or a job's technique. A job with neither runs on the user's own image.
-_PURPOSES = {None: "verl", "Evaluation": "evaluation"}
+_PURPOSES = {None: "verl", EVALUATION: "evaluation"}
 
 
 class TrainingJobs(SageMakerJobApi):
@@ -37,10 +37,10 @@ class TrainingJobs(SageMakerJobApi):
 
     def read_details(self, reply: Json) -> Json:
         config = part(reply, "ServerlessJobConfig")
-        evaluates = config.get("JobType") == "Evaluation"
+        evaluates = config.get("JobType") == EVALUATION
         mlflow = part(reply, "MlflowConfig") or _own_image_mlflow(reply)
         return {
-            "technique": "Evaluation" if evaluates else config.get("CustomizationTechnique"),
+            "technique": EVALUATION if evaluates else config.get("CustomizationTechnique"),
             "base_model_arn": config.get("BaseModelArn"),
             "source_model_package_arn": part(reply, "ModelPackageConfig").get("SourceModelPackageArn"),
             "output_model_package_arn": reply.get("OutputModelPackageArn") or None,

@@ -59,7 +59,7 @@ def _error_of_mean(spread: float | None, samples: float | None) -> float | None:
 
 def read_scores(aws: AwsClients, job: Job) -> dict[str, float] | None:
     """A completed job's scores. None for a job that is not meant to have any, such as a training job."""
-    if job.technique != "Evaluation" or job.hyperparameters.get("task") == "inference_only":
+    if not job.is_evaluation or job.hyperparameters.get("task") == "inference_only":
         return None
     if job.kind == TRAINING_JOB:
         return retry_transient(lambda: _model_scores(aws.client("s3"), job), RETRY_SECONDS)

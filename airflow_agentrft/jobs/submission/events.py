@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Literal
-
-import msgspec
+from typing import Literal
 
 from airflow_agentrft.errors import AgentRFTError, ConnectionMissingError, JobNotFoundError, LostContactError
-from airflow_agentrft.formats import StoredFormat
+from airflow_agentrft.formats import Stored
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.submission.fingerprint import FROM_TEMPLATE_FIELDS
-
-EVENT_FORMAT = StoredFormat("trigger event")
 
 
 class WaitOutcome(StrEnum):
@@ -43,37 +39,25 @@ class TryState:
     #: The quota's words when it last refused the job.
     refusal: str | None = None
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, value: dict[str, Any] | None) -> TryState:
-        return msgspec.convert(value or {}, cls)
-
 
 @dataclass(frozen=True)
-class WaitEvent:
+class WaitEvent(Stored):
     """How a wait ended. What that means for the task is decided on the worker."""
+
+    stored_name = "trigger event"
 
     outcome: WaitOutcome
     #: Set when the job has ended.
     job: Job | None = None
     #: Set when contact was lost.
     message: str = ""
+    #: The try's state. It comes back in the event, since `dag.test()` drops the kwargs of `defer`.
+    carry: TryState | None = None
 
     @property
     def error_type(self) -> type[AgentRFTError] | None:
         """None unless the wait failed."""
         return _ERRORS.get(self.outcome)
-
-    def to_json(self, try_state: dict[str, Any] | None) -> dict[str, Any]:
-        details = {"job": self.job.to_json()} if self.job else {"message": self.message} if self.message else {}
-        return EVENT_FORMAT.stamp({"carry": try_state, "outcome": self.outcome.value, **details})
-
-    @classmethod
-    def from_json(cls, payload: Any) -> tuple[WaitEvent, TryState]:
-        value = EVENT_FORMAT.read(payload)
-        return msgspec.convert(value, cls), TryState.from_json(value.get("carry"))
 
 
 _ERRORS: dict[WaitOutcome, type[AgentRFTError]] = {

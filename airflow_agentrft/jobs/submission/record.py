@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-import msgspec
-
-from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.formats import StoredFormat
+from airflow_agentrft.formats import Stored
 from airflow_agentrft.jobs.cost.charges import Charge
 from airflow_agentrft.jobs.job import Job, JobKind
 from airflow_agentrft.jobs.submission.fingerprint import FROM_TEMPLATE_FIELDS, Fingerprint
 from airflow_agentrft.jobs.submission.generation import TryCounters
 
 STATE_KEY = "agentrft_job"
-RECORD_FORMAT = StoredFormat("task state")
 
 #: named: the job may or may not exist. deferred: a trigger watches it. running: it exists and only a worker, or
 #: nobody, watches it. done: the task has acted on its outcome.
@@ -23,7 +19,9 @@ Phase = Literal["named", "deferred", "running", "done"]
 
 
 @dataclass(frozen=True)
-class Record:
+class Record(Stored):
+    stored_name = "task state"
+
     name: str
     kind: JobKind
     #: Digest of the task's arguments. Looked-up values stay out: a recipe updated by AWS must not stop a healthy job.
@@ -102,17 +100,9 @@ class Record:
     def refingerprinted(self, fingerprint: Fingerprint) -> Record:
         return replace(self, fingerprint=fingerprint.of_work_in(self.region), fingerprint_scheme=fingerprint.scheme)
 
-    def to_json(self) -> dict[str, Any]:
-        return RECORD_FORMAT.stamp(msgspec.json.decode(msgspec.json.encode(self)))
-
     @classmethod
-    def from_json(cls, value: Any) -> Record:
-        try:
-            record = msgspec.convert(RECORD_FORMAT.read(value), cls)
-        except msgspec.ValidationError as error:
-            raise InvalidInputError(
-                f"The stored task state is damaged ({error}). Check that its job is not running, then delete it."
-            ) from None
+    def from_json(cls, stored: Any) -> Self:
+        record = super().from_json(stored)
         if record.charges:
             return record
         # Release 0.1 kept no charges, and forgot all jobs but these.

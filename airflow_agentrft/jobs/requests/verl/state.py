@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import logging
 import secrets
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from airflow_agentrft.formats import StoredFormat
+from airflow_agentrft.formats import Json, Stored
 
 log = logging.getLogger(__name__)
 
 STATE_KEY = "agentrft_verl"
-STATE_FORMAT = StoredFormat("verl state")
 
 
 @dataclass
-class VerlState:
+class VerlState(Stored):
+    stored_name = "verl state"
+
     #: A digest of what the task was asked to do. Checkpoints of other work must not be resumed.
     work: str
     #: Names the S3 folder for code and checkpoints.
@@ -25,6 +26,12 @@ class VerlState:
     run: dict[str, str] = field(default_factory=dict)
     #: A digest of the input files' contents. Empty if they could not be listed, and in release 0.1's states.
     data: str = ""
+    #: False in release 0.1's states, which took `work` from the template fields.
+    from_request_fields: bool = True
+
+    @classmethod
+    def migrate(cls, value: Json, version: int) -> Json:
+        return {"from_request_fields": False} | value
 
     @classmethod
     def resume(cls, stored: Any, work: str, old_work: str, data: str = "") -> VerlState:
@@ -32,14 +39,10 @@ class VerlState:
 
         :param old_work: The digest as release 0.1 took it, from the template fields.
         """
-        state = STATE_FORMAT.read(stored) if stored else {}
-        same_work = state.get("work") == (work if state.get("from_request_fields") else old_work)
-        if not same_work:
+        state = cls.from_json(stored) if stored else None
+        if state is None or state.work != (work if state.from_request_fields else old_work):
             return cls(work, data=data)
-        if data and state.get("data") not in (None, "", data):
+        if data and state.data not in ("", data):
             log.warning("The job's input files have changed, so its checkpoints are not resumed. Training starts over.")
             return cls(work, data=data)
-        return cls(work, state["workspace"], state["run"], data or state.get("data", ""))
-
-    def to_json(self) -> dict[str, Any]:
-        return STATE_FORMAT.stamp(asdict(self) | {"from_request_fields": True})
+        return replace(state, work=work, data=data or state.data, from_request_fields=True)
