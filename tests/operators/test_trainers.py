@@ -33,25 +33,25 @@ def test_waiting_gives_the_same_result_either_way(run_dag, service, technique, d
 
 
 @pytest.mark.parametrize("technique", ["DPO", "AgentRFT"])
-def test_a_stage_starts_from_the_package_before_it(run_dag, service, technique):
+def test_a_stage_starts_from_the_package_before_it(run_in_memory, service, technique):
     with DAG("chain") as dag:
         trainer(service, technique, model=trainer(service, task_id="sft").output)
 
-    result = run_dag(dag).check()
+    result = run_in_memory(dag).check()
 
     assert result["train"].xcom["job"]["source_model"] == service.jobs[0].package_arn == result["sft"].output
 
 
 @both_apis
-def test_jobs_are_tagged_with_their_task(run_dag, service, technique):
-    result = run_dag(one_task(service, technique, tags={"team": "support"})).check()
+def test_jobs_are_tagged_with_their_task(run_in_memory, service, technique):
+    result = run_in_memory(one_task(service, technique, tags={"team": "support"})).check()
 
     wanted = {"airflow:dag-id": "one", "airflow:task-id": "train", "airflow:map-index": "-1", "team": "support"}
     assert service.jobs[0].tags.items() >= (wanted | {"airflow:run-id": result.run_id}).items()
 
 
-def test_each_agent_job_writes_to_its_own_prefix(run_dag, service):
-    run_dag(one_task(service, "AgentRFT")).check()
+def test_each_agent_job_writes_to_its_own_prefix(run_in_memory, service):
+    run_in_memory(one_task(service, "AgentRFT")).check()
 
     [job] = service.jobs
     assert job.document["OutputDataConfig"]["S3OutputPath"] == f"{service.output_path.rstrip('/')}/{job.name}/"
@@ -67,13 +67,13 @@ def test_mapped_tasks_get_a_job_each(run_dag, service):
     assert [epochs[result.output] for result in results] == ["1", "2", "3"]
 
 
-def test_default_args_reach_every_trainer(run_dag, service):
+def test_default_args_reach_every_trainer(run_in_memory, service):
     shared = arguments(service, "SFT", accept_eula=True, training_type="FULL", region_name=service.region)
     del shared["task_id"]
     with DAG("shared", default_args=shared) as dag:
         SFTOperator(task_id="train")
 
-    run_dag(dag).check()
+    run_in_memory(dag).check()
 
     config = service.jobs[0].request["ServerlessJobConfig"]
     assert config["AcceptEula"] is True
@@ -81,10 +81,10 @@ def test_default_args_reach_every_trainer(run_dag, service):
 
 
 @both_apis
-def test_without_waiting_the_task_ends_while_the_job_runs(run_dag, service, technique):
+def test_without_waiting_the_task_ends_while_the_job_runs(run_in_memory, service, technique):
     service.default_outcome = Outcome(hold=True)
 
-    result = run_dag(one_task(service, technique, wait_for_completion=False)).check()["train"]
+    result = run_in_memory(one_task(service, technique, wait_for_completion=False)).check()["train"]
 
     [job] = service.running
     assert (result.xcom["job_arn"], result.xcom["job"]["status"]) == (job.arn, "InProgress")
@@ -129,23 +129,23 @@ def test_the_package_goes_into_outlet_events(run_dag, service):
     assert result.asset_events == [{"model_package_arn": service.jobs[0].package_arn, "job_arn": service.jobs[0].arn}]
 
 
-def test_the_log_tells_changes_and_not_polls(run_dag, service, unpaced):
+def test_the_log_tells_changes_and_not_polls(run_in_memory, service, unpaced):
     service.default_outcome = Outcome(hold=True, steps=100)
     once_watched(service, lambda job: job.step(25), looks=3)
     once_watched(service, lambda job: job.complete(), looks=30)
 
-    log = run_dag(one_task(service, poll_interval=0.01)).check()["train"].log
+    log = run_in_memory(one_task(service, poll_interval=0.01)).check()["train"].log
 
     assert log.count("step 25 of 100 (25%)") == 1
     assert 2 <= log.count(f"{service.jobs[0].name}: ") <= 6
 
 
 @both_apis
-def test_a_failure_names_the_job_the_reason_and_the_log(run_dag, service, technique):
+def test_a_failure_names_the_job_the_reason_and_the_log(run_in_memory, service, technique):
     service.default_outcome = Outcome(hold=True)
     once_watched(service, lambda job: (job.log("row 7 is bad"), job.fail("ClientError: bad rows", package=True)))
 
-    result = run_dag(one_task(service, technique, retries=2))["train"]
+    result = run_in_memory(one_task(service, technique, retries=2))["train"]
 
     [job] = service.jobs
     assert (result.state, result.tries) == ("failed", 1)
@@ -155,14 +155,14 @@ def test_a_failure_names_the_job_the_reason_and_the_log(run_dag, service, techni
     assert not {"return_value", "output_model_package_arn"} & result.xcom.keys()
 
 
-def test_the_callers_dicts_are_left_alone(run_dag, service):
+def test_the_callers_dicts_are_left_alone(run_in_memory, service):
     given = {
         "hyperparameters": {"max_epochs": "3", "seed": ""},
         "request_overrides": {"OutputDataConfig": {"CompressionType": "NONE"}},
     }
     before = copy.deepcopy(given)
 
-    run_dag(one_task(service, **given)).check()
+    run_in_memory(one_task(service, **given)).check()
 
     assert given == before
     assert service.jobs[0].request["OutputDataConfig"] == {
@@ -172,9 +172,9 @@ def test_the_callers_dicts_are_left_alone(run_dag, service):
 
 
 @both_apis
-def test_reuse_follows_the_request_and_the_data(run_dag, service, technique):
+def test_reuse_follows_the_request_and_the_data(run_in_memory, service, technique):
     def package(**changes):
-        return run_dag(one_task(service, technique, **changes)).check()["train"].output
+        return run_in_memory(one_task(service, technique, **changes)).check()["train"].output
 
     first = package()
     assert (package(reuse=True, tags={"week": "2"}), len(service.jobs)) == (first, 1)
@@ -186,15 +186,15 @@ def test_reuse_follows_the_request_and_the_data(run_dag, service, technique):
     assert package() != second
 
 
-def test_a_failed_job_is_not_reused(run_dag, service):
+def test_a_failed_job_is_not_reused(run_in_memory, service):
     service.script(Outcome(failure="ClientError: no", package=True))
-    run_dag(one_task(service))
+    run_in_memory(one_task(service))
 
-    assert run_dag(one_task(service, reuse=True)).check()["train"].output == service.jobs[1].package_arn
+    assert run_in_memory(one_task(service, reuse=True)).check()["train"].output == service.jobs[1].package_arn
 
 
-def test_a_rejected_model_is_not_reused(run_dag, service):
-    rejected = run_dag(one_task(service, reuse=True)).check()["train"].output
+def test_a_rejected_model_is_not_reused(run_in_memory, service):
+    rejected = run_in_memory(one_task(service, reuse=True)).check()["train"].output
     service.client().update_model_package(ModelPackageArn=rejected, ModelApprovalStatus="Rejected")
 
-    assert run_dag(one_task(service, reuse=True)).check()["train"].output != rejected
+    assert run_in_memory(one_task(service, reuse=True)).check()["train"].output != rejected

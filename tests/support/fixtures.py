@@ -18,6 +18,15 @@ def unpaced(monkeypatch):
 
 
 @pytest.fixture
+def run_in_memory(unpaced):
+    """Like `run_dag` at a fraction of its cost, for a DAG that needs no scheduling. See in_memory.py."""
+    from tests.support.in_memory import Run  # Not at the top: Airflow must be configured before its first import.
+
+    variables = {}
+    return lambda dag, conf=None: Run(dag, conf, variables).run()
+
+
+@pytest.fixture
 def run_task(run_dag, local_sagemaker):
     """Runs one operator, with the local service's resources as `default_args`. Returns the run; the task is "task"."""
     from airflow.sdk import DAG  # Not at the top: the fixtures must configure Airflow before its first import.

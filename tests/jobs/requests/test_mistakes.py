@@ -16,9 +16,9 @@ GATED = "meta-textgeneration-llama-3-2-1b-instruct"
 
 
 @pytest.fixture
-def refusal(run_dag, service):
+def refusal(run_in_memory, service):
     def run(technique="SFT", **changes):
-        result = run_dag(one_task(service, technique, retries=2, **changes))["train"]
+        result = run_in_memory(one_task(service, technique, retries=2, **changes))["train"]
         assert (result.state, result.tries, service.calls_to("Create*")) == ("failed", 1, [])
         assert isinstance(result.error, errors.InvalidInputError)
         return result.error
@@ -126,39 +126,39 @@ def test_a_botocore_without_create_job_is_named():
 
 
 @pytest.mark.parametrize("step_args", [{}, "text", {"operation": "CreateJob", "request": {"JobCategory": "Other"}}])
-def test_malformed_step_arguments(run_dag, service, step_args):
+def test_malformed_step_arguments(run_in_memory, service, step_args):
     with DAG("submit") as dag:
         SubmitJobOperator(task_id="submit", step_args=step_args, retries=1)
 
-    result = run_dag(dag)["submit"]
+    result = run_in_memory(dag)["submit"]
 
     assert (result.tries, isinstance(result.error, errors.InvalidInputError)) == (1, True)
 
 
-def test_an_undocumented_chain_only_warns(run_dag, service):
+def test_an_undocumented_chain_only_warns(run_in_memory, service):
     with DAG("chain") as dag:
         trainer(service, "RLAIF", model=trainer(service, "RLVR", task_id="first").output)
 
-    assert "does not document RLAIF after RLVR" in run_dag(dag).check()["train"].log
+    assert "does not document RLAIF after RLVR" in run_in_memory(dag).check()["train"].log
 
 
 @pytest.mark.parametrize("technique", ["SFT", "AgentRFT"])
 @pytest.mark.parametrize("denied", ["DescribeHubContent", "DescribeModelPackageGroup", "GetObject", "ListObjectsV2"])
-def test_a_denied_check_warns_and_the_job_goes_ahead(run_dag, service, technique, denied):
+def test_a_denied_check_warns_and_the_job_goes_ahead(run_in_memory, service, technique, denied):
     fault = service.inject("access_denied", denied)
 
-    result = run_dag(one_task(service, technique)).check()["train"]
+    result = run_in_memory(one_task(service, technique)).check()["train"]
 
     assert fault.hits
     assert "denied" in result.log.lower()
     assert result.output == service.jobs[0].package_arn
 
 
-def test_a_file_that_sagemaker_could_not_read_is_trained_on_as_a_clean_copy(run_dag, service):
+def test_a_file_that_sagemaker_could_not_read_is_trained_on_as_a_clean_copy(run_in_memory, service):
     clean = service.read(service.datasets["SFT"])
     saved = service.put(f"s3://{service.bucket}/notepad.jsonl", clean.decode().replace("\n", "\r\n").encode("utf-16"))
 
-    result = run_dag(one_task(service, training_dataset=saved)).check()["train"]
+    result = run_in_memory(one_task(service, training_dataset=saved)).check()["train"]
 
     used = service.jobs[0].request["InputDataConfig"][0]["DataSource"]["S3DataSource"]["S3Uri"]
     assert used.startswith(service.output_path)
@@ -167,7 +167,7 @@ def test_a_file_that_sagemaker_could_not_read_is_trained_on_as_a_clean_copy(run_
 
 
 @pytest.mark.parametrize("native", [False, True], ids=["text", "native"])
-def test_a_value_means_the_same_whichever_way_it_came(run_dag, service, native):
+def test_a_value_means_the_same_whichever_way_it_came(run_in_memory, service, native):
     typed = {
         "hyperparameters": {"learning_rate": 1e-5, "max_epochs": 3, "merge_weights": False},
         "accept_eula": True,
@@ -186,7 +186,7 @@ def test_a_value_means_the_same_whichever_way_it_came(run_dag, service, native):
             service, task_id="form", plan_only="{{ true }}", **{name: f"{{{{ dag_run.conf.{name} }}}}" for name in form}
         )
 
-    result = run_dag(dag, conf=form)
+    result = run_in_memory(dag, conf=form)
 
     assert result["form"].xcom["step_args"] == result["typed"].xcom["step_args"]
     assert result["form"].xcom["step_args"]["request"]["HyperParameters"]["merge_weights"] == "False"
