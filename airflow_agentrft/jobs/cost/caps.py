@@ -1,4 +1,4 @@
-"""The two caps as they bear on one job, and the guard that holds a running job to them."""
+"""`max_cost` and `max_run_cost` for one job, and the check that stops a running job at them."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
-import msgspec
-
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.formats import StoredFormat
+from airflow_agentrft.formats import Json, Stored
+from airflow_agentrft.jobs.apis import api_of
 from airflow_agentrft.jobs.cost.charges import Charge
 from airflow_agentrft.jobs.cost.prices import dollars
 from airflow_agentrft.jobs.cost.run_budget import RunBudget
@@ -22,8 +21,6 @@ from airflow_agentrft.stopping import Point
 from airflow_agentrft.stopping.conditions import STEP_TOKENS
 
 log = logging.getLogger(__name__)
-
-GUARD_FORMAT = StoredFormat("cost cap")
 
 
 def read_cap(name: str, value: Any) -> float | None:
@@ -39,8 +36,8 @@ def read_cap(name: str, value: Any) -> float | None:
 class Caps:
     max_cost: float | None = None
     max_run_cost: float | None = None
-    #: The ids of the tasks with `max_run_cost` that can run beside this one.
-    rivals: list[str] = field(default_factory=list)
+    #: The ids of the tasks with `max_run_cost` that can run at the same time as this one.
+    parallel_tasks: list[str] = field(default_factory=list)
     #: What the task's earlier jobs have used.
     spent: float = 0.0
 
@@ -56,32 +53,44 @@ class Caps:
         earlier = f", and the task's earlier jobs have used {dollars(self.spent)}" if self.spent else ""
         return f"max_cost is {dollars(self.max_cost)}{earlier}"
 
-    def allow(self, charge: Charge, budget: RunBudget, at_most: float = math.inf, **claim: Any) -> Charge:
-        """The charge with the allowance that the tighter cap leaves it. `claim` goes to `RunBudget.claim`."""
+    def allow(self, charge: Charge, budget: RunBudget, *, at_most: float = math.inf, **claim: Any) -> Charge:
+        """The charge with an allowance from whichever cap leaves less. The keywords go to `RunBudget.claim`."""
         if self.max_run_cost is not None:
             at_most = min(at_most, self.left_to_task)
-            claimed = budget.claim(charge, self.max_run_cost, self.rivals, at_most=at_most, **claim)
+            claimed = budget.claim(charge, self.max_run_cost, self.parallel_tasks, at_most=at_most, **claim)
             if (claimed.allowance or 0.0) < self.left_to_task:
                 return claimed
         return replace(charge, allowance=self.left_to_task, limit=self.task_limit)
 
 
 @dataclass
-class Guard:
-    """Travels with the trigger of a job that AWS will not stop at its cap."""
+class CapGuard(Stored):
+    """Tells a trigger when to stop a job whose cap SageMaker cannot enforce. It is the trigger's `cap` argument."""
+
+    stored_name = "cost cap"
+    stored_version = 2
 
     caps: Caps
     charge: Charge
 
+    @classmethod
+    def migrate(cls, value: Json, version: int) -> Json:
+        """Release 0.2 called the parallel tasks `rivals`."""
+        match value:
+            case {"caps": {"rivals": task_ids, **caps}}:
+                return value | {"caps": caps | {"parallel_tasks": task_ids}}
+        return value
+
     @property
     def metrics(self) -> frozenset[str]:
-        return frozenset([STEP_TOKENS] if self.charge.kind == "AgentRFT" else [])
+        """The MLflow metrics that `has_room` needs."""
+        return frozenset([STEP_TOKENS] if api_of(self.charge.kind).logs_step_tokens else [])
 
     def has_room(self, job: Job, now: datetime, logged: Sequence[Point]) -> bool:
         return (self.charge.used(job, now, logged) or 0.0) < min(self.charge.allowance or 0.0, self.caps.left_to_task)
 
-    def reason(self, job: Job, now: datetime, logged: Sequence[Point], budget: RunBudget) -> str | None:
-        """Why a job without room must stop. It first asks for more, since other jobs may have left some of theirs."""
+    def stop_reason(self, job: Job, now: datetime, logged: Sequence[Point], budget: RunBudget) -> str | None:
+        """For a job that has used its allowance. None if the run's budget gives it more, as after a cheap job."""
         try:
             self.charge = self.caps.allow(self.charge, budget, running=True)
         except Exception as error:
@@ -91,10 +100,3 @@ class Guard:
         if self.has_room(job, now, logged):
             return None
         return self.charge.stop_reason(self.charge.used(job, now, logged) or 0.0)
-
-    def to_json(self) -> dict[str, Any]:
-        return GUARD_FORMAT.stamp(msgspec.to_builtins(self))
-
-    @classmethod
-    def from_json(cls, value: Any) -> Guard:
-        return msgspec.convert(GUARD_FORMAT.read(value), cls)

@@ -1,4 +1,4 @@
-"""What is kept about one job for the caps, and how much of a cap the job has used."""
+"""What a task stores about one job's cost, and how much of its allowance the job has used."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
+from airflow_agentrft.jobs.apis import api_of
 from airflow_agentrft.jobs.cost.accounting import JobCost, billed_usd, cost_of, price_or_reason, tokens_usd
 from airflow_agentrft.jobs.cost.estimates import Estimate
 from airflow_agentrft.jobs.cost.prices import Price, PriceList, dollars
@@ -25,24 +26,25 @@ class Charge:
     kind: JobKind
     region: str
     aws_conn_id: str | None = None
-    #: Or the reason why there is none.
+    #: The price, or the reason why there is none.
     price: Price | str = "The price has not been looked up."
     estimate: Estimate | None = None
     #: The dollars that the caps leave to this job. None if there is no cap.
     allowance: float | None = None
-    #: How the allowance came about, for messages.
+    #: Explains the allowance in messages, such as "max_cost is $60.00".
     limit: str = ""
     #: The runtime limit in seconds, if the allowance has shortened it.
     runtime: int | None = None
     #: The steps that earlier jobs took, if this one goes on from their checkpoint.
     steps_before: int = 0
-    #: As of the last look. None until the job is seen to exist.
+    #: As of the last Describe. None until the job is seen to exist.
     cost: JobCost | None = None
-    #: What counts against the caps for good. None until the job has ended and has a price.
+    #: The final amount that counts against the caps. None until the job has ended and has a price.
     settled: float | None = None
+    #: It is part of the budget Variable's key, so that old Variables can be found without reading them.
     named_on: str = field(default_factory=lambda: f"{datetime.now(UTC):%Y%m%d}")
 
-    def seen(self, job: Job, prices: PriceList) -> Charge:
+    def updated(self, job: Job, prices: PriceList) -> Charge:
         price = price_or_reason(prices, job) if isinstance(self.price, str) else self.price
         charge = replace(self, price=price, cost=cost_of(job, price))
         return replace(charge, settled=charge.used(job, datetime.now(UTC))) if job.finished else charge
@@ -51,15 +53,15 @@ class Charge:
         cost = replace(cost_of(job, self.price), usd=0.0, unknown=None, reused=True)
         return replace(self, cost=cost, settled=0.0)
 
-    def gone(self) -> Charge:
-        """The job was never created and will not be, or it was deleted before its end was seen."""
+    def without_job(self) -> Charge:
+        """Settle a job that AWS does not have. If it was deleted before we saw it end, its whole allowance counts."""
         if self.cost is None:
             return replace(self, settled=0.0)
         cost = replace(self.cost, unknown="The job was deleted before its cost was read.")
         return replace(self, cost=cost, settled=self.allowance or 0.0)
 
     def used(self, job: Job, now: datetime, logged: Sequence[Point] = ()) -> float | None:
-        """The dollars so far: as billed, or else a cautious reading. None if there is no price.
+        """The dollars so far: as billed, or else a high estimate from its progress. None if there is no price.
 
         :param logged: The tokens that an AgentRFT job has logged for each step.
         """
@@ -70,7 +72,7 @@ class Charge:
             return billed
         if price.hourly is not None:
             return price.hourly * _seconds_billed(job, now) / 3600
-        # A job logs the tokens that it trains on. Each was also either read or written, and writing is the dearer.
+        # A job logs only the tokens that it trains on. Each was also prefilled or sampled, so add the higher price.
         per_logged = tokens_usd({"train": 1}, price) + max(
             tokens_usd({kind: 1}, price) for kind in ("prefill", "sample")
         )
@@ -84,8 +86,8 @@ class Charge:
 
     def _by_steps(self, job: Job, step: int) -> float:
         high, per_step = (self.estimate.high, self.estimate.high_per_step) if self.estimate else (None, None)
-        # The tokens of an AgentRFT job's latest step may be about to be logged, and the guess for them is very high.
-        pending = job.technique == "AgentRFT" and not job.finished
+        # Leave out the latest step if its tokens may still be logged, since the estimate for a step is very high.
+        pending = api_of(job.kind).logs_step_tokens and not job.finished
         if step and per_step is not None:
             return max(0, step - self.steps_before - pending) * per_step
         if job.status == "Completed":

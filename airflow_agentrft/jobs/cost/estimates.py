@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from airflow_agentrft.jobs.cost.accounting import tokens_usd
+from airflow_agentrft.jobs.cost.accounting import EstimateSummary, tokens_usd
 from airflow_agentrft.jobs.cost.prices import Price, dollars
 from airflow_agentrft.jobs.cost.products import MILLION_TOKENS
 from airflow_agentrft.jobs.job import Job
@@ -34,9 +34,9 @@ class Estimate:
     low: float
     #: None if nothing bounds it.
     high: float | None
-    #: What the figures rest on.
+    #: What the figures are based on, such as "10 steps of 32 rows".
     basis: str
-    #: If the job runs as a recorded one did.
+    #: The cost if the job runs like a real one that we recorded.
     typical: float | None = None
     #: The high figure for one step. None if steps do not measure the job's cost.
     high_per_step: float | None = None
@@ -47,8 +47,8 @@ class Estimate:
         typical = "" if self.typical is None else f" A recorded job suggests {dollars(self.typical)}."
         return f"{span}, for {self.basis}.{typical}"
 
-    def to_json(self) -> dict[str, object]:
-        return {"low": self.low, "high": self.high, "typical": self.typical, "text": str(self)}
+    def summary(self) -> EstimateSummary:
+        return EstimateSummary(self.low, self.high, self.typical, str(self))
 
 
 def estimate(job: Job, workload: Workload, price: Price) -> Estimate:
@@ -59,7 +59,7 @@ def estimate(job: Job, workload: Workload, price: Price) -> Estimate:
     if MILLION_TOKENS not in price.usd_per:
         return _by_episodes(job, size, price)
     per_token = price.usd_per[MILLION_TOKENS] / 1e6
-    return _evaluation(job, size, per_token) if job.technique == "Evaluation" else _by_rows(job, size, per_token)
+    return _evaluation(job, size, per_token) if job.is_evaluation else _by_rows(job, size, per_token)
 
 
 class _Size:
@@ -116,12 +116,12 @@ def _by_rows(job: Job, size: _Size, per_token: float) -> Estimate:
 def _by_episodes(job: Job, size: _Size, price: Price) -> Estimate:
     episode = tokens_usd(_RECORDED_EPISODE, price)
     (fewest, most), batch, group = size.steps(), size.batch, size.setting("group_size")
-    if job.technique == "Evaluation":
+    if job.is_evaluation:
         fewest, most, batch, group = 1, 1, size.rows, size.setting("eval_group_size") or 1
     if not (batch and group):
         return Estimate(0, None, "an unknown number of episodes")
     step = batch * group * episode
-    steps = "" if job.technique == "Evaluation" else f"{_steps_in_words(fewest, most)} of "
+    steps = "" if job.is_evaluation else f"{_steps_in_words(fewest, most)} of "
     return Estimate(
         fewest * step * _SHORTEST_EPISODE,
         most and most * step * _LONGEST_EPISODE,
@@ -133,7 +133,7 @@ def _by_episodes(job: Job, size: _Size, price: Price) -> Estimate:
 
 def _by_time(job: Job, size: _Size, per_second: float) -> Estimate:
     runtime = job.max_runtime or DEFAULT_RUNTIME
-    fewest, most = (0, None) if job.instances or job.technique == "Evaluation" else size.steps()
+    fewest, most = (0, None) if job.instances or job.is_evaluation else size.steps()
     least = min(runtime, _LEAST_SECONDS + fewest * _LEAST_STEP_SECONDS)
     steps = f" ({_steps_in_words(fewest, most)})" if most else ""
     return Estimate(

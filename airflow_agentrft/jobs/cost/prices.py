@@ -59,14 +59,14 @@ class Price:
 
 
 class NoPriceError(Exception):
-    """Says why, and how to give the price. `passing` means that the Price List may answer later."""
+    """Says why, and how to give the price. `transient` means that the Price List may answer later."""
 
-    def __init__(self, product: Product, why: str, *, passing: bool = False) -> None:
+    def __init__(self, product: Product, why: str, *, transient: bool = False) -> None:
         example = json.dumps({product.name: dict.fromkeys(product.billed_by[0], "USD")}).replace('"USD"', "<USD>")
         super().__init__(
             f"There is no price for {product.name}: {why}. Give it in Airflow's option [agentrft] prices, as {example}."
         )
-        self.passing = passing
+        self.transient = transient
 
 
 class PriceList:
@@ -127,18 +127,18 @@ class PriceList:
             key = digest([client.meta.endpoint_url, self._aws.region, product.name])
             if cached := self._read_cache(key):
                 return cached
-            rates = retry_transient(lambda: list(self._rates(client, product)), RETRY_SECONDS, when=_may_pass_soon)
+            rates = retry_transient(lambda: list(self._rates(client, product)), RETRY_SECONDS, when=_is_worth_retrying)
         except Exception as error:
             cause = "without the permission pricing:GetProducts" if is_denied(error) else f"({error_message(error)})"
             why = f"AWS's Price List cannot be read {cause}"
-            raise NoPriceError(product, why, passing=is_transient(error)) from error
-        # One job's input and output tokens may be listed apart but counted together. The dearer rate is the safe one.
-        dearest = {unit: usd for unit, usd, _ in sorted(rates)}
-        units = next((units for units in product.billed_by if set(units) == dearest.keys()), None)
+            raise NoPriceError(product, why, transient=is_transient(error)) from error
+        # One job's input and output tokens may be listed apart but counted together. The higher rate is the safe one.
+        highest = {unit: usd for unit, usd, _ in sorted(rates)}
+        units = next((units for units in product.billed_by if set(units) == highest.keys()), None)
         if units is None:
             raise NoPriceError(product, f"AWS's Price List has none for {self._aws.region}")
         notes = [note for _, _, note in rates if "made up" in note.lower()]
-        price = Price(product.name, {unit: dearest[unit] for unit in units}, notes[0] if notes else "AWS's list price")
+        price = Price(product.name, {unit: highest[unit] for unit in units}, notes[0] if notes else "AWS's list price")
         self._write_cache(key, price)
         return price
 
@@ -184,6 +184,6 @@ def _entries(page: dict[str, Any]) -> list[str]:
     return list(page["PriceList"])
 
 
-def _may_pass_soon(error: BaseException) -> bool:
+def _is_worth_retrying(error: BaseException) -> bool:
     """AWS answered, with throttling or a fault of its own. No answer at all usually means that there is no route."""
     return bool(error_code(error)) and is_transient(error)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from airflow_agentrft.aws.arns import parse_arn
-from airflow_agentrft.jobs.job import TRAINING_JOB, Job
+from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.techniques import find_technique
 
 HOUR = "hour"
@@ -31,7 +31,7 @@ class Product:
     billed_by: tuple[tuple[str, ...], ...] = ((HOUR,),)
     #: The Price List attributes that it has.
     attributes: Mapping[str, str] = field(default_factory=dict)
-    #: Its usage type holds the first text, and ends with the second. The start is a code for the region.
+    #: Its usage type contains the first text and ends with the second. It starts with a region code, which varies.
     usage_type: tuple[str, str] = ("", "")
 
     @property
@@ -59,11 +59,11 @@ def _serverless(job: Job) -> Product:
     if arn is None or job.technique is None:
         return Product(job.kind)
     model = arn.path[3]
-    if job.kind != TRAINING_JOB:
+    if job.kind in _AGENT_JOBS:
         name, component, token_types = _AGENT_JOBS[job.kind]
         units = tuple(map(token_unit, token_types))
         return Product(f"{name}/{model}", (units,), {"modelname": model, "component": component})
-    if job.technique == "Evaluation":
+    if job.is_evaluation:
         # Guess: AWS's recipes say that an evaluation is billed by tokens, but no source gives its usage type.
         usage_type = ("ServerlessTraining:Evaluation", f"-{model}")
         return Product(f"Evaluation/{model}", ((MILLION_TOKENS,), (HOUR,)), usage_type=usage_type)

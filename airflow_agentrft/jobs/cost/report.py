@@ -13,7 +13,7 @@ from typing import Any
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.jobs.client import JobClient
-from airflow_agentrft.jobs.cost.accounting import CAVEAT, JobCost, cost_of, price_or_reason, total
+from airflow_agentrft.jobs.cost.accounting import CAVEAT, JobCost, cost_of, Total, price_or_reason
 from airflow_agentrft.jobs.cost.prices import PriceList
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.owner import Owner, owner_of
@@ -55,9 +55,9 @@ def cost_report(
 
         for key, entries in groupby(sorted(found, key=ids), ids):
             costs = [cost for _, _, cost in entries]
-            yield dict(zip(fields, key, strict=True)) | {"job_count": len(costs)} | total(costs)
+            yield dict(zip(fields, key, strict=True)) | {"job_count": len(costs)} | Total.of(costs).to_json()
 
-    return total([cost for _, _, cost in found]) | {
+    return Total.of(cost for _, _, cost in found).to_json() | {
         "region": aws.region,
         "dags": list(totals("dag_id")),
         "runs": list(totals("dag_id", "run_id")),
@@ -80,12 +80,12 @@ def _owned_jobs(
 
 
 def _is_id(owner: Owner, tagged: str, wanted: str | None) -> bool:
-    """Tags that name no Airflow hold only as much of an id as a tag can."""
+    """Without the installation tag, as in release 0.1, an id may have been shortened to fit its tag."""
     return wanted is None or tagged == (wanted if owner.installation else tag_value(wanted))
 
 
 def _earliest_start(run_id: str | None) -> datetime | None:
-    """An id that Airflow made holds the time before which the run cannot start. A day's slack covers time zones."""
+    """A generated run id contains a date that the run cannot start before. One day earlier covers time zones."""
     if found := _GENERATED_RUN_ID.match(run_id or ""):
         with suppress(ValueError):
             day = datetime.fromisoformat(found[1]).replace(tzinfo=UTC)
