@@ -32,7 +32,7 @@ from airflow_agentrft.runtime.form_errors import use_form_words
 from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.origins import note_origins
 from airflow_agentrft.runtime.resuming import hook_of_record, open_submission
-from airflow_agentrft.runtime.spending import log_cost, open_spending, push_cost
+from airflow_agentrft.runtime.cost import open_account, push_cost
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.runtime.waiting_checks import waiting_problems
 from airflow_agentrft.stopping.conditions import cautions, direction_notes
@@ -162,11 +162,11 @@ class JobOperator(AwsOperator):
     def _drive(self, context: Context, state: TryState, event: WaitEvent | None) -> Any:
         self._xcoms = TaskXComs.of(context["ti"])
         self._submission = submission = open_submission(context, self.hook, self.retries or 0)
-        self._spending = open_spending(context, self, submission)
+        self._account = open_account(context, self, submission)
         try:
             if event is None:
                 submission.abandon_if_cleared()
-                push_cost(context, self._spending)  # Airflow has wiped that of the earlier tries.
+                push_cost(context, self._account)  # Airflow has wiped that of the earlier tries.
                 if rendered.flag("plan_only", self.plan_only):
                     self._plan(context)
             return self._run_to_outcome(context, state, event)
@@ -183,7 +183,7 @@ class JobOperator(AwsOperator):
             if self._stop_if_given_up():
                 time.sleep(_WAIT_TO_BE_KILLED)
             elif isinstance(error, errors.CostCapError):
-                push_cost(context, self._spending)
+                push_cost(context, self._account)
             raise
 
     def _run_to_outcome(self, context: Context, state: TryState, event: WaitEvent | None) -> Any:
@@ -215,7 +215,7 @@ class JobOperator(AwsOperator):
     def _work(self, context: Context, state: TryState) -> Work:
         # A bad value must fail before there is a job.
         self._interval()
-        self._spending.caps()
+        self._account.caps()
         self.hook.settings()
         if state.arguments is None:
             new = Fingerprint(rendered.digest(self.arguments(context)))
@@ -232,7 +232,7 @@ class JobOperator(AwsOperator):
             take_turns=self.deferrable and self._xcoms.map_index >= 0,
             quota_timeout=lambda: rendered.seconds("quota_timeout", self.quota_timeout),
             resume=self._resumes_after_clear(),
-            admit=self._spending.admit,
+            admit=self._account.admit,
         )
 
     def _owner(self) -> Owner:
@@ -249,10 +249,10 @@ class JobOperator(AwsOperator):
     def _note_start(self, context: Context, state: TryState, job: Job) -> None:
         by_trigger = self.wait_for_completion and self.deferrable and not job.finished
         self._submission.save(self._submission.current.watched(by_trigger=by_trigger, deadline=state.deadline))
-        if self.stop_when is not None or self._spending.caps():
+        if self.stop_when is not None or self._account.caps():
             self._xcoms.expect_stop()  # Before the panel shows the job, and with it the stop button.
         reporting.push_job(context, self.hook, job, reused=self._submission.current.reused)
-        push_cost(context, self._spending, job)
+        push_cost(context, self._account, job)
         note_origins(context, self, job, self._submission.current.earlier)
         # A mark or clear during the create call found no job to stop, and would cancel no trigger. So look last.
         if not job.finished and self._xcoms.given_up():
@@ -266,7 +266,7 @@ class JobOperator(AwsOperator):
         for caution in cautions(self.stop_when):
             self.log.warning("%s", caution)
         options = {"task": self._xcoms.to_json(), "owns_job": True, "stop_when": stop_when}
-        guard = self._spending.guard(job)
+        guard = self._account.guard(job)
         return self._wait(state, job=job.outline(), deadline=state.deadline, cap=guard and guard.to_json(), **options)
 
     def _wait_for_predecessor(self, state: TryState, step: Draining) -> WaitEvent:
@@ -299,12 +299,12 @@ class JobOperator(AwsOperator):
     def _deliver(self, context: Context, job: Job) -> Any:
         submission, stop_reason = self._submission, None
         history = reporting.read_history(self.hook, job, self.stop_when)
-        push_cost(context, self._spending, job)
+        push_cost(context, self._account, job)
         if job.status == "Stopped":
             stop_reason = self._why_stopped(job, history)
             submission.save(submission.current.kept(stop_reason))
         reporting.push_final_status(context, self.hook, job, history, stop_reason, reused=submission.current.reused)
-        log_cost(self._spending)
+        self._account.log_costs()
         if failure := failure_of(job, stop_reason):
             submission.save(submission.current.done())
             if stop_reason and self.stop_when and not is_cap_reason(stop_reason) and self._skips_on_stop():
@@ -328,7 +328,7 @@ class JobOperator(AwsOperator):
         if record.abandoned:
             return None
         # A retry wipes the trigger's note. A limit that was reached when the job ended says as much as the note.
-        if capped := self._spending.stop_reason(job):
+        if capped := self._account.stop_reason(job):
             return capped
         peers = read_peers(self._xcoms) if self.stop_when and self.stop_when._reads_peers else {}
         return history.reason_to_stop(self.hook.aws, job, job.ended_at, peers=peers) if job.ended_at else None
@@ -354,7 +354,7 @@ class JobOperator(AwsOperator):
     def _plan(self, context: Context) -> NoReturn:
         plan = self._checked_plan(context, [])
         reporting.push_plan(context, self.hook, plan.step_args.without_secrets().to_json())
-        push_cost(context, self._spending, planned=plan.charge)
+        push_cost(context, self._account, planned=plan.charge)
         raise AirflowSkipException("plan_only is set, so nothing was created.")
 
     def _checked_plan(self, context: Context, earlier: list[Job]) -> Plan:
@@ -370,7 +370,7 @@ class JobOperator(AwsOperator):
             problems += waiting_problems(context, self, plan.step_args)
             plan.step_args.check(self.hook.get_conn())
         problems.raise_any()
-        return replace(plan, charge=self._spending.quote(plan))
+        return replace(plan, charge=self._account.quote(plan.step_args, plan.workload, reused=bool(plan.reused)))
 
     def _interval(self) -> float:
         return rendered.seconds("poll_interval", self.poll_interval) or 5

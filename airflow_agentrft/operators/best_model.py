@@ -13,9 +13,8 @@ from airflow.sdk import XComArg
 from airflow_agentrft import rendered
 from airflow_agentrft.errors import InvalidInputError, MissingScoresError
 from airflow_agentrft.hooks.customization import CustomizationHook
-from airflow_agentrft.jobs.cost.accounting import CAVEAT
+from airflow_agentrft.jobs.cost.accounting import CAVEAT, COST_KEY
 from airflow_agentrft.jobs.cost.prices import dollars
-from airflow_agentrft.jobs.cost.task_account import COST_KEY
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.results.metrics import format_number
 from airflow_agentrft.runtime import upstream

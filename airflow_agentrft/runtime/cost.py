@@ -17,6 +17,7 @@ from airflow_agentrft.jobs.cost.run_budget import RunBudget
 from airflow_agentrft.jobs.cost.task_account import ChargeStore, TaskAccount
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.runtime import task_states, upstream
+from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 
 if TYPE_CHECKING:
@@ -71,7 +72,7 @@ def push_cost(context: Context, account: TaskAccount, job: Job | None = None, pl
 
 
 def _has_run_cap(task: upstream.Task) -> bool:
-    if "max_run_cost" not in task.template_fields:
+    if not is_kind(task, TaskKind.JOB):
         return False
     given: Any = vars(task)
     if task.is_mapped:  # Airflow applies a mapped task's default arguments only when it runs.

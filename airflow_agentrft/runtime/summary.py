@@ -9,9 +9,8 @@ from urllib.parse import quote
 
 from airflow.sdk import conf
 
-from airflow_agentrft.jobs.cost.accounting import CAVEAT
+from airflow_agentrft.jobs.cost.accounting import CAVEAT, COST_KEY
 from airflow_agentrft.jobs.cost.prices import dollars
-from airflow_agentrft.jobs.cost.task_account import COST_KEY
 from airflow_agentrft.jobs.results.metrics import format_number
 from airflow_agentrft.registry import verdict as stored
 from airflow_agentrft.registry.markdown import escaped, score_table, short_name

@@ -48,7 +48,7 @@ class JobTrigger(BaseTrigger):
     :param task: The task whose panel shows the job.
     :param owns_job: Stop the job at the deadline, and when the task is marked or cleared.
     :param slot: Wait for a turn to create the job: `{"since": epoch seconds, "refused": bool, "quota": str}`.
-    :param cap: Stop the job at this cost cap, as `Guard.to_json()` gives it.
+    :param cap: Stop the job at this cost cap, as `CapGuard.to_json()` gives it.
     :param carry: The try's state. It comes back in the event, since `dag.test()` drops the kwargs of `defer`.
     """
 

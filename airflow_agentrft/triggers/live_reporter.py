@@ -11,13 +11,13 @@ from typing import Any
 from airflow_agentrft import stopping
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.hooks.customization import CustomizationHook
-from airflow_agentrft.jobs.cost.caps import Guard
+from airflow_agentrft.jobs.cost.caps import CapGuard
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.polling.shared_poller import SharedPoller
 from airflow_agentrft.jobs.polling.watched_job import WatchedJob
 from airflow_agentrft.jobs.results.history import HistoryReader
 from airflow_agentrft.rendered import digest
-from airflow_agentrft.runtime.budget import run_budget
+from airflow_agentrft.runtime.cost import run_budget
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.stopping.conditions import STEP_TOKENS
 from airflow_agentrft.stopping.history import Peers
@@ -64,7 +64,7 @@ class LiveReporter:
         self._xcoms = xcoms
         self._aws = aws
         self._stop_when = stop_when
-        self._guard = Guard.from_json(cap) if cap else None
+        self._guard = CapGuard.from_json(cap) if cap else None
         self._history: HistoryReader | None = None
         self._heartbeat: asyncio.Task[None] | None = None
         self._reporting: asyncio.Task[None] | None = None
@@ -145,7 +145,7 @@ class LiveReporter:
 
         def ask_for_more() -> str | None:
             budget = run_budget(CustomizationHook(**self._aws), **xcoms.to_json())
-            return guard.reason(job, now, logged, budget)
+            return guard.stop_reason(job, now, logged, budget)
 
         return await self._poller.run_in_thread(ask_for_more, "budget")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from airflow_agentrft import WorseThanPeers, stopping
-from airflow_agentrft.jobs.cost.caps import Guard
+from airflow_agentrft.jobs.cost.caps import CapGuard
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.submission.record import STATE_KEY
 from tests.support.stepped_airflow import SteppedTask, pausing_clients
@@ -32,7 +32,7 @@ def test_stored_spending_counts_against_a_cap(service, monkeypatch, cap, left):
 
 
 def test_a_stored_trigger_keeps_its_cap_and_its_condition():
-    now, guard = datetime.now(UTC), Guard.from_json(SAMPLE["cap"])
+    now, guard = datetime.now(UTC), CapGuard.from_json(SAMPLE["cap"])
     jobs = [Job("j", "TrainingJob", "", "InProgress", created_at=now - timedelta(minutes=age)) for age in (44, 46)]
 
     assert [guard.has_room(job, now, []) for job in jobs] == [True, False]

@@ -46,6 +46,12 @@ class JobApi(ABC):
     statuses: ClassVar[Mapping[str, str]] = {}
     #: Whether a new job can go on from the checkpoint that a failed one names.
     resumes_from_checkpoints: ClassVar[bool] = False
+    #: Whether AWS stops a job at a runtime limit that the request sets.
+    has_runtime_limit: ClassVar[bool] = False
+    #: Whether a job that is stopped still leaves a model, from its last checkpoint.
+    stop_keeps_model: ClassVar[bool] = False
+    #: Whether a job logs the tokens of each step to MLflow.
+    logs_step_tokens: ClassVar[bool] = False
 
     @property
     def log_group(self) -> str | None:
@@ -73,6 +79,10 @@ class JobApi(ABC):
         The filters are `status`, `name_contains`, and `created_` or `modified_` with `after` or `before`.
         """
         raise self._lacks("listed")
+
+    def runtime_limit(self, seconds: int) -> Json:
+        """The part of a create request that makes AWS stop the job after this long."""
+        raise self._lacks("given a runtime limit")
 
     def stop(self, call: Call, name: str) -> None:
         raise self._lacks("stopped")

@@ -110,6 +110,8 @@ class AgentTrainingJobs(_AgentJobs):
     technique = "AgentRFT"
     job_purpose = "agent"
     resumes_from_checkpoints = True
+    stop_keeps_model = True
+    logs_step_tokens = True
     quotas: ClassVar[Mapping[str, Quota]] = {job_purpose: Quota("concurrent AgentRFT jobs", "L-A9CEE0B1")}
 
     def __init__(self) -> None:

@@ -20,6 +20,7 @@ class TrainingJobs(SageMakerJobApi):
     noun = rate_group = TRAINING_JOB
     method_noun = "training_job"
     create_operation = "CreateTrainingJob"
+    has_runtime_limit = True
     quotas: ClassVar[Mapping[str, Quota]] = {
         "training": Quota("concurrent serverless customization jobs", "L-92BDBBEF"),
         "evaluation": Quota("concurrent serverless evaluation jobs", "L-619D690E"),
@@ -28,6 +29,9 @@ class TrainingJobs(SageMakerJobApi):
     @property
     def log_group(self) -> str:
         return "/aws/sagemaker/TrainingJobs"
+
+    def runtime_limit(self, seconds: int) -> Json:
+        return {"StoppingCondition": {"MaxRuntimeInSeconds": seconds}}
 
     def purpose(self, request: Json) -> str:
         return _PURPOSES.get(part(request, "ServerlessJobConfig").get("JobType"), "training")

@@ -13,7 +13,7 @@ from typing import Any
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.jobs.client import JobClient
-from airflow_agentrft.jobs.cost.accounting import CAVEAT, JobCost, cost_of, Total, price_or_reason
+from airflow_agentrft.jobs.cost.accounting import CAVEAT, JobCost, Total, cost_of, price_or_reason
 from airflow_agentrft.jobs.cost.prices import PriceList
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.owner import Owner, owner_of

@@ -141,6 +141,9 @@ class Submission:
             self.record = record
         return record
 
+    def save_charge(self, charge: Charge) -> None:
+        self.save(self.current.charged(charge))
+
     def upgrade_fingerprint(self, old: Callable[[], Fingerprint], new: Fingerprint) -> None:
         """If the record's fingerprint is of the old scheme, and the arguments still match it, give it the new one."""
         record = self.record

@@ -88,7 +88,7 @@ def test_a_price_list_that_cannot_be_read_gives_no_price(aws, service, fault, pa
     service.inject(fault, "GetProducts")
     with pytest.raises(NoPriceError, match="cannot be read") as raised:
         PriceList(aws).of_job(job())
-    assert raised.value.passing == passing
+    assert raised.value.transient == passing
 
 
 def test_processes_share_a_price_for_a_day(aws, service, tmp_path):

@@ -111,13 +111,13 @@ def budget(variables, task_id, states, job=None, run_id="run"):
 @pytest.mark.parametrize(("state", "left"), [("up_for_retry", 40), (None, 40), ("failed", 100)])
 def test_a_claim_with_no_job_holds_only_while_its_task_may_still_create_one(state, left):
     variables, states = Variables(), {("a", -1): state}
-    budget(variables, "a", states).note(replace(CHARGE, allowance=60))
+    budget(variables, "a", states).enter(replace(CHARGE, allowance=60))
     assert budget(variables, "b", states).claim(CHARGE, 100, []).allowance == left
 
 
 def test_a_running_job_gets_what_a_trial_left_before_that_trials_task_has_ended():
     variables, states = Variables(), {("a", -1): "scheduled", ("b", -1): "deferred"}
-    budget(variables, "a", states).note(replace(CHARGE, allowance=50, settled=10))
+    budget(variables, "a", states).enter(replace(CHARGE, allowance=50, settled=10))
     mine = budget(variables, "b", states)
 
     assert mine.claim(CHARGE, 100, ["a", "b"]).allowance == 45  # A new job leaves room for a second try of the other.
@@ -127,7 +127,7 @@ def test_a_running_job_gets_what_a_trial_left_before_that_trials_task_has_ended(
 
 def test_a_job_of_unknown_cost_leaves_no_room_to_guess():
     variables = Variables()
-    budget(variables, "a", {}).note(replace(CHARGE, price="No price."))
+    budget(variables, "a", {}).enter(replace(CHARGE, price="No price."))
     with pytest.raises(CostCapError, match="unknown cost"):
         budget(variables, "b", {}, AGENT).claim(CHARGE, 100, [])
 
@@ -135,10 +135,10 @@ def test_a_job_of_unknown_cost_leaves_no_room_to_guess():
 def test_old_entries_are_deleted_and_nothing_else():
     variables = Variables({"agentrft_role_arn": "", f"{KEY_PREFIX}2027": "", f"{KEY_PREFIX}for_q4_1": ""})
     kept = set(variables)
-    budget(variables, "a", {}, run_id="old").note(replace(CHARGE, named_on="20200101"))
-    budget(variables, "a", {}).note(CHARGE)
+    budget(variables, "a", {}, run_id="old").enter(replace(CHARGE, named_on="20200101"))
+    budget(variables, "a", {}).enter(CHARGE)
 
-    budget(variables, "a", {}).prune()
+    budget(variables, "a", {}).delete_old_entries()
 
     assert [key[-8:] for key in variables if key not in kept] == [CHARGE.named_on]
     assert kept <= set(variables)

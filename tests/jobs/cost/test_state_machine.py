@@ -201,12 +201,12 @@ def test_the_caps_hold_in_any_order_of_events(machine):
 
 
 def test_a_task_that_starts_at_any_point_of_anothers_claim_cannot_take_the_same_dollars(machine):
-    """Neither knows the other as a rival, so each wants all of the budget."""
+    """Neither knows the other as a parallel task, so each wants all of the budget."""
     for effects in itertools.count():
         run = machine()
         try:
             run.patch.setitem(globals(), "MAX_COST", 1000)
-            run.patch.setattr("airflow_agentrft.runtime.spending._rivals", lambda *_: [])
+            run.patch.setattr("airflow_agentrft.runtime.cost._parallel_tasks", lambda *_: [])
             first, second = INSTANCES[:2]
             run.work(first)
             run.work(second)
