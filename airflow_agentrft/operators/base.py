@@ -28,11 +28,11 @@ from airflow_agentrft.jobs.submission.submit import Draining, Plan, Work
 from airflow_agentrft.links import JOB_LINKS
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.runtime import installation, reporting
+from airflow_agentrft.runtime.cost import open_account, push_cost
 from airflow_agentrft.runtime.form_errors import use_form_words
 from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.origins import note_origins
 from airflow_agentrft.runtime.resuming import hook_of_record, open_submission
-from airflow_agentrft.runtime.cost import open_account, push_cost
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.runtime.waiting_checks import waiting_problems
 from airflow_agentrft.stopping.conditions import cautions, direction_notes

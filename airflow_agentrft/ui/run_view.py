@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
+from airflow_agentrft.jobs.cost.accounting import Total
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.ui.cost_view import Spending
 from airflow_agentrft.ui.task_view import TaskView
 
 
@@ -27,11 +27,11 @@ class RunView:
         return sorted(views, key=lambda view: view.ended_at or view.now)
 
     @cached_property
-    def spending(self) -> Spending:
-        return Spending.of(self.views, self._latest)
+    def spending(self) -> Total:
+        return Total.of(cost for view in self.views for cost in view.job_costs(self._latest))
 
-    def spending_of(self, view: TaskView) -> Spending:
-        return Spending.of([view], self._latest)
+    def spending_of(self, view: TaskView) -> Total:
+        return Total.of(view.job_costs(self._latest))
 
     @property
     def cap(self) -> float | None:

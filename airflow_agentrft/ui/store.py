@@ -21,7 +21,7 @@ from airflow.utils.session import create_session
 from sqlalchemy import select
 
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.jobs.cost.task_account import COST_FORMAT, COST_KEY
+from airflow_agentrft.jobs.cost.accounting import COST_KEY, TaskCost
 from airflow_agentrft.jobs.submission.record import STATE_KEY
 from airflow_agentrft.registry import verdict
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
@@ -29,7 +29,6 @@ from airflow_agentrft.runtime.tries import TRIES_KEY, Tries
 from airflow_agentrft.runtime.xcom_values import DroppedJob, Failure, Heartbeat, JobStatus, StopRequest, Warnings
 from airflow_agentrft.serving import status as serving
 from airflow_agentrft.ui import status
-from airflow_agentrft.ui.cost_view import Cost
 from airflow_agentrft.ui.plugin import JOB_OPERATORS
 from airflow_agentrft.ui.run_view import RunView
 from airflow_agentrft.ui.status import UnreadableStatusError, read_stored
@@ -53,7 +52,7 @@ _READERS: dict[str, tuple[str, Callable[[Any], object]]] = {
 #: Any task may use these keys, so they are read only from one that runs jobs.
 _JOB_READERS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "step_args": ("planned", status.read_plan),
-    COST_KEY: ("cost", partial(read_stored, Cost, COST_FORMAT)),
+    COST_KEY: ("cost", TaskCost.from_json),
 }
 _TASK_COLUMNS = (
     "dag_id",

@@ -19,8 +19,8 @@ from airflow_agentrft.runtime.xcom_values import (
     Warnings,
 )
 from airflow_agentrft.serving.status import DeploymentStatus
-from airflow_agentrft.ui.cost_view import Cost, Spending
 from airflow_agentrft.ui.status import Decision
+from airflow_agentrft.jobs.cost.accounting import JobCost, TaskCost, Total
 
 #: A beat may be this late, which allows for a busy triggerer and for clocks that differ.
 HEARTBEAT_GRACE = timedelta(seconds=30)
@@ -67,7 +67,7 @@ class TaskView:
     review: Review | None = None
     decision: Decision | None = None
     deployment: DeploymentStatus | None = None
-    cost: Cost | None = None
+    cost: TaskCost | None = None
     tries: Tries = field(default_factory=Tries)
 
     @property
@@ -196,8 +196,17 @@ class TaskView:
         return self.job.output_model_package_arn
 
     @property
-    def spending(self) -> Spending:
-        return Spending.of([self])
+    def spending(self) -> Total:
+        return Total.of(self.job_costs({}))
+
+    def job_costs(self, latest: dict[str, Job]) -> list[JobCost]:
+        """A job that the XCom `cost` leaves out still counts. `latest` has other tasks' snapshots of jobs, by ARN."""
+        if self.is_sensor:
+            return []
+        jobs = {self.job.name: latest.get(self.job.arn, self.job)} if self.job else {}
+        costs = {name: JobCost.unread(name) for name in (*(tried.name for tried in self.tries.jobs), *jobs)}
+        costs |= {cost.name: cost for cost in self.cost.jobs} if self.cost else {}
+        return [cost.as_of(jobs.get(name)) for name, cost in costs.items()]
 
     @property
     def why_not_stoppable(self) -> str | None:
