@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Literal
 
+from airflow_agentrft.jobs.cost.accounting import JobCost, TaskCost, Total
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.registry.verdict import Review, Verdict
 from airflow_agentrft.runtime.tries import TriedJob, Tries
@@ -20,7 +21,6 @@ from airflow_agentrft.runtime.xcom_values import (
 )
 from airflow_agentrft.serving.status import DeploymentStatus
 from airflow_agentrft.ui.status import Decision
-from airflow_agentrft.jobs.cost.accounting import JobCost, TaskCost, Total
 
 #: A beat may be this late, which allows for a busy triggerer and for clocks that differ.
 HEARTBEAT_GRACE = timedelta(seconds=30)
