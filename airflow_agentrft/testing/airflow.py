@@ -55,14 +55,10 @@ def _airflow_database(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path
             "WORKERS__SECRETS_BACKEND": "",
         }.items():
             patch.setenv(f"AIRFLOW__{name}", value)
-        from airflow import settings
-        from sqlalchemy import event
+        from airflow_agentrft.runtime.compat.dag_test import configured_database
 
-        settings.configure_vars()
-        settings.reconfigure_orm()
-        event.listen(settings.engine, "connect", lambda raw, _: raw.execute("PRAGMA synchronous=OFF"))
-        yield home / "airflow.db"
-        settings.dispose_orm()
+        with configured_database():
+            yield home / "airflow.db"
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from airflow.sdk import DAG
 
@@ -10,12 +9,10 @@ from airflow_agentrft.local.service import LocalService
 from airflow_agentrft.registry.verdict import GATE_KEY, Verdict
 from airflow_agentrft.runtime import upstream
 from airflow_agentrft.stopping import StopCondition
-
-if TYPE_CHECKING:
-    from airflow_agentrft.testing.dag_runner import DagResult
+from airflow_agentrft.testing.results import DagResult
 
 
-def warn_of_local_metrics(service: LocalService, dag: DAG, run: "DagResult") -> None:
+def warn_of_local_metrics(service: LocalService, dag: DAG, run: DagResult) -> None:
     jobs = [job for job in service.jobs if job.tags.get("airflow:dag-id") == dag.dag_id]
     local_only = {name: job for job in jobs for name in job.local_only_metrics}
     for task_id, name in dict.fromkeys(_names_used(dag, run)):
@@ -27,11 +24,11 @@ def warn_of_local_metrics(service: LocalService, dag: DAG, run: "DagResult") -> 
             )
 
 
-def _names_used(dag: DAG, run: "DagResult") -> Iterator[tuple[str, str]]:
+def _names_used(dag: DAG, run: DagResult) -> Iterator[tuple[str, str]]:
     """Each task, with the names in its rules, its stop condition, its `metric` and the XCom keys that it reads."""
-    for (task_id, _), result in run.tasks.items():
+    for instance, result in run.tasks.items():
         if stored := result.xcom.get(GATE_KEY):
-            yield from ((task_id, row.metric) for row in Verdict.from_json(stored).rows if row.rule)
+            yield from ((instance.task_id, row.metric) for row in Verdict.from_json(stored).rows if row.rule)
     for task in dag.tasks:
         condition, metric = (upstream.argument(task, name) for name in ("stop_when", "metric"))
         names = [*(condition.metrics if isinstance(condition, StopCondition) else ()), metric]

@@ -6,7 +6,7 @@ from airflow.sdk import DAG
 from airflow_agentrft import errors
 from airflow_agentrft.jobs.submission import quota
 from airflow_agentrft.local.service import Outcome
-from airflow_agentrft.testing.dag_runner import _register
+from airflow_agentrft.runtime.compat.dag_test import register
 from tests.support.stepped_airflow import SteppedTask, pausing_clients
 from tests.support.tasks import one_task, trainer
 
@@ -103,7 +103,7 @@ def test_a_clear_is_noticed_although_retries_was_lowered(run_dag, service):
         sft = trainer(service, retries=2)
     first = run_dag(dag).check()
     sft.retries = 1
-    _register([dag])
+    register([dag])
 
     again = first.clear("train").check()
 

@@ -8,6 +8,9 @@ import pytest
 from airflow.providers.standard.sensors.date_time import DateTimeSensorAsync
 from airflow.sdk import DAG, Asset, BaseHook, Variable, task
 
+from airflow.sdk import task_group
+from tests.support.asking_operator import AsksItsTrigger
+from airflow_agentrft.runtime.compat import HAS_LOOPS
 from airflow_agentrft.errors import InvalidInputError
 
 DAG_FILE = """
@@ -150,3 +153,32 @@ def test_ctrl_c_ends_the_run_and_is_no_failure_to_retry(run_dag):
     with pytest.raises(KeyboardInterrupt):
         run_dag(dag)
     assert tries == [1]
+
+
+def test_a_task_is_deferred_while_its_trigger_runs(run_dag):
+    with DAG("waits") as dag:
+        AsksItsTrigger(task_id="ask")
+
+    assert run_dag(dag).check()["ask"].output == {"state": "deferred", "note": "ask"}
+
+
+@pytest.mark.skipif(not HAS_LOOPS, reason="Task loops came with Airflow 3.4.")
+def test_each_iteration_of_a_loop_has_its_own_results(run_dag):
+    @task_group
+    def rounds():
+        AsksItsTrigger.partial(task_id="each").expand(params=[{}, {}]) >> AsksItsTrigger(task_id="ask")
+
+    with DAG("loops") as dag:
+        rounds.loop(max_iterations=2)
+
+    run = run_dag(dag).check()
+
+    assert [each.output["note"] for each in run.iterations("rounds.ask")] == ["rounds.ask#1", "rounds.ask#2"]
+    assert run["rounds.ask"].store == {"label": "rounds.ask#2"}
+    assert run.iteration(1)["rounds.each", 1].xcom["from_trigger"] == "rounds.each#1[1]"
+    assert run.states["rounds.each#2[0]"] == "success"
+
+    rerun = run.iteration(1).clear("rounds.__loop_gate").check()
+
+    assert {(each.iteration, each.trajectory) for each in rerun.tasks} == {(1, 1), (2, 2)}
+    assert rerun["rounds.ask"].xcom["task"]["trajectory"] == 2

@@ -1,0 +1,85 @@
+"""The private parts of Airflow's Task SDK that workers and triggers need.
+
+The imports are inside the functions, so that a name which Airflow moves cannot keep a DAG from parsing.
+
+In a loop, Airflow picks the iteration from the caller, never from an argument. A worker or a trigger therefore reaches
+the XComs of its own iteration, of the one before, and of tasks outside any loop. A trigger is recognized by a context
+variable, so it must call these functions through `asyncio.to_thread`, or in a copy of its own context.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar, cast
+
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
+from airflow_agentrft.runtime.compat import HAS_LOOPS
+
+T = TypeVar("T")
+
+
+def identify(ti: Any) -> TaskInstanceId:
+    """`ti` is a worker's `context["ti"]`. A trigger's own task instance does not know its iteration."""
+    ids = (ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index)
+    loop = getattr(ti, "loop", None)
+    return TaskInstanceId(*ids, loop.index, loop.trajectory) if loop else TaskInstanceId(*ids)
+
+
+def enclosing_loop(task: Any) -> str | None:
+    """The group id of the loop that holds this operator."""
+    if not HAS_LOOPS:
+        return None
+    from airflow.sdk.definitions._internal.loop import get_enclosing_loop
+
+    loop = get_enclosing_loop(task)
+    return loop.group_id if loop else None
+
+
+def pull_xcom(task: TaskInstanceId, key: str, *, previous_iteration: bool = False) -> Any:
+    """None if there is none, for which Airflow logs an error."""
+    from airflow.sdk.execution_time.xcom import XCom
+
+    earlier = {"_previous_iteration": True} if previous_iteration else {}
+    return XCom.get_one(key=key, **_address(task), **earlier)
+
+
+def pull_all_xcoms(task: TaskInstanceId, key: str) -> list[Any]:
+    """For a worker: the value of each instance of the task that has one, by iteration and then by map index.
+
+    From outside the task's loop that covers every iteration, and from inside only the caller's. Logs no error.
+    """
+    from airflow.sdk.execution_time.xcom import XCom
+
+    return list(XCom.get_all(key=key, dag_id=task.dag_id, run_id=task.run_id, task_id=task.task_id) or [])
+
+
+def push_xcom(task: TaskInstanceId, key: str, value: Any) -> None:
+    """On Airflow 3.4 a trigger may write only while its task is deferred, so not from `on_kill`."""
+    from airflow.sdk.execution_time.xcom import XCom
+
+    XCom.set(key, value, **_address(task))
+
+
+def latest_states(
+    dag_id: str, run_id: str, task_ids: list[str], map_index: int | None = None
+) -> dict[tuple[str, int], str | None]:
+    """By task id and map index, the state of each instance. For a task in a loop, that of its latest iteration."""
+    from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+    found = RuntimeTaskInstance.get_task_states(dag_id, map_index=map_index, task_ids=task_ids, run_ids=[run_id])
+    states = {}
+    for key, state in found.get(run_id, {}).items():
+        # A mapped instance is named `<task id>_<index>`, and a task id may itself end so.
+        task_id, _, index = (key, "", "-1") if key in task_ids else key.rpartition("_")
+        states[task_id, int(index)] = state
+    return states
+
+
+def redact(value: T) -> T:
+    """With the secrets hidden that Airflow would hide in the task's log."""
+    from airflow.sdk.log import redact  # type: ignore[attr-defined]
+
+    return cast("T", redact(value))
+
+
+def _address(task: TaskInstanceId) -> dict[str, Any]:
+    return {"dag_id": task.dag_id, "run_id": task.run_id, "task_id": task.task_id, "map_index": task.map_index}
