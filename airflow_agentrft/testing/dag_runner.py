@@ -58,14 +58,18 @@ class DagRunner:
 
         def run(existing: str | None = None, clear: Sequence[str] = (), iteration: int | None = None) -> DagResult:
             if unknown := set(clear) - set(chosen.task_ids):
-                raise InvalidInputError(f"{chosen.dag_id} has no task {sorted(unknown)}. It has {sorted(chosen.task_ids)}.")
+                raise InvalidInputError(
+                    f"{chosen.dag_id} has no task {sorted(unknown)}. It has {sorted(chosen.task_ids)}."
+                )
             dated: dict[str, Any] = {"logical_date": logical_date} if logical_date and not existing else {}
             with _environment(environment, connections or {}) as patch, recorder.recording(patch):
                 # A task writes the run's `conf` into the DAG's own params, where the next run would find it.
                 for param in _params_of(chosen):
                     patch.setattr(param, "value", param.value)
                 if existing:
-                    dag_test.reuse_run(patch, existing, lambda ti: ti.task_id in clear and iteration in (None, ti.iteration))
+                    dag_test.reuse_run(
+                        patch, existing, lambda ti: ti.task_id in clear and iteration in (None, ti.iteration)
+                    )
                 ended = chosen.test(run_conf=conf, mark_success_pattern=mark_success, **dated)
                 state, run_id = getattr(ended.state, "value", ended.state), ended.run_id
                 result = DagResult(state, run_id, recorder.results(chosen.dag_id, run_id), partial(run, run_id))

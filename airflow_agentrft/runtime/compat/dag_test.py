@@ -47,7 +47,7 @@ def parse(path: Path) -> list[DAG]:
     bag = DagBag(path.resolve(), safe_mode=False)
     if bag.import_errors:
         raise InvalidInputError(f"{file} does not import:\n{error}" for file, error in bag.import_errors.items())
-    return list(bag.dags.values())
+    return [dag for dag in bag.dags.values() if isinstance(dag, DAG)]
 
 
 def register(dags: list[DAG]) -> None:

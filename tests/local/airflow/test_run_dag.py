@@ -6,12 +6,11 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from airflow.providers.standard.sensors.date_time import DateTimeSensorAsync
-from airflow.sdk import DAG, Asset, BaseHook, Variable, task
+from airflow.sdk import DAG, Asset, BaseHook, Variable, task, task_group
 
-from airflow.sdk import task_group
-from tests.support.asking_operator import AsksItsTrigger
-from airflow_agentrft.runtime.compat import HAS_LOOPS
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.runtime.compat import HAS_LOOPS
+from tests.support.asking_operator import AsksItsTrigger
 
 DAG_FILE = """
 from airflow.sdk import DAG, Variable, task
