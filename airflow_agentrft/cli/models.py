@@ -27,7 +27,7 @@ def list_models(
 ) -> None:
     """List a group's packages, highest version first."""
     from airflow_agentrft.registry import packages
-    from airflow_agentrft.registry.lineage import recorded
+    from airflow_agentrft.registry.origin.lineage import recorded
 
     sagemaker = connect(profile, region, group).client("sagemaker")
     in_use = packages.latest_approved(sagemaker, group.strip())
@@ -54,7 +54,7 @@ def show(
 ) -> None:
     """Show which data, code and jobs made a model. For a group, that is the model in use."""
     from airflow_agentrft.jobs.cost.prices import PriceList, dollars
-    from airflow_agentrft.registry.lineage import lineage
+    from airflow_agentrft.registry.origin.lineage import lineage
 
     aws = connect(profile, region, model)
     found = lineage(aws, _package(aws.client("sagemaker"), model.strip()), PriceList(aws, prices))
@@ -148,4 +148,5 @@ def _versioned(data: Mapping[str, Any]) -> str:
 def _run(run: Mapping[str, Any] | None) -> str | None:
     if run is None:
         return None
-    return f"{run['dag_id']}.{run['task_id']}, run {run['run_id']}, DAG version {run['dag_version'] or 'unknown'}"
+    task = f"{run['dag_id']}.{run['task_id']}" + (f", round {run['iteration']}" if "iteration" in run else "")
+    return f"{task}, run {run['run_id']}, DAG version {run['dag_version'] or 'unknown'}"

@@ -221,7 +221,7 @@ class CustomizationHook(BaseHook):
 
     def lineage(self, package: str) -> dict[str, Any]:
         """Which data, code and jobs made a package, and who approved it. Plain JSON, read from AWS alone."""
-        from airflow_agentrft.registry.lineage import lineage
+        from airflow_agentrft.registry.origin.lineage import lineage
 
         return lineage(self.aws, package, self.price_list)
 

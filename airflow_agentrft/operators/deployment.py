@@ -23,8 +23,9 @@ from airflow_agentrft.jobs.submission.events import TryState, WaitEvent, WaitOut
 from airflow_agentrft.links.deployment import DEPLOYMENT_LINKS
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.registry.packages import model_in_use
-from airflow_agentrft.registry.verdict import LOOKUP_FORMAT, LOOKUP_KEY
+from airflow_agentrft.registry.verdict import LOOKUP_KEY, Lookup
 from airflow_agentrft.runtime import comparison, reporting, upstream
+from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.resuming import WORKER_RETRY_SECONDS
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
@@ -280,14 +281,14 @@ class DeployOperator(DeploymentOperator):
 
     def _before_plan(self, context: Context, arguments: Json) -> None:
         """A task that starts late, or is cleared in an old run, would serve what was in use at its run's lookup."""
-        for lookup in comparison.lookups_behind(self, "model"):
+        for lookup in comparison.producers(self, "model", TaskKind.LOOKUP):
             index = upstream.sole_index(context, lookup)
             stored = None if index is None else upstream.pull(context, lookup, index, LOOKUP_KEY)
-            if not stored or (found := LOOKUP_FORMAT.read(stored))["package"] != arguments["model"]:
+            if not stored or (found := Lookup.from_json(stored)).package != arguments["model"]:
                 continue
-            if (in_use := model_in_use(self.hook.client("sagemaker"), found["group"])) != found["package"]:
+            if (in_use := model_in_use(self.hook.client("sagemaker"), str(found.group))) != found.package:
                 raise InvalidInputError(
-                    f"{lookup.task_id} found {found['package']}, but {in_use or 'nothing'} is in use now. "
+                    f"{lookup.task_id} found {found.package}, but {in_use or 'nothing'} is in use now. "
                     f"Clear {lookup.task_id} and what is downstream of it."
                 )
 

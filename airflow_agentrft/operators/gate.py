@@ -94,7 +94,8 @@ class QualityGateOperator(ProviderOperator, SkipMixin):
         verdict = comparison.with_models(context, self, verdict, scores=self.scores, baseline=self.baseline)
         if not self.min_gain:
             return verdict
-        return replace(verdict, premises=comparison.premises(context, self, has_baseline=self.baseline is not None))
+        expected = comparison.expected_in_use(context, self, has_baseline=self.baseline is not None)
+        return replace(verdict, expected_in_use=expected)
 
     def _reject(self, context: Context, why: str) -> None:
         if self.fail_on_reject:

@@ -17,7 +17,7 @@ from airflow_agentrft.runtime.openlineage import keeps_result
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_agentrft.datasets.prepare.preparation import Preparation, Progress
+    from airflow_agentrft.datasets.prepare.preparation import Preparation, ReadProgress
 
 PROGRESS_SECONDS = 15
 _OPTIONS = (
@@ -126,7 +126,7 @@ class PrepareDatasetOperator(AwsOperator):
             last_data.remember(ti, report.rows_digest)
         return uris
 
-    def _log_progress(self, progress: Progress) -> None:
+    def _log_progress(self, progress: ReadProgress) -> None:
         if time.monotonic() - self._logged_at >= PROGRESS_SECONDS:
             self._logged_at = time.monotonic()
             read, total = progress.bytes_read / 1e6, progress.total_bytes / 1e6

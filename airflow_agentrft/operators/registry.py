@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from airflow.sdk import Context
+import msgspec
+from airflow.sdk import NEVER_EXPIRE, Context
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_agentrft.aws.errors import error_message, is_denied
@@ -12,14 +13,14 @@ from airflow_agentrft.registry import packages
 from airflow_agentrft.registry.packages import APPROVED, REJECTED
 from airflow_agentrft.registry.promote import OverruledError, Promotion
 from airflow_agentrft.registry.rollback import roll_back
-from airflow_agentrft.registry.verdict import DECISION_FORMAT, DECISION_KEY
-from airflow_agentrft.registry.writer import Writer
+from airflow_agentrft.registry.verdict import DECISION_KEY, LOOKUP_KEY, Decision, Lookup
+from airflow_agentrft.registry.writer import STATE_KEY, Writer
 from airflow_agentrft.rendered import Problems, is_empty, literal, mapping, text
 from airflow_agentrft.runtime import comparison, reporting
 from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.openlineage import keeps_result
+from airflow_agentrft.runtime.origins import started_by
 from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
-from airflow_agentrft.runtime.writing import writer_of
 
 
 class LatestModelOperator(AwsOperator):
@@ -43,7 +44,7 @@ class LatestModelOperator(AwsOperator):
         sagemaker = self.hook.client("sagemaker")
         group_arn = packages.group_arn(sagemaker, group)
         arn = packages.model_in_use(sagemaker, str(group))
-        comparison.push_lookup(context, group_arn, arn)
+        context["ti"].xcom_push(LOOKUP_KEY, Lookup(group_arn, arn).to_json())
         if arn:
             self.log.info("The newest approved package of %s is %s", group, arn)
             return arn
@@ -101,7 +102,7 @@ class PromoteModelOperator(AwsOperator):
     def execute(self, context: Context) -> str:
         scores = None if is_empty(self.scores) else literal(self.scores)
         description, metadata = text("description", self.description), mapping("metadata", self.metadata)
-        status, writer = self.approval_status, writer_of(context)
+        status, writer = self.approval_status, _writer(context)
         verdicts = hold_back_if_rejected(context, self.model) if status == APPROVED else []
         problems = Problems(packages.approval_problems(self.model, status, scores, description))
         problems += packages.metadata_problems(metadata)
@@ -115,40 +116,43 @@ class PromoteModelOperator(AwsOperator):
             scores=scores if model == self.model else None,
             description=description,
             metadata={key: str(value) for key, value in metadata.items()},
-            premises=[premise for verdict in verdicts for premise in verdict.premises],
-            automatic=bool(verdicts or comparison.behind(self, "model")),
+            expected_in_use=[each for verdict in verdicts for each in verdict.expected_in_use],
+            automatic=bool(verdicts or comparison.producers(self, "model", TaskKind.LOOKUP | TaskKind.JOB)),
         )
         try:
             changed = promotion.apply()
         except OverruledError as overruled:
             raise AirflowSkipException(str(overruled)) from None
         self.log.info("%s is %s %s", model, "now" if changed else "already", status)
-        decision = {"model_package_arn": model, "approval_status": status, **self._in_use(promotion)}
+        decision = Decision(model, status, self._in_use(promotion))
         _publish(context, self, decision, scores=dict(promotion.scores or {}))
         return model
 
     def _first_target(self, writer: Writer) -> str:
-        """Rejecting the model in use changes what the lookup finds, so each clear would reject one more version."""
-        if not comparison.lookups_behind(self, "model"):
+        """The package of the task's first try.
+
+        Rejecting the model in use changes what the lookup finds. Without this, each clear would reject one more.
+        """
+        if not comparison.producers(self, "model", TaskKind.LOOKUP):
             return str(self.model)
         group, state = str(packages.group_of(self.model)), writer.recall()
         if state:
-            same_work = state.get("status") == self.approval_status and packages.group_of(state["package"]) == group
-            earlier = [state["package"]] if same_work else []
+            same_work = state.status == self.approval_status and packages.group_of(state.package) == group
+            earlier = [str(state.package)] if same_work else []
         else:
             earlier = writer.earlier_writes(self.hook.client("sagemaker"), group, self.approval_status)
         if earlier and earlier[0] != self.model:
             self.log.warning("This run is about %s. To go back further, start a new run.", earlier[0])
         return str(earlier[0] if earlier else self.model)
 
-    def _in_use(self, promotion: Promotion) -> dict[str, str | None]:
+    def _in_use(self, promotion: Promotion) -> str | msgspec.UnsetType | None:
         try:
             in_use = packages.model_in_use(self.hook.client("sagemaker"), promotion.group)
         except Exception as error:
             if not is_denied(error):
                 raise
             self.log.warning("The event cannot name the model in use: %s", error_message(error))
-            return {}
+            return msgspec.UNSET
         if promotion.status == APPROVED and in_use != promotion.package_arn:
             self.log.warning(
                 "%s stays in use, since it is the highest approved version. To go back, use RollbackModelOperator.",
@@ -156,7 +160,7 @@ class PromoteModelOperator(AwsOperator):
             )
         else:
             self.log.info("In use: %s", in_use or "nothing")
-        return {"model_in_use": in_use}
+        return in_use
 
     def _lineage_outputs(self) -> list[Any]:
         return [packages.group_of(self._lineage_result)]
@@ -183,13 +187,13 @@ class RollbackModelOperator(AwsOperator):
     def execute(self, context: Context) -> str | None:
         sagemaker = self.hook.client("sagemaker")
         group = packages.group_arn(sagemaker, text("model_package_group", self.model_package_group))
-        rejected = roll_back(sagemaker, writer_of(context), group, text("to", self.to))
+        rejected = roll_back(sagemaker, _writer(context), group, text("to", self.to))
         in_use = packages.model_in_use(sagemaker, group)
         self.log.info("Rolled back: %s. In use: %s", ", ".join(rejected) or "nothing", in_use or "nothing")
         # Shaped like a promotion's, so that a consumer which deploys each approved package follows a rollback too.
-        decision = {"model_package_arn": in_use, "approval_status": APPROVED if in_use else REJECTED}
+        decision = Decision(in_use, APPROVED if in_use else REJECTED, in_use, rolled_back=rejected)
         scores = packages.scores_of(packages.describe_package(sagemaker, in_use)) if in_use else {}
-        _publish(context, self, decision | {"model_in_use": in_use, "rolled_back": rejected}, scores=scores)
+        _publish(context, self, decision, scores=scores)
         return in_use
 
     def _lineage_inputs(self) -> list[Any]:
@@ -199,6 +203,17 @@ class RollbackModelOperator(AwsOperator):
         return [packages.group_of(self._lineage_result)]
 
 
-def _publish(context: Context, task: AwsOperator, decision: dict[str, Any], scores: dict[str, Any]) -> None:
-    context["ti"].xcom_push(DECISION_KEY, DECISION_FORMAT.stamp(decision))
-    reporting.tell_outlets(context, task, decision | {"scores": scores})
+def _writer(context: Context) -> Writer:
+    store = context["task_state_store"]
+    return Writer(
+        started_by(context),
+        first_try=context["ti"].try_number <= 1,
+        load=lambda: store.get(STATE_KEY),
+        # A run can be cleared long after the store's default retention has passed.
+        save=lambda state: store.set(STATE_KEY, state, retention=NEVER_EXPIRE),
+    )
+
+
+def _publish(context: Context, task: AwsOperator, decision: Decision, scores: dict[str, Any]) -> None:
+    context["ti"].xcom_push(DECISION_KEY, decision.to_json())
+    reporting.tell_outlets(context, task, decision.as_event() | {"scores": scores})

@@ -10,9 +10,9 @@ from airflow.sdk import NEVER_EXPIRE
 
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import QualityGateError
-from airflow_agentrft.formats import StoredFormat
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.registry import packages, review
+from airflow_agentrft.registry.review import QUESTION_KEY, Question
 from airflow_agentrft.registry.verdict import REVIEW_KEY, Review
 from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
@@ -21,8 +21,6 @@ from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-QUESTION_KEY = "agentrft_question"
-QUESTION_FORMAT = StoredFormat("question to a reviewer")
 #: How long to retry recording the answer. A retry of the task would have to ask the person again.
 RECORD_RETRY_SECONDS = 120.0
 
@@ -74,27 +72,27 @@ class ReviewModelOperator(AwsOperator, ApprovalOperator):
         self.log.info("%s\n\n%s", self.subject, self.body)
 
         store = context["task_state_store"]
-        earlier = QUESTION_FORMAT.read(stored)["package"] if (stored := store.get(QUESTION_KEY)) else arn
+        earlier = Question.from_json(stored).package if (stored := store.get(QUESTION_KEY)) else arn
         if earlier != arn:
             raise QualityGateError(
                 f"This task has asked about {earlier}, and Airflow would show that text again. The comparison for "
                 f"{arn} is in this log. To approve it, mark this task as a success. Or start a new run."
             )
-        asked = {"package": arn, "status": package.get("ModelApprovalStatus")}
-        store.set(QUESTION_KEY, QUESTION_FORMAT.stamp(asked), retention=NEVER_EXPIRE)
+        asked = Question(arn, package.get("ModelApprovalStatus"))
+        store.set(QUESTION_KEY, asked.to_json(), retention=NEVER_EXPIRE)
 
     def _record(self, context: Context, event: dict[str, Any]) -> None:
         # Not `self.model`: it was rendered again on resuming, and the task that it comes from may have been cleared.
-        asked = QUESTION_FORMAT.read(context["task_state_store"].get(QUESTION_KEY))
+        asked = Question.from_json(context["task_state_store"].get(QUESTION_KEY))
         user = event.get("responded_by_user") or {}
         answer = Review(
-            package=asked["package"],
+            package=asked.package,
             approved=event["chosen_options"] == [self.APPROVE],
             reviewer=user.get("name") or user.get("id"),
             decided_at=event["responded_at"].isoformat(timespec="seconds"),
         )
         context["ti"].xcom_push(REVIEW_KEY, answer.to_json())
         retry_transient(
-            lambda: review.record(self.hook.client("sagemaker"), answer, status_shown=asked["status"]),
+            lambda: review.record(self.hook.client("sagemaker"), answer, status_shown=asked.status),
             RECORD_RETRY_SECONDS,
         )

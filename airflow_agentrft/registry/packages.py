@@ -130,22 +130,6 @@ def changes(
     return wanted
 
 
-def set_approval(
-    sagemaker: Any,
-    package_arn: str,
-    status: str,
-    *,
-    run: Mapping[str, str],
-    scores: Mapping[str, Any] | None = None,
-    description: str | None = None,
-) -> bool:
-    """Set the status with no regard to what is in use, and record `run` and `scores`. False if all was so already."""
-    if problems := approval_problems(package_arn, status, scores, description):
-        raise InvalidInputError(problems)
-    entries = {f"airflow:{key}": value for key, value in run.items()}
-    return update_package(sagemaker, package_arn, lambda now: changes(now, status, entries, scores, description))
-
-
 def approval_problems(package_arn: object, status: object, scores: object, description: object) -> list[str]:
     problems = []
     try:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.errors import InvalidInputError, QualityGateError
 from airflow_agentrft.registry import packages
-from airflow_agentrft.registry.origin import JOB_PROPERTY, job_of
+from airflow_agentrft.registry.origin.job import JOB_PROPERTY, job_of
 from airflow_agentrft.registry.packages import APPROVED, PENDING, REJECTED, Json
-from airflow_agentrft.registry.verdict import Premise
-from airflow_agentrft.registry.writer import Writer
+from airflow_agentrft.registry.verdict import ExpectedInUse
+from airflow_agentrft.registry.writer import RegistryWrite, Writer
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class OverruledError(Exception):
 
 @dataclass
 class Promotion:
-    """:param premises: What the gates that passed the package took to be in use.
+    """:param expected_in_use: What the gates that passed the package compared it with.
     :param automatic: A pipeline chose the package, not a person, so a rejection of it stands.
     """
 
@@ -35,46 +35,48 @@ class Promotion:
     scores: Mapping[str, Any] | None = None
     description: str | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)
-    premises: Sequence[Premise] = ()
+    expected_in_use: Sequence[ExpectedInUse] = ()
     automatic: bool = False
 
     def __post_init__(self) -> None:
         self._sagemaker = self.aws.client("sagemaker")
         self.group = str(packages.group_of(self.package_arn))
-        self.premises = [each for each in self.premises if each.is_about(self.package_arn)]
-        # "found" is the status before the first try. "phase" goes from "read" through "writing" to "done".
-        state = self.writer.recall()
-        self._state = state if (state.get("package"), state.get("status")) == (self.package_arn, self.status) else {}
+        self.expected_in_use = [each for each in self.expected_in_use if each.applies_to(self.package_arn)]
+        earlier = self.writer.recall()
+        is_same = earlier and (earlier.package, earlier.status) == (self.package_arn, self.status)
+        self._is_new = not is_same
+        self._state = earlier if earlier and is_same else RegistryWrite(self.package_arn, self.status)
 
     def apply(self) -> bool:
         """False if the package was as wanted already."""
         changed = packages.update_package(self._sagemaker, self.package_arn, self._plan)
-        if self._state["phase"] == "writing" and self.status == APPROVED:
-            self._look_again()
-        self._note(phase="done")
+        if self._state.phase == "writing" and self.status == APPROVED:
+            self._withdraw_if_overtaken()
+        self._save_phase("done")
         return changed
 
-    def _note(self, **news: Any) -> None:
-        self._state = {**self._state, "package": self.package_arn, "status": self.status, **news}
-        self.writer.remember(**self._state)
+    def _save_phase(self, phase: Literal["read", "writing", "done"]) -> None:
+        self._state = replace(self._state, phase=phase)
+        self.writer.remember(self._state)
 
     def _plan(self, package: Json) -> Json:
         current = package.get("ModelApprovalStatus")
-        if not self._state:
-            self._note(phase="read", found=current)
+        if self._is_new:
+            self._is_new, self._state = False, replace(self._state, found=current)
+            self._save_phase("read")
         entries = {**self.metadata, **self.writer.run_entries(), **self.writer.marked(package, self.status)}
         if current != self.status:
             self._respect_decisions(package)
             if self.status == APPROVED:
                 entries |= self._check_origin(package)
-                self._check_premises()
-            self._note(phase="writing")
+                self._check_model_in_use()
+            self._save_phase("writing")
         return packages.changes(package, self.status, entries, self.scores, self.description)
 
     def _respect_decisions(self, package: Json) -> None:
         current = package.get("ModelApprovalStatus")
-        written = self._state["phase"] == "done" or self.writer.has_written(package, self.status)
-        if written or (current in (APPROVED, REJECTED) and current != self._state["found"]):
+        written = self._state.phase == "done" or self.writer.has_written(package, self.status)
+        if written or (current in (APPROVED, REJECTED) and current != self._state.found):
             raise OverruledError(
                 f"{self.package_arn} was set to {current} after this task first ran, and that stands. "
                 f"To make it {self.status} all the same, promote it in a new run."
@@ -99,24 +101,25 @@ class Promotion:
             )
         return {JOB_PROPERTY: job.arn}
 
-    def _check_premises(self) -> None:
-        if self.premises and (refusal := self._refusal(packages.model_in_use(self._sagemaker, self.group))):
+    def _check_model_in_use(self) -> None:
+        if self.expected_in_use and (refusal := self._refusal(packages.model_in_use(self._sagemaker, self.group))):
             raise refusal
 
-    def _look_again(self) -> None:
+    def _withdraw_if_overtaken(self) -> None:
         """SageMaker has no compare-and-set, so another promotion may have come between the check and the write.
 
-        Of two that collide, the higher version gives way: it is the one that would displace the other unjudged.
+        If two collide, the higher version withdraws, since it would replace a model that it was never compared with.
         """
         version = packages.version_of(self.package_arn)
-        if not self.premises or any(p.package and packages.version_of(p.package) > version for p in self.premises):
+        expected = self.expected_in_use
+        if not expected or any(each.package and packages.version_of(each.package) > version for each in expected):
             return
         approved = packages.approved_packages(self._sagemaker, self.group)
         displaced = next((arn for arn in approved if packages.version_of(arn) < version), None)
         if refusal := self._refusal(displaced):
             log.warning("The registry changed while %s was being approved. Withdrawing the approval.", self.package_arn)
             packages.update_package(self._sagemaker, self.package_arn, self._withdrawal)
-            self._note(phase="read")
+            self._save_phase("read")
             raise refusal
 
     def _withdrawal(self, package: Json) -> Json:
@@ -124,13 +127,13 @@ class Promotion:
             return {}
         return packages.changes(
             package,
-            REJECTED if self._state["found"] == REJECTED else PENDING,
+            REJECTED if self._state.found == REJECTED else PENDING,
             self.writer.unmarked(package, APPROVED),
             description="The approval was withdrawn, since the model in use changed at the same moment.",
         )
 
     def _refusal(self, in_use: str | None) -> QualityGateError | None:
-        stale = next((premise for premise in self.premises if premise.package != in_use), None)
+        stale = next((each for each in self.expected_in_use if each.package != in_use), None)
         if stale is None:
             return None
         judged = f"compared {self.package_arn} with {stale.package}"

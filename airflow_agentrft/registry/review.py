@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from airflow_agentrft.formats import Stored
 from airflow_agentrft.registry import packages
 from airflow_agentrft.registry.markdown import escaped, score_table, short_name
 from airflow_agentrft.registry.packages import APPROVED, PENDING, REJECTED, Json
@@ -16,6 +18,18 @@ log = logging.getLogger(__name__)
 #: The package's properties, by the names that lineage gives them.
 REVIEW_PROPERTIES = {"reviewer": "agentrft:reviewer", "decision": "agentrft:review", "at": "agentrft:reviewed-at"}
 NO_REVIEWER = "nobody: the default applied"
+QUESTION_KEY = "agentrft_question"
+
+
+@dataclass(frozen=True)
+class Question(Stored):
+    """What a review task has asked about, kept in its state until the answer comes."""
+
+    stored_name = "question to a reviewer"
+
+    package: str
+    #: The approval status that the reviewer was shown.
+    status: str | None
 
 
 def question(
@@ -62,14 +76,14 @@ def record(sagemaker: Any, review: Review, *, status_shown: str | None) -> None:
 
 
 def _comparison(verdict: Verdict, candidate: str, in_use: str | None) -> list[str]:
-    compared = verdict.baseline_model or next((premise.package for premise in verdict.premises), None)
+    compared = verdict.baseline_model or next((each.package for each in verdict.expected_in_use), None)
     baseline = f"{'In use' if compared == in_use else 'Baseline'} ({short_name(compared)})" if compared else "Baseline"
     scored = (
         candidate if candidate in verdict.candidates.values() else next(iter(verdict.candidates.values()), candidate)
     )
     heading = f"{'Candidate' if scored == candidate else 'Another model'} ({short_name(scored)})"
     warnings = list(verdict.warnings)
-    if any(premise.package != in_use and premise.is_about(candidate) for premise in verdict.premises):
+    if any(each.package != in_use and each.applies_to(candidate) for each in verdict.expected_in_use):
         warnings.append("The model in use has changed since this comparison, so the promotion will be refused.")
     table = [score_table(verdict.rows, baseline, heading)] if verdict.rows else []
     return [*table, *(f"**Warning:** {escaped(warning)}" for warning in warnings)]

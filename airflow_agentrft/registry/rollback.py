@@ -1,4 +1,4 @@
-"""Takes the model in use out of use. However often a task repeats it, it goes back once."""
+"""Rejects the model in use, so that an earlier one takes its place. A retry or a clear goes back no further."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.registry import packages
 from airflow_agentrft.registry.packages import APPROVED, REJECTED, Json
-from airflow_agentrft.registry.writer import Writer
+from airflow_agentrft.registry.writer import RegistryWrite, Writer
 
 log = logging.getLogger(__name__)
 
@@ -23,16 +23,16 @@ def roll_back(sagemaker: Any, writer: Writer, group: str, to: str | None) -> lis
     :param to: A package's ARN or version.
     """
     state = writer.recall()
-    if (state.get("group"), state.get("to")) == (group, to):
-        doomed: list[str] = state["reject"]
+    if state and (state.group, state.to) == (group, to):
+        to_reject = state.reject
     else:
         earlier = [] if state or to else writer.earlier_writes(sagemaker, group, REJECTED)
-        doomed = earlier or _above(packages.approved_packages(sagemaker, group), group, to)
-        writer.remember(group=group, to=to, reject=doomed)
+        to_reject = earlier or _above(packages.approved_packages(sagemaker, group), group, to)
+        writer.remember(RegistryWrite(group=group, to=to, reject=to_reject))
     # The model in use goes last, so that no version in between is in use even for a moment.
-    for arn in doomed:
+    for arn in to_reject:
         packages.update_package(sagemaker, arn, partial(_rejection, writer))
-    return doomed
+    return to_reject
 
 
 def _above(approved: list[str], group: str, to: str | None) -> list[str]:
@@ -59,6 +59,6 @@ def _rejection(writer: Writer, package: Json) -> Json:
     if writer.has_written(package, REJECTED):
         log.warning("%s was approved again after this task rejected it, and that stands.", package["ModelPackageArn"])
         return {}
-    run = f"{writer.dag_id}/{writer.run_id}"
+    run = f"{writer.task.dag_id}/{writer.task.run_id}"
     entries = {ROLLBACK_PROPERTY: run, **writer.marked(package, REJECTED)}
     return packages.changes(package, REJECTED, entries, description=f"Rolled back by {run}"[:1024])

@@ -1,28 +1,38 @@
-"""What a gate and a review leave in XCom, for the promotion, the summary and the panel."""
+"""What a lookup, a gate, a review and a promotion leave in XCom, for later tasks, the summary and the panel."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
 import msgspec
 
-from airflow_agentrft.formats import StoredFormat
+from airflow_agentrft.formats import Json, Stored
 from airflow_agentrft.jobs.results.metrics import format_number
 from airflow_agentrft.registry.packages import group_of
 
 LOOKUP_KEY = "agentrft_lookup"
 GATE_KEY = "agentrft_gate"
 REVIEW_KEY = "agentrft_review"
-#: {"version", "model_package_arn", "approval_status", "model_in_use"}, from a promotion or a rollback.
 DECISION_KEY = "agentrft_decision"
 
-LOOKUP_FORMAT = StoredFormat("lookup of the model in use")
-GATE_FORMAT = StoredFormat("gate's verdict")
-REVIEW_FORMAT = StoredFormat("review")
-DECISION_FORMAT = StoredFormat("decision")
-
 COLUMNS = ("metric", "baseline", "candidate", "gain", "rule", "result")
+
+
+@dataclass(frozen=True)
+class Lookup(Stored):
+    """What `LatestModelOperator` found in use."""
+
+    stored_name = "lookup of the model in use"
+
+    group: str | None
+    #: None if nothing was approved.
+    package: str | None
+
+    @classmethod
+    def from_result(cls, returned: str | None) -> Lookup:
+        """Release 0.1 stored only the task's result, which is either a package or the fallback."""
+        group = group_of(returned)
+        return cls(group, returned if group else None)
 
 
 @dataclass(frozen=True)
@@ -42,23 +52,26 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Premise:
-    """What a verdict takes to be in use. If something else is, the verdict says nothing about a promotion."""
+class ExpectedInUse:
+    """The model that was in use when the baseline was chosen. A promotion fails if another is in use by then."""
 
-    #: None for a first run.
+    #: None if nothing was in use.
     package: str | None
     #: The group's ARN. None means whichever group the candidate is in.
     group: str | None = None
-    #: The task from which a clear gets a fresh baseline.
+    #: The task to clear for a fresh baseline.
     task_id: str | None = None
 
-    def is_about(self, candidate: str) -> bool:
-        """False if the baseline was in use in another group. A package's ARN has its group's name in lower case."""
+    def applies_to(self, candidate: str) -> bool:
+        """False if the candidate is in another group. A package's ARN has its group's name in lower case."""
         return self.group is None or self.group.lower() == str(group_of(candidate)).lower()
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Verdict(Stored):
+    stored_name = "gate's verdict"
+    stored_version = 2
+
     passed: bool
     failures: list[str]
     #: The metrics that rules name come first.
@@ -68,29 +81,47 @@ class Verdict:
     candidates: dict[str, str] = field(default_factory=dict)
     baseline_model: str | None = None
     #: Empty if the baseline is something other than the model in use.
-    premises: list[Premise] = field(default_factory=list)
-    #: Whether the gate rejected by failing. If it then reads as a success, a person has overruled it.
+    expected_in_use: list[ExpectedInUse] = field(default_factory=list)
+    #: Whether the gate rejected by failing. If its state is a success anyway, a person has overruled it.
     failed_task: bool = False
 
-    def to_json(self) -> dict[str, Any]:
-        return GATE_FORMAT.stamp(asdict(self))
+    @classmethod
+    def migrate(cls, value: Json, version: int) -> Json:
+        return value | {"expected_in_use": value.get("premises", [])} if version == 1 else value
 
     @classmethod
-    def from_json(cls, stored: Any) -> Verdict:
-        return msgspec.convert(GATE_FORMAT.read(stored), cls)
+    def from_result(cls, returned: Json, *, fail_on_reject: bool) -> Verdict:
+        """Release 0.1 stored only the task's result."""
+        return cls(returned["passed"], returned["failures"], failed_task=fail_on_reject and not returned["passed"])
 
 
 @dataclass(frozen=True)
-class Review:
+class Review(Stored):
+    stored_name = "review"
+
     package: str
     approved: bool
     #: None if nobody answered in time and the default applied.
     reviewer: str | None
     decided_at: str
 
-    def to_json(self) -> dict[str, Any]:
-        return REVIEW_FORMAT.stamp(asdict(self))
 
-    @classmethod
-    def from_json(cls, stored: Any) -> Review:
-        return msgspec.convert(REVIEW_FORMAT.read(stored), cls)
+@dataclass(frozen=True)
+class Decision(Stored):
+    """What a promotion or a rollback did."""
+
+    stored_name = "decision"
+
+    model_package_arn: str | None
+    approval_status: str
+    #: Unset if the task was not allowed to look it up.
+    model_in_use: str | msgspec.UnsetType | None = msgspec.UNSET
+    #: The packages that a rollback rejected. None for a promotion.
+    rolled_back: list[str] | None = None
+
+    def as_event(self) -> Json:
+        """The form that asset events and `run_summary` show."""
+        fields: Json = msgspec.to_builtins(self)
+        if self.rolled_back is None:
+            del fields["rolled_back"]
+        return fields

@@ -7,42 +7,59 @@ from "it arrived, and someone has changed it since", even after a crash.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from airflow_agentrft.formats import StoredFormat
+from airflow_agentrft.formats import Stored
 from airflow_agentrft.registry import packages
+from airflow_agentrft.registry.origin.provenance import StartedBy
 from airflow_agentrft.registry.packages import Json
 from airflow_agentrft.rendered import digest
 
 STATE_KEY = "agentrft_registry"
-STATE_FORMAT = StoredFormat("record of a write to the registry")
 MARKS_PROPERTY = "agentrft:writes"
+ITERATION_PROPERTY = "airflow:iteration"
 
 _MARK_LENGTH = 10
 _MAX_MARKS = packages.MAX_VALUE_LENGTH // (_MARK_LENGTH + 1)
 
 
 @dataclass(frozen=True)
+class RegistryWrite(Stored):
+    """What a promotion or a rollback has set out to do, kept in its task's state."""
+
+    stored_name = "record of a write to the registry"
+
+    # A promotion sets `package` to `status`.
+    package: str | None = None
+    status: str | None = None
+    #: The package's status before the first try.
+    found: str | None = None
+    phase: Literal["read", "writing", "done"] = "read"
+
+    # A rollback of `group` to the version `to` rejects the packages in `reject`.
+    group: str | None = None
+    to: str | None = None
+    reject: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Writer:
-    dag_id: str
-    run_id: str
-    task_id: str
-    map_index: int
+    task: StartedBy
     first_try: bool
     #: Read and write the task's state under `STATE_KEY`.
     load: Callable[[], Any]
     save: Callable[[Json], None]
-    dag_version: str | None = None
 
-    def recall(self) -> Json:
-        return STATE_FORMAT.read(stored) if (stored := self.load()) else {}
+    def recall(self) -> RegistryWrite | None:
+        return RegistryWrite.from_json(stored) if (stored := self.load()) else None
 
-    def remember(self, **state: Any) -> None:
-        self.save(STATE_FORMAT.stamp(state))
+    def remember(self, write: RegistryWrite) -> None:
+        self.save(write.to_json())
 
     def run_entries(self) -> dict[str, str | None]:
-        return {**self._ids(), "airflow:dag-version": self.dag_version}
+        iteration = str(self.task.iteration) if self.task.in_loop else None
+        return {**self._ids(), ITERATION_PROPERTY: iteration, "airflow:dag-version": self.task.dag_version}
 
     def has_written(self, package: Json, status: str) -> bool:
         if marks := _marks(package):
@@ -57,7 +74,7 @@ class Writer:
         return {MARKS_PROPERTY: " ".join(marks[-_MAX_MARKS:])}
 
     def unmarked(self, package: Json, status: str) -> dict[str, str | None]:
-        """The entries that make it as if this task had never written."""
+        """The entries that remove this task's mark and ids from the package."""
         marks = [mark for mark in _marks(package) if mark != self._mark(status)]
         return {MARKS_PROPERTY: " ".join(marks), **dict.fromkeys(self.run_entries())}
 
@@ -69,10 +86,11 @@ class Writer:
         return [arn for arn in arns if self.has_written(packages.describe_package(sagemaker, arn), status)]
 
     def _ids(self) -> dict[str, str]:
-        return {"airflow:dag-id": self.dag_id, "airflow:run-id": self.run_id, "airflow:task-id": self.task_id}
+        task = self.task
+        return {"airflow:dag-id": task.dag_id, "airflow:run-id": task.run_id, "airflow:task-id": task.task_id}
 
     def _mark(self, status: str) -> str:
-        return digest([self.dag_id, self.run_id, self.task_id, self.map_index, status])[:_MARK_LENGTH]
+        return digest([*self.task.to_json().values(), status])[:_MARK_LENGTH]
 
 
 def _marks(package: Json) -> list[str]:

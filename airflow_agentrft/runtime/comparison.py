@@ -1,127 +1,155 @@
-"""Works out, from the DAG and its XComs, which two models a gate compares.
+"""Tells a gate which models it compares. Its arguments hold only numbers, and the promotion must know whose they are.
 
-A gate is given only numbers. The promotion after it must know whose they were.
+Each evaluation records its setup with `record_evaluation`, and the gate reads those records with `with_models`.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+import logging
+from dataclasses import replace
+from typing import Any
 
-from airflow.sdk import XComArg
+from airflow.sdk import Context, XComArg
 
+from airflow_agentrft.aws.clients import AwsClients
+from airflow_agentrft.aws.errors import error_message
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.registry import fairness
-from airflow_agentrft.registry.packages import group_of
-from airflow_agentrft.registry.verdict import LOOKUP_FORMAT, LOOKUP_KEY, Premise, Verdict
+from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.registry.evaluation import SETUP_KEY, EvaluationSetup, score_differences, settings_of
+from airflow_agentrft.registry.origin.provenance import data_of
+from airflow_agentrft.registry.packages import group_of, model_in_use
+from airflow_agentrft.registry.verdict import LOOKUP_KEY, ExpectedInUse, Lookup, Verdict
 from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.upstream import Task
 
-if TYPE_CHECKING:
-    from airflow.sdk import Context
+log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    """One instance of an evaluator."""
+def producers(task: Task, argument: str, kinds: TaskKind) -> list[Task]:
+    """The tasks of these kinds that an argument comes from, also through templates and the user's own tasks.
 
-    task: Task
-    index: int
-    model: str | None
-
-
-def push_lookup(context: Context, group: str, package: str | None) -> None:
-    context["ti"].xcom_push(LOOKUP_KEY, LOOKUP_FORMAT.stamp({"group": group, "package": package}))
+    The search stops at any job: a model that was trained from the one in use is another model.
+    """
+    return [each for each in upstream.trace(task, argument, TaskKind.LOOKUP | TaskKind.JOB) if is_kind(each, kinds)]
 
 
-def behind(task: Task, name: str) -> list[Task]:
-    """The lookups and jobs that an argument comes from. A model trained from the one in use is another model."""
-    return upstream.trace(task, name, TaskKind.LOOKUP | TaskKind.JOB)
+def record_evaluation(context: Context, aws: AwsClients, job: Job, earlier: list[Job]) -> None:
+    """Record the setup of the running task's job. `earlier` holds the task's finished jobs.
 
-
-def evaluators_behind(gate: Task, name: str) -> list[Task]:
-    return [task for task in behind(gate, name) if is_kind(task, TaskKind.EVALUATION)]
-
-
-def lookups_behind(task: Task, name: str) -> list[Task]:
-    return [each for each in behind(task, name) if is_kind(each, TaskKind.LOOKUP)]
-
-
-def evaluations(context: Context, gate: Task, name: str, scores: Any = None) -> list[Evaluation]:
-    found = []
-    for task in evaluators_behind(gate, name):
-        index = upstream.sole_index(context, task)
-        # Instances of two mapped tasks need not line up, so the scores must bear it out.
-        if index is None and scores and upstream.pull(context, task, context["ti"].map_index or 0) == scores:
-            index = context["ti"].map_index
-        if index is not None:
-            job = upstream.pull(context, task, index, "job")
-            found.append(Evaluation(task, index, job.get("source_model") if job else None))
-    return found
+    It never fails the task, since the job is already running and paid for.
+    """
+    task = upstream.as_written(context["task"])
+    gates = [each for each in task.get_flat_relatives(upstream=False) if is_kind(each, TaskKind.GATE)]
+    if not gates:
+        return
+    try:
+        model = job.source_model_package_arn or job.base_model_arn
+        is_baseline = any(task in producers(gate, "baseline", TaskKind.EVALUATION) for gate in gates)
+        expected = _expected_in_use(context, aws, task, model) if is_baseline else []
+        # A judge's second job reads the first one's answers, so the data is that of the first.
+        data = data_of(aws, earlier[0] if earlier else job)
+        context["ti"].xcom_push(SETUP_KEY, EvaluationSetup(model, data, settings_of(job), expected).to_json())
+    except Exception as error:
+        log.warning("Could not record what job %s scores: %s", job.name, error_message(error))
 
 
 def with_models(context: Context, gate: Task, verdict: Verdict, *, scores: Any, baseline: Any) -> Verdict:
     """The verdict, with the models that it is about, and a warning for each way in which their tests differed."""
-    candidates = evaluations(context, gate, "scores", scores)
-    baselines = evaluations(context, gate, "baseline", baseline)
-    warnings = fairness.score_differences(scores, baseline or {})
-    if baseline is not None and len(candidates) == len(baselines) == 1:
-        setups = [upstream.pull(context, each.task, each.index, fairness.SETUP_KEY) for each in candidates + baselines]
-        warnings += fairness.setup_differences(*map(fairness.SETUP_FORMAT.read, setups)) if all(setups) else []
+    candidates, baselines = _setups(context, gate, "scores", scores), _setups(context, gate, "baseline", baseline)
+    only_baseline = next(iter(baselines.values())) if baseline is not None and len(baselines) == 1 else None
+    warnings = score_differences(scores, baseline or {})
+    if only_baseline and len(candidates) == 1:
+        warnings += next(iter(candidates.values())).differences(only_baseline)
     return replace(
         verdict,
         warnings=[f"The comparison may be unfair. {warning}" for warning in warnings],
-        candidates={each.task.task_id: each.model for each in candidates if each.model},
-        baseline_model=baselines[0].model if baseline is not None and len(baselines) == 1 else None,
+        candidates={task_id: setup.model for task_id, setup in candidates.items() if setup.model},
+        baseline_model=only_baseline.model if only_baseline else None,
     )
 
 
-def premises(context: Context, gate: Task, *, has_baseline: bool) -> list[Premise]:
-    """What a gate with `min_gain` takes to be in use."""
-    found = [_looked_up(context, lookup) for lookup in lookups_behind(gate, "baseline")]
-    scored = {each.task.task_id: each for each in evaluations(context, gate, "baseline")}
-    for task in evaluators_behind(gate, "baseline"):
-        found += _premises_of(context, task, scored.get(task.task_id))
+def expected_in_use(context: Context, gate: Task, *, has_baseline: bool) -> list[ExpectedInUse]:
+    """What must still be in use for the verdict of a gate with `min_gain` to hold."""
+    found = [looked_up(context, lookup) for lookup in producers(gate, "baseline", TaskKind.LOOKUP)]
+    setups = _setups(context, gate, "baseline")
+    for evaluator in producers(gate, "baseline", TaskKind.EVALUATION):
+        setup = setups.get(evaluator.task_id)
+        if setup and setup.expected_in_use is not None:
+            found += setup.expected_in_use
+        else:
+            found += _unrecorded_in_use(context, evaluator, setup)
     if has_baseline:
         return found
     _refuse_lost_baseline(context, gate, found)
     source = next((task.task_id for task in upstream.sources(gate, "baseline")), None)
-    return [Premise(None, task_id=found[0].task_id if found else source)]
+    return [ExpectedInUse(None, task_id=found[0].task_id if found else source)]
 
 
-def _looked_up(context: Context, task: Task) -> Premise:
+def looked_up(context: Context, task: Task) -> ExpectedInUse:
     index = _index(context, task)
-    if stored := upstream.pull(context, task, index, LOOKUP_KEY):
-        lookup = LOOKUP_FORMAT.read(stored)
-        return Premise(lookup["package"], lookup["group"], task.task_id)
-    # It was marked, or ran under release 0.1.
-    group = group_of(returned := upstream.pull(context, task, index))
-    return Premise(returned if group else None, group, task.task_id)
+    stored = upstream.pull(context, task, index, LOOKUP_KEY)
+    lookup = Lookup.from_json(stored) if stored else Lookup.from_result(upstream.pull(context, task, index))
+    return ExpectedInUse(lookup.package, lookup.group, task.task_id)
 
 
-def _premises_of(context: Context, task: Task, evaluation: Evaluation | None) -> list[Premise]:
-    lookups = lookups_behind(task, "model")
-    if not lookups:
-        # The DAG names the model in its own way. The evaluator has noted it if that was the model in use.
-        noted = _looked_up(context, task) if evaluation else None
-        origin = next((source.task_id for source in upstream.sources(task, "model")), task.task_id)
-        return [replace(noted, task_id=origin)] if noted and noted.package else []
-    model = evaluation.model if evaluation else None
-    return [premise for lookup in lookups if (premise := _as_scored(context, lookup, task, model))]
+def _setups(context: Context, gate: Task, argument: str, scores: Any = None) -> dict[str, EvaluationSetup]:
+    """By task id, the setup of each evaluation that the gate's argument comes from."""
+    found = {}
+    for task in producers(gate, argument, TaskKind.EVALUATION):
+        index = upstream.sole_index(context, task)
+        # Instances of two mapped tasks need not line up, so equal scores must confirm that they do.
+        if index is None and scores and upstream.pull(context, task, context["ti"].map_index or 0) == scores:
+            index = context["ti"].map_index
+        if index is None:
+            continue
+        stored = upstream.pull(context, task, index, SETUP_KEY)
+        setup = EvaluationSetup.from_json(stored) if stored else EvaluationSetup()
+        found[task.task_id] = setup if setup.model else setup.with_model_of(upstream.pull(context, task, index, "job"))
+    return found
 
 
-def _as_scored(context: Context, lookup: Task, evaluator: Task, model: str | None) -> Premise | None:
-    """What counts is the model that was scored. It is not the lookup's if only the lookup has been cleared since."""
-    premise = _looked_up(context, lookup)
-    if model is None or model == upstream.pull(context, lookup, _index(context, lookup)):
-        return premise
-    if group_of(model) and premise.is_about(model):
-        return replace(premise, package=model)
-    # The model is from outside the group. That is the lookup's fallback, unless the DAG's own code chose it.
-    wired = isinstance(upstream.argument(evaluator, "model"), XComArg)
-    direct = wired and (lookup.task_id, "return_value") in upstream.references(evaluator, "model")
-    return replace(premise, package=None) if direct or premise.package is None else None
+def _expected_in_use(context: Context, aws: AwsClients, evaluator: Task, model: str | None) -> list[ExpectedInUse]:
+    if producers(evaluator, "model", TaskKind.LOOKUP):
+        return _from_lookups(context, evaluator, model)
+    # The DAG names the model in its own way, so only the registry can tell whether it is the one in use.
+    group = group_of(model)
+    if group and model_in_use(aws.client("sagemaker"), group) == model:
+        return [ExpectedInUse(model, group, _source_of_model(evaluator))]
+    return []
+
+
+def _unrecorded_in_use(context: Context, evaluator: Task, setup: EvaluationSetup | None) -> list[ExpectedInUse]:
+    """For an evaluation that was skipped, was marked as a success, or ran under release 0.1 or 0.2."""
+    if producers(evaluator, "model", TaskKind.LOOKUP):
+        return _from_lookups(context, evaluator, setup.model if setup else None)
+    # Under release 0.2, an evaluator that scored the model in use stored a lookup of its own.
+    noted = looked_up(context, evaluator) if setup else None
+    return [replace(noted, task_id=_source_of_model(evaluator))] if noted and noted.package else []
+
+
+def _from_lookups(context: Context, evaluator: Task, model: str | None) -> list[ExpectedInUse]:
+    """The scored model counts, not the lookup's. They differ if the lookup was cleared after the job started."""
+    found = []
+    for lookup in producers(evaluator, "model", TaskKind.LOOKUP):
+        expected = looked_up(context, lookup)
+        if model is None or model == upstream.pull(context, lookup, _index(context, lookup)):
+            found.append(expected)
+        elif group_of(model) and expected.applies_to(model):
+            found.append(replace(expected, package=model))
+        # A model from outside the group is the lookup's fallback, unless the user's own task chose it.
+        elif expected.package is None or _reads_directly(evaluator, lookup):
+            found.append(replace(expected, package=None))
+    return found
+
+
+def _reads_directly(evaluator: Task, lookup: Task) -> bool:
+    is_output = isinstance(upstream.argument(evaluator, "model"), XComArg)
+    return is_output and (lookup.task_id, "return_value") in upstream.references(evaluator, "model")
+
+
+def _source_of_model(evaluator: Task) -> str:
+    return str(next(iter(upstream.sources(evaluator, "model")), evaluator).task_id)
 
 
 def _index(context: Context, task: Task) -> int:
@@ -129,12 +157,12 @@ def _index(context: Context, task: Task) -> int:
     return (context["ti"].map_index or 0) if index is None else index
 
 
-def _refuse_lost_baseline(context: Context, gate: Task, found: list[Premise]) -> None:
-    """The promotion asks the registry too. Failing here also protects a DAG that goes on in its own way."""
+def _refuse_lost_baseline(context: Context, gate: Task, found: list[ExpectedInUse]) -> None:
+    """The promotion checks this too. Failing here also protects a DAG that promotes in its own way."""
     sources = [task.task_id for task in upstream.sources(gate, "baseline")]
     fix = f"Clear {', '.join(sources)} and what is downstream, and let it wait for its scores."
     if not sources and isinstance(upstream.argument(gate, "baseline"), str):
-        found = [_looked_up(context, lookup) for lookup in upstream.ancestors(gate, TaskKind.LOOKUP)]
+        found = [looked_up(context, lookup) for lookup in upstream.ancestors(gate, TaskKind.LOOKUP)]
         fix = "Its template names no task of this DAG. Check the id, or pass the evaluation's .output."
-    if found and all(premise.package for premise in found):
+    if found and all(each.package for each in found):
         raise InvalidInputError(f"baseline is empty, but this is no first run: {found[0].package} is in use. {fix}")

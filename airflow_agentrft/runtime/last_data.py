@@ -4,40 +4,48 @@ It is kept in an Airflow Variable. A task's state store and XComs belong to one 
 only by their logical dates, which manual and asset-triggered runs lack.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 from airflow.sdk import Variable
 
-from airflow_agentrft.formats import StoredFormat
+from airflow_agentrft.formats import Stored
 from airflow_agentrft.rendered import digest
 from airflow_agentrft.runtime.reporting import PLAN_KEY
 
-LAST_DATA_FORMAT = StoredFormat("record of the last prepared data")
 #: Airflow allows 250 characters in a Variable's key, and as many in a DAG's id alone.
 _MAX_NAME = 200
+
+
+@dataclass(frozen=True)
+class LastData(Stored):
+    stored_name = "record of the last prepared data"
+
+    run_id: str
+    rows_digest: str
 
 
 def run_that_had(ti: Any, rows_digest: str) -> str | None:
     """The last run that went ahead, if it had these rows, and nothing in it failed or was only planned."""
     if (stored := Variable.get(_key(ti), default=None, deserialize_json=True)) is None:
         return None
-    last = LAST_DATA_FORMAT.read(stored)
-    run: dict[str, Any] = {"dag_id": ti.dag_id, "run_ids": [last["run_id"]]}
-    if last["rows_digest"] != rows_digest or not ti.get_dr_count(states=["success"], **run):
+    last = LastData.from_json(stored)
+    run: dict[str, Any] = {"dag_id": ti.dag_id, "run_ids": [last.run_id]}
+    if last.rows_digest != rows_digest or not ti.get_dr_count(states=["success"], **run):
         return None
     # Only a run's last tasks decide its state, so one that always runs, such as a message, hides a failed job.
     if ti.get_ti_count(states=["failed", "upstream_failed"], **run):
         return None
     # A job task with `plan_only` skips, so its run succeeds without having used the data.
     downstream = sorted(ti.task.dag.get_task(ti.task_id).get_flat_relative_ids(upstream=False))
-    plans = ti.xcom_pull(task_ids=downstream, key=PLAN_KEY, run_id=last["run_id"]) if downstream else []
-    return None if any(plans) else str(last["run_id"])
+    plans = ti.xcom_pull(task_ids=downstream, key=PLAN_KEY, run_id=last.run_id) if downstream else []
+    return None if any(plans) else last.run_id
 
 
 def remember(ti: Any, rows_digest: str) -> None:
     Variable.set(
         _key(ti),
-        LAST_DATA_FORMAT.stamp({"run_id": ti.run_id, "rows_digest": rows_digest}),
+        LastData(ti.run_id, rows_digest).to_json(),
         description="What skip_if_unchanged compares with. Delete it to make the next run go ahead.",
         serialize_json=True,
     )

@@ -36,7 +36,7 @@ def run_summary(context: Context) -> Json:
     gates = {name: Verdict.from_json(value) for name, value in run.xcoms(TaskKind.GATE, stored.GATE_KEY).items()}
     reviews = [Review.from_json(value) for value in run.xcoms(TaskKind.REVIEW, stored.REVIEW_KEY).values()]
     decisions = [
-        stored.DECISION_FORMAT.read(value)
+        stored.Decision.from_json(value).as_event()
         for kind in (TaskKind.PROMOTION, TaskKind.ROLLBACK)
         for value in run.xcoms(kind, stored.DECISION_KEY).values()
     ]

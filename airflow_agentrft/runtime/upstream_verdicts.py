@@ -7,6 +7,7 @@ use asks for itself.
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from airflow.sdk.exceptions import AirflowSkipException
@@ -48,7 +49,7 @@ def read_verdicts(context: Context, gate: Task) -> list[Verdict]:
     verdicts = []
     for index, state in upstream.states(context, gate).items():
         stored = upstream.pull(context, gate, index, GATE_KEY)
-        verdict = Verdict.from_json(stored) if stored else _released_verdict(context, gate, index)
+        verdict = Verdict.from_json(stored) if stored else _verdict_of_release_0_1(context, gate, index)
         if state == "success" and (verdict is None or verdict.failed_task):
             log.warning("%s was marked as a success, which overrules it.", gate.task_id)
         elif state in ("failed", "upstream_failed") and (verdict is None or verdict.passed):
@@ -58,16 +59,14 @@ def read_verdicts(context: Context, gate: Task) -> list[Verdict]:
     return verdicts
 
 
-def _released_verdict(context: Context, gate: Task, index: int) -> Verdict | None:
-    """A gate that ran under release 0.1 stored no premises, so they are read from the tasks before it."""
-    returned = upstream.pull(context, gate, index)
-    if not returned:
+def _verdict_of_release_0_1(context: Context, gate: Task, index: int) -> Verdict | None:
+    """Such a gate stored only its result, so what it compared with is read from the tasks before it."""
+    if not (returned := upstream.pull(context, gate, index)):
         return None
-    premises = []
-    if returned["passed"] and upstream.argument(gate, "min_gain") and upstream.sole_index(context, gate) is not None:
-        premises = comparison.premises(context, gate, has_baseline=True)
-    failed_task = not returned["passed"] and bool(upstream.argument(gate, "fail_on_reject"))
-    return Verdict(returned["passed"], returned["failures"], premises=premises, failed_task=failed_task)
+    verdict = Verdict.from_result(returned, fail_on_reject=bool(upstream.argument(gate, "fail_on_reject")))
+    if verdict.passed and upstream.argument(gate, "min_gain") and upstream.sole_index(context, gate) is not None:
+        return replace(verdict, expected_in_use=comparison.expected_in_use(context, gate, has_baseline=True))
+    return verdict
 
 
 def _about(model: str, task: Task, gate: Task, verdicts: list[Verdict]) -> list[Verdict]:

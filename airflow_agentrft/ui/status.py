@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
@@ -27,16 +26,6 @@ def read_stored(kind: type[T], stored_format: StoredFormat | None, value: Any) -
         raise UnreadableStatusError(str(error)) from None
     except (msgspec.ValidationError, ValueError, OverflowError) as error:
         raise UnreadableStatusError(f"It is damaged, or was edited: {error}.") from None
-
-
-@dataclass(frozen=True)
-class Decision:
-    model_package_arn: str | None
-    approval_status: str
-    #: Unset if the task was not allowed to look it up.
-    model_in_use: str | msgspec.UnsetType | None = msgspec.UNSET
-    #: Only a rollback has this.
-    rolled_back: list[str] | None = None
 
 
 def read_plan(step_args: Any) -> Job:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any
 
 from airflow.models import DagRun, Log, TaskInstance
@@ -31,7 +30,7 @@ from airflow_agentrft.serving import status as serving
 from airflow_agentrft.ui import status
 from airflow_agentrft.ui.plugin import JOB_OPERATORS
 from airflow_agentrft.ui.run_view import RunView
-from airflow_agentrft.ui.status import UnreadableStatusError, read_stored
+from airflow_agentrft.ui.status import UnreadableStatusError
 from airflow_agentrft.ui.task_view import TaskView
 
 log = logging.getLogger(__name__)
@@ -44,9 +43,9 @@ _READERS: dict[str, tuple[str, Callable[[Any], object]]] = {
     DroppedJob.key: ("dropped", DroppedJob.from_json),
     Failure.key: ("failure", Failure.from_json),
     Warnings.key: ("warned", Warnings.from_json),
-    verdict.GATE_KEY: ("verdict", partial(read_stored, verdict.Verdict, verdict.GATE_FORMAT)),
-    verdict.REVIEW_KEY: ("review", partial(read_stored, verdict.Review, verdict.REVIEW_FORMAT)),
-    verdict.DECISION_KEY: ("decision", partial(read_stored, status.Decision, verdict.DECISION_FORMAT)),
+    verdict.GATE_KEY: ("verdict", verdict.Verdict.from_json),
+    verdict.REVIEW_KEY: ("review", verdict.Review.from_json),
+    verdict.DECISION_KEY: ("decision", verdict.Decision.from_json),
     serving.STATUS_KEY: ("deployment", serving.DeploymentStatus.from_json),
 }
 #: Any task may use these keys, so they are read only from one that runs jobs.

@@ -8,7 +8,7 @@ from typing import Literal
 
 from airflow_agentrft.jobs.cost.accounting import JobCost, TaskCost, Total
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.registry.verdict import Review, Verdict
+from airflow_agentrft.registry.verdict import Decision, Review, Verdict
 from airflow_agentrft.runtime.tries import TriedJob, Tries
 from airflow_agentrft.runtime.xcom_values import (
     HEARTBEAT_SECONDS,
@@ -20,7 +20,6 @@ from airflow_agentrft.runtime.xcom_values import (
     Warnings,
 )
 from airflow_agentrft.serving.status import DeploymentStatus
-from airflow_agentrft.ui.status import Decision
 
 #: A beat may be this late, which allows for a busy triggerer and for clocks that differ.
 HEARTBEAT_GRACE = timedelta(seconds=30)

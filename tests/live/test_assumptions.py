@@ -30,11 +30,13 @@ from airflow_agentrft.jobs.results.history import mlflow_run_of
 from airflow_agentrft.jobs.results.metrics import headline
 from airflow_agentrft.jobs.results.scores import read_scores
 from airflow_agentrft.jobs.results.verl import register
-from airflow_agentrft.registry.origin import job_of
-from airflow_agentrft.registry.packages import describe_package, group_of, latest_approved, model_in_use, set_approval
+from airflow_agentrft.registry.origin.job import job_of
+from airflow_agentrft.registry.packages import describe_package, group_of, latest_approved, model_in_use
+from airflow_agentrft.registry.promote import Promotion
 from airflow_agentrft.stopping.conditions import STEP_TOKENS
 from tests.live.account import AGENT_STEPS, Account, eventually
 from tests.live.serving import Deployments
+from tests.support.registry import writer
 
 pytestmark = [pytest.mark.aws, pytest.mark.timeout(0)]
 
@@ -192,7 +194,7 @@ def test_a_training_jobs_loss_can_be_read_from_mlflow(account, trained):
 def test_a_jobs_package_can_be_approved_and_found(account, trained):
     package = trained.output_model_package_arn
 
-    set_approval(account.sagemaker, package, "Approved", run={"dag_id": account.name}, scores={"eval/reward": 0.5})
+    Promotion(account.aws, writer(run_id=account.name), package, "Approved", scores={"eval/reward": 0.5}).apply()
 
     assert model_in_use(account.sagemaker, group_of(package)) == package
     assert latest_approved(account.sagemaker, account.groups[0]) == package

@@ -13,11 +13,11 @@ def step(task_id, **kwargs):
 
 
 @pytest.fixture
-def gate(run_dag):
+def gate(run_in_memory):
     def run(**arguments):
         with DAG("gate", default_args={"retries": 1}) as dag:
             QualityGateOperator(task_id="gate", **arguments) >> step("promote")
-        return run_dag(dag)
+        return run_in_memory(dag)
 
     return run
 
@@ -102,8 +102,10 @@ def test_a_gate_that_cannot_work_fails_once(gate, arguments, message):
     assert result.tries == 1
 
 
-def test_clearing_a_skipped_task_does_not_get_it_past_the_gate(gate):
-    run = gate(scores={"acc": 0.1}, floors={"acc": 0.5})
+def test_clearing_a_skipped_task_does_not_get_it_past_the_gate(run_dag):
+    with DAG("cleared") as dag:
+        QualityGateOperator(task_id="gate", scores={"acc": 0.1}, floors={"acc": 0.5}) >> step("promote")
+    run = run_dag(dag)
 
     assert run.clear("promote").states["promote"] == "skipped"
 

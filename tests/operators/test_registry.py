@@ -5,14 +5,13 @@ from airflow.sdk import DAG, Asset
 
 from airflow_agentrft import LatestModelOperator, PromoteModelOperator
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.registry.packages import latest_approved, set_approval
-
-RUN = {"dag_id": "weekly", "run_id": "scheduled__2026-01-05T01:00:00+00:00"}
+from airflow_agentrft.registry.packages import latest_approved
 
 
-@pytest.fixture
-def service(local_sagemaker):
-    return local_sagemaker
+def refusal(run):
+    [task] = run.tasks.values()
+    assert (type(task.error), task.tries) == (InvalidInputError, 1)
+    return str(task.error)
 
 
 def described(service, arn):
@@ -33,10 +32,10 @@ def test_a_first_run_falls_back_or_skips(run_task, service):
 
 
 @pytest.mark.parametrize(("group", "message"), [("suport", "suport was not found in us-west-2"), ("", "name or ARN")])
-def test_a_wrong_group_does_not_pass_for_a_first_run(run_task, group, message):
-    task = run_task(LatestModelOperator, model_package_group=group, fallback="base-model", retries=1)["task"]
-    assert (task.state, task.tries) == ("failed", 1)
-    assert message in str(task.error)
+def test_a_wrong_group_does_not_pass_for_a_first_run(run_in_memory, service, group, message):
+    with DAG("wrong", default_args={"retries": 1}) as dag:
+        LatestModelOperator(task_id="in_use", model_package_group=group, fallback="base-model")
+    assert message in refusal(run_in_memory(dag))
 
 
 def test_promotion_records_the_scores_and_the_run_and_can_be_repeated(run_task, service):
@@ -70,45 +69,19 @@ def test_rejecting_the_latest_rolls_back_to_the_one_before(run_dag, service):
     assert run_dag(dag).check()["now_in_use"].output == older
 
 
-def test_new_scores_replace_old_ones_and_other_properties_stay(service, caplog):
-    package, client = service.add_package(), service.client()
-    client.update_model_package(ModelPackageArn=package, CustomerMetadataProperties={"owner": "ml", "score:old": "1"})
-    set_approval(client, package, "Rejected", run=RUN)
-    assert described(service, package)["CustomerMetadataProperties"]["score:old"] == "1"
-    set_approval(client, package, "Approved", run=RUN, scores={f"m{index:02}": index for index in range(60)})
-    properties = described(service, package)["CustomerMetadataProperties"]
-    assert (len(properties), properties["owner"], "score:old" in properties) == (50, "ml", False)
-    assert "stay in XCom only: m46" in caplog.text
-
-
-@pytest.mark.parametrize("code", ["ConflictException", "ValidationException"])
-def test_a_conflict_is_tried_again_and_a_logged_package_is_registered_if_need_be(service, code):
-    from botocore.awsrequest import AWSResponse
-
-    package, client, refusals = service.add_package(), service.client(), [{"Error": {"Code": code}}]
-    client.meta.events.register(
-        "before-call.sagemaker.UpdateModelPackage",
-        lambda **_: (AWSResponse("", 400, {}, None), refusals.pop()) if refusals else None,
-    )
-    set_approval(client, package, "Approved", run=RUN)
-    after = described(service, package)
-    assert after["ModelApprovalStatus"] == "Approved"
-    assert after["ModelPackageRegistrationType"] == ("Logged" if code == "ConflictException" else "Registered")
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"package_arn": None}, "trainer's .output"),
-        ({"package_arn": "arn:aws:sagemaker:us-west-2:123456789012:model-package/none/1"}, "was not found"),
-        ({"status": "approved"}, "one of Approved"),
+        ({"model": None}, "trainer's .output"),
+        ({"model": "arn:aws:sagemaker:us-west-2:123456789012:model-package/none/1"}, "was not found"),
+        ({"approval_status": "approved"}, "one of Approved"),
         ({"scores": {"acc": float("nan")}}, "not a finite number"),
         ({"scores": [0.5]}, "dict of numbers"),
         ({"description": "x" * 1025}, "1024"),
     ],
 )
-def test_bad_input_changes_nothing(service, changes, message):
-    arguments = {"package_arn": service.add_package(), "status": "Approved", "run": RUN} | changes
-    with pytest.raises(InvalidInputError, match=message):
-        set_approval(service.client(), **arguments)
+def test_bad_input_changes_nothing(run_in_memory, service, changes, message):
+    with DAG("bad", default_args={"retries": 1}) as dag:
+        PromoteModelOperator(task_id="promote", **{"model": service.add_package()} | changes)
+    assert message in refusal(run_in_memory(dag))
     assert not service.calls_to("UpdateModelPackage")

@@ -59,7 +59,7 @@ class Instance:
 
     def __init__(self, run, task_id):
         self.run, self.task_id, self.dag_id, self.run_id = run, task_id, run.dag.dag_id, run.run_id
-        self.try_number = run.tries[task_id]
+        self.try_number, self.task = run.tries[task_id], run.dag.task_dict[task_id]
 
     def xcom_push(self, key, value):
         self.run.xcoms[self.task_id].set(key, value)

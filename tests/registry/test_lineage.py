@@ -8,7 +8,7 @@ from airflow.sdk import DAG
 from airflow_agentrft import CustomizationHook, PromoteModelOperator
 from airflow_agentrft.cli import run as agentrft
 from airflow_agentrft.local.service import Outcome
-from airflow_agentrft.registry import provenance
+from airflow_agentrft.registry.origin import provenance
 from tests.support.tasks import started, trainer
 
 
@@ -79,8 +79,8 @@ def test_what_cannot_be_found_is_said_to_be_unknown(service):
 def test_data_that_is_newer_than_the_job_is_not_taken_for_what_it_read(service):
     hook = CustomizationHook(None)
     job = hook.get_job(started(service).name)
-    assert provenance.data_of(hook.aws, job)[0]["version"] == etag(service, job.inputs["train"])
-    assert provenance.data_of(hook.aws, replace(job, created_at=job.created_at - timedelta(1)))[0]["version"] is None
+    assert provenance.data_of(hook.aws, job)[0].version == etag(service, job.inputs["train"])
+    assert provenance.data_of(hook.aws, replace(job, created_at=job.created_at - timedelta(1)))[0].version is None
 
 
 def test_the_list_always_shows_the_model_in_use(service, capsys):

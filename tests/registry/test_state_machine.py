@@ -9,8 +9,7 @@ import pytest
 from airflow_agentrft import CustomizationHook, PromoteModelOperator
 from airflow_agentrft.operators import registry
 from airflow_agentrft.registry.promote import Promotion
-from airflow_agentrft.runtime import comparison
-from airflow_agentrft.runtime import upstream_verdicts as clearance
+from airflow_agentrft.runtime import comparison, upstream_verdicts
 from tests.registry import runs
 from tests.support.registry import decide
 from tests.support.stepped_airflow import pausing_clients
@@ -210,12 +209,12 @@ def forgetful(real):
 @pytest.mark.parametrize(
     ("owner", "safeguard", "weakened", "violation"),
     [
-        (Promotion, "_check_premises", skipped, "no better took over"),
-        (Promotion, "_look_again", skipped, "not withdrawn"),
+        (Promotion, "_check_model_in_use", skipped, "no better took over"),
+        (Promotion, "_withdraw_if_overtaken", skipped, "not withdrawn"),
         (Promotion, "_respect_decisions", skipped, "overruled a rejection|undid a later decision"),
-        (clearance, "read_verdicts", only_passing, "no better took over"),
-        (clearance, "_about", lambda real: lambda *given: given[-1], "no better took over"),
-        (comparison, "premises", unless_lost, "no better took over"),
+        (upstream_verdicts, "read_verdicts", only_passing, "no better took over"),
+        (upstream_verdicts, "_about", lambda real: lambda *given: given[-1], "no better took over"),
+        (comparison, "expected_in_use", unless_lost, "no better took over"),
         (PromoteModelOperator, "_first_target", lambda real: lambda task, _: task.model, "went back twice"),
         (registry, "roll_back", forgetful, "went back twice"),
     ],

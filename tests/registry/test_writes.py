@@ -1,6 +1,7 @@
 """Promotions and rollbacks without Airflow, with something going wrong at a chosen call."""
 
 import pytest
+from botocore.awsrequest import AWSResponse
 from botocore.exceptions import BotoCoreError
 
 from airflow_agentrft import CustomizationHook
@@ -8,7 +9,7 @@ from airflow_agentrft.errors import InvalidInputError, QualityGateError
 from airflow_agentrft.registry import packages
 from airflow_agentrft.registry.promote import OverruledError, Promotion
 from airflow_agentrft.registry.rollback import roll_back
-from airflow_agentrft.registry.verdict import Premise
+from airflow_agentrft.registry.verdict import ExpectedInUse
 from tests.support.registry import decide, statuses, writer
 from tests.support.tasks import started
 
@@ -25,7 +26,7 @@ def approved(service, count):
 @pytest.mark.parametrize("reply_is_lost", [False, True])
 def test_an_approval_that_collides_with_another_is_withdrawn(service, aws, reply_is_lost):
     (old,), rival, candidate, store = approved(service, 1), service.add_package(), service.add_package(), {}
-    promote = lambda: Promotion(aws, writer(store), candidate, "Approved", premises=[Premise(old)]).apply()  # noqa: E731
+    promote = lambda: Promotion(aws, writer(store), candidate, "Approved", expected_in_use=[ExpectedInUse(old)]).apply()  # noqa: E731
     service.before(
         "UpdateModelPackage", lambda _: service.packages()[1].description.update(ModelApprovalStatus="Approved")
     )
@@ -59,8 +60,9 @@ def test_a_retry_leaves_a_decision_made_between_tries(service, aws, fault, statu
 
 def test_a_write_by_release_0_1_is_recognised(service, aws):
     package = service.add_package()
-    packages.set_approval(
-        service.client(), package, "Rejected", run={"dag-id": "dag", "run-id": "run", "task-id": "task"}
+    ids = {"airflow:dag-id": "dag", "airflow:run-id": "run", "airflow:task-id": "task"}
+    service.client().update_model_package(
+        ModelPackageArn=package, ModelApprovalStatus="Rejected", CustomerMetadataProperties=ids
     )
     assert writer(first_try=False).earlier_writes(service.client(), service.group, "Rejected") == [package]
     decide(service, package, "Approved")
@@ -72,6 +74,39 @@ def test_a_package_whose_job_cannot_be_looked_for_is_of_unknown_origin(service, 
     started(service).fail("AlgorithmError", package=True)
     service.inject("access_denied", "*Job*")
     assert Promotion(aws, writer(), service.packages()[0].arn, "Approved").apply()
+
+
+def test_an_approval_is_described_on_one_line(service, aws):
+    Promotion(aws, writer(), service.add_package(), "Approved", description="Won:\n- by 0.1\n").apply()
+    assert service.packages()[0].description["ApprovalDescription"] == "Won: - by 0.1"
+
+
+def test_new_scores_replace_old_ones_and_other_properties_stay(service, aws, caplog):
+    package, client = service.add_package(), service.client()
+    properties = lambda: packages.properties_of(packages.describe_package(client, package))  # noqa: E731
+    client.update_model_package(ModelPackageArn=package, CustomerMetadataProperties={"owner": "ml", "score:old": "1"})
+
+    Promotion(aws, writer(), package, "Rejected").apply()
+    assert properties()["score:old"] == "1"
+
+    Promotion(aws, writer(), package, "Approved", scores={f"m{index:02}": index for index in range(60)}).apply()
+    assert (len(properties()), properties()["owner"], "score:old" in properties()) == (50, "ml", False)
+    assert "stay in XCom only: m44" in caplog.text
+
+
+@pytest.mark.parametrize("code", ["ConflictException", "ValidationException"])
+def test_a_conflict_is_tried_again_and_a_logged_package_is_registered_if_need_be(service, aws, code):
+    package, refusals = service.add_package(), [{"Error": {"Code": code}}]
+    aws.client("sagemaker").meta.events.register(
+        "before-call.sagemaker.UpdateModelPackage",
+        lambda **_: (AWSResponse("", 400, {}, None), refusals.pop()) if refusals else None,
+    )
+
+    Promotion(aws, writer(), package, "Approved").apply()
+
+    after = packages.describe_package(service.client(), package)
+    assert (refusals, after["ModelApprovalStatus"]) == ([], "Approved")
+    assert after["ModelPackageRegistrationType"] == ("Logged" if code == "ConflictException" else "Registered")
 
 
 def test_a_package_full_of_scores_still_takes_a_rollback(service, aws):

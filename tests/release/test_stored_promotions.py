@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from airflow_agentrft import CustomizationHook, ModelInUseTrigger
-from airflow_agentrft.registry.verdict import DECISION_FORMAT, DECISION_KEY, GATE_KEY
+from airflow_agentrft.registry.verdict import DECISION_KEY, GATE_KEY, Decision
 from tests.registry import runs
 from tests.support.registry import decide, statuses
 from tests.support.tasks import started
@@ -59,7 +59,7 @@ def test_a_gate_reads_the_stored_lookup_and_setups(run):
     rerun(run, "gate")
 
     verdict, stored = run.xcoms["gate"][GATE_KEY], STORED["xcom"]["gate"][GATE_KEY]
-    assert (verdict["premises"], verdict["warnings"]) == (stored["premises"], stored["warnings"])
+    assert (verdict["expected_in_use"], verdict["warnings"]) == (stored["premises"], stored["warnings"])
     assert "temperature" in verdict["warnings"][0]
 
 
@@ -116,4 +116,4 @@ def test_a_stored_watcher_fires_for_what_changed_since(service, packages):
 
 
 def test_a_stored_decision_names_the_model_in_use(packages):
-    assert DECISION_FORMAT.read(STORED["xcom"]["write"][DECISION_KEY])["model_in_use"] == packages[1]
+    assert Decision.from_json(STORED["xcom"]["write"][DECISION_KEY]).model_in_use == packages[1]

@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 
+from airflow_agentrft.registry.origin.provenance import StartedBy
 from airflow_agentrft.registry.writer import Writer
 
 
@@ -25,7 +26,7 @@ def statuses(service):
 
 def writer(store=None, run_id="run", first_try=True):
     store = {} if store is None else store
-    return Writer("dag", run_id, "task", -1, first_try, lambda: dict(store), store.update)
+    return Writer(StartedBy("dag", run_id, "task"), first_try, lambda: dict(store), store.update)
 
 
 def answering(monkeypatch, *answers):

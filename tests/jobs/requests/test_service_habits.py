@@ -8,7 +8,6 @@ from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.jobs.requests import lookups
 from airflow_agentrft.jobs.requests.arguments import Arguments
 from airflow_agentrft.jobs.requests.recipes import find_recipe
-from airflow_agentrft.registry.packages import set_approval
 from tests.support.tasks import one_task
 
 
@@ -58,9 +57,3 @@ def test_a_subscription_recipe_that_cannot_be_read_is_no_obstacle(aws, service, 
 
     assert recipe.spec.keys() == names
     assert "unchecked" not in caplog.text
-
-
-def test_an_approval_is_described_on_one_line(service):
-    set_approval(service.client(), service.add_package(), "Approved", run={}, description="Won:\n- by 0.1\n")
-
-    assert service.packages()[0].description["ApprovalDescription"] == "Won: - by 0.1"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_message, is_denied
@@ -16,11 +16,13 @@ from airflow_agentrft.jobs.cost.accounting import CAVEAT, cost_of, price_or_reas
 from airflow_agentrft.jobs.cost.prices import PriceList
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.owner import owner_of
-from airflow_agentrft.registry import packages, provenance
-from airflow_agentrft.registry.origin import JOB_PROPERTY, job_of
+from airflow_agentrft.registry import packages
+from airflow_agentrft.registry.origin import provenance
+from airflow_agentrft.registry.origin.job import JOB_PROPERTY, job_of
 from airflow_agentrft.registry.packages import Json
 from airflow_agentrft.registry.review import REVIEW_PROPERTIES
 from airflow_agentrft.registry.rollback import ROLLBACK_PROPERTY
+from airflow_agentrft.registry.writer import ITERATION_PROPERTY
 from airflow_agentrft.serving.inventory import deployments_of
 
 _RUN_FIELDS = ("dag_id", "run_id", "task_id", "dag_version")
@@ -63,10 +65,19 @@ def recorded(package: Json) -> Json:
         "base_model": container.get("BaseModel", {}).get("HubContentName"),
         "scores": packages.scores_of(package),
         "metadata": {key: value for key, value in properties.items() if not key.startswith(packages.OWN_PREFIXES)},
-        "promotion": run if any(run.values()) else None,
+        "promotion": run | _round(properties.get(ITERATION_PROPERTY)) if any(run.values()) else None,
         "review": review if any(review.values()) else None,
         "rolled_back_by": properties.get(ROLLBACK_PROPERTY),
     }
+
+
+def _run_of(task: object) -> Json:
+    run = {name: getattr(task, name, None) for name in _RUN_FIELDS}
+    return run | _round(getattr(task, "iteration", None))
+
+
+def _round(iteration: int | str | None) -> Json:
+    return {"iteration": int(iteration)} if iteration else {}
 
 
 @dataclass
@@ -77,7 +88,7 @@ class _Reader:
 
     @contextmanager
     def noting(self, what: str) -> Iterator[None]:
-        """Something that is gone, or in another account, is a gap in the answer and no reason to give none."""
+        """Note what is gone, or is in another account, under `unknown`, and go on."""
         try:
             yield
         except Exception as error:
@@ -97,8 +108,8 @@ class _Reader:
         record = None
         with self.noting(f"The provenance of job {job.name}"):
             record = provenance.read(self.aws, job)
-        unversioned = [{"channel": name, "uri": uri, "version": None} for name, uri in job.inputs.items()]
-        data = [self._with_sources(each) for each in (record["data"] if record else unversioned)]
+        unversioned = [provenance.DataVersion(name, uri, None) for name, uri in job.inputs.items()]
+        data = [self._with_sources(asdict(each)) for each in (record.data if record else unversioned)]
         self.unknown += [f"The version of {one['uri']} that {job.name} read." for one in data if not one["version"]]
         code = {"evaluator": job.training_config.get("EvaluatorArn"), "agent": job.agent_config, "image": job.image}
         cost = cost_of(job, price_or_reason(self.prices, job))
@@ -114,7 +125,7 @@ class _Reader:
             "code": {name: value for name, value in code.items() if value},
             "data": data,
             "cost": {"usd": cost.usd, "price": cost.to_json()["price"]},
-            "run": {name: record["run"].get(name) for name in _RUN_FIELDS} if record else self._run_in_tags(job),
+            "run": _run_of(record.run) if record else self._run_in_tags(job),
         }
 
     def _with_sources(self, data: Json) -> Json:
@@ -128,5 +139,5 @@ class _Reader:
     def _run_in_tags(self, job: Job) -> Json | None:
         with self.noting(f"The tags of job {job.name}"):
             if owner := owner_of(self.aws, job):
-                return {name: getattr(owner, name, None) for name in _RUN_FIELDS}
+                return _run_of(owner)
         return None

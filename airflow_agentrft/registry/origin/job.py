@@ -27,7 +27,7 @@ def job_of(aws: AwsClients, package: Json) -> Job | None:
     """None if no job that this identity can see made it, as with an imported model or another account's."""
     jobs = JobClient(aws.client)
     try:
-        for name, kind in _suspects(jobs, package):
+        for name, kind in _candidates(jobs, package):
             if (job := jobs.find(name, kind)) and _made(job, package):
                 return job
     except Exception as error:
@@ -43,7 +43,7 @@ def _made(job: Job, package: Json) -> bool:
     return job.artifact_uri is not None and job.artifact_uri == package.get("SourceUri")
 
 
-def _suspects(jobs: JobClient, package: Json) -> Iterator[tuple[str, JobKind]]:
+def _candidates(jobs: JobClient, package: Json) -> Iterator[tuple[str, JobKind]]:
     """The jobs that the package names, and then those that ran when it was made."""
     recorded = properties_of(package).get(JOB_PROPERTY)
     if named := split_job_arn(recorded):
