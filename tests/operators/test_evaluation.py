@@ -53,9 +53,9 @@ SAMPLING = {"max_new_tokens": 8192, "temperature": 0, "top_k": -1, "top_p": 1.0}
 RECIPE = SAMPLING | {"max_model_len": 12000, "postprocessing": False, "aggregation": ""}
 
 
-def test_a_benchmark_of_a_package_is_the_sdks_request(run_task, service):
+def test_a_benchmark_of_a_package_is_the_sdks_request(task_in_memory, service):
     package = service.add_package(quality=0.75)
-    run = run_task(
+    run = task_in_memory(
         ModelEvaluationOperator,
         model=package,
         benchmark="MMLU",
@@ -78,10 +78,10 @@ def test_a_benchmark_of_a_package_is_the_sdks_request(run_task, service):
 
 
 @pytest.mark.parametrize("preset", [True, False])
-def test_a_scorer_on_a_base_model_is_the_sdks_request(run_task, service, preset):
+def test_a_scorer_on_a_base_model_is_the_sdks_request(task_in_memory, service, preset):
     evaluator = "prime_math" if preset else service.add_evaluator("exact", service.lambda_arn)
     dataset = service.datasets["Evaluation"]
-    run = run_task(ModelEvaluationOperator, evaluator=evaluator, dataset=dataset, accept_eula=True)
+    run = task_in_memory(ModelEvaluationOperator, evaluator=evaluator, dataset=dataset, accept_eula=True)
     assert run.check()["task"].output.keys() >= {"em", "em_stderr", "f1", "rougeL", "bleu"}
     own = {"evaluator_arn": evaluator, "postprocessing": "True", "aggregation": "mean"}
     assert [sent(job) for job in service.jobs] == sdk_requests(
@@ -95,10 +95,10 @@ def test_a_scorer_on_a_base_model_is_the_sdks_request(run_task, service, preset)
     )
 
 
-def test_a_judge_scores_the_first_jobs_answers_and_a_retry_repeats_only_the_judging(run_task, service):
+def test_a_judge_scores_the_first_jobs_answers_and_a_retry_repeats_only_the_judging(task_in_memory, service):
     package, dataset = service.add_package(quality=0.6), service.datasets["Evaluation"]
     service.script(Outcome(), Outcome(failure=Outcome.CAPACITY))
-    run = run_task(ModelEvaluationOperator, model=package, dataset=dataset, retries=1, **JUDGE)
+    run = task_in_memory(ModelEvaluationOperator, model=package, dataset=dataset, retries=1, **JUDGE)
     error = pytest.approx(math.sqrt(0.6 * 0.4 / 15))
     assert run.check()["task"].output == {
         "Correctness": 0.6,
@@ -127,18 +127,20 @@ def test_a_judge_scores_the_first_jobs_answers_and_a_retry_repeats_only_the_judg
         assert ours == request
 
 
-def test_nothing_is_judged_if_the_model_gave_no_answers(run_task, service):
+def test_nothing_is_judged_if_the_model_gave_no_answers(task_in_memory, service):
     service.script(Outcome(failure="ClientError: bad row"))
-    run = run_task(ModelEvaluationOperator, dataset=service.datasets["Evaluation"], retries=1, **JUDGE)
+    run = task_in_memory(ModelEvaluationOperator, dataset=service.datasets["Evaluation"], retries=1, **JUDGE)
     assert isinstance(run["task"].error, JobFailedError)
     assert len(service.jobs) == 1
 
 
-def test_an_agent_evaluation_returns_its_mlflow_scores_and_so_does_a_sensor(run_task, local_sagemaker_with_mlflow):
+def test_an_agent_evaluation_returns_its_mlflow_scores_and_so_does_a_sensor(
+    task_in_memory, local_sagemaker_with_mlflow
+):
     service = local_sagemaker_with_mlflow
     package = service.add_package(quality=0.5)
     settings = {"eval_group_size": 2, "rollout_timeout": 900}
-    run = run_task(
+    run = task_in_memory(
         AgentEvaluationOperator, model=package, dataset=service.datasets["AgentRFT"], hyperparameters=settings
     )
     output = run.check()["task"].output
@@ -146,23 +148,23 @@ def test_an_agent_evaluation_returns_its_mlflow_scores_and_so_does_a_sensor(run_
     (job,) = service.jobs
     assert job.document["EvaluationConfig"]["HyperParameters"] == {"eval_group_size": "2", "rollout_timeout": "900"}
     assert job.document["ModelPackageConfig"] == {"InputModelPackageArn": package}
-    assert run_task(JobSensor, job=job.arn).check()["task"].output == output
+    assert task_in_memory(JobSensor, job=job.arn).check()["task"].output == output
 
 
 @pytest.mark.parametrize(
     "logged",
     [{}, {"eval/reward/mean": math.nan}],
 )
-def test_an_agent_evaluation_without_real_scores_fails(run_task, local_sagemaker_with_mlflow, logged):
+def test_an_agent_evaluation_without_real_scores_fails(task_in_memory, local_sagemaker_with_mlflow, logged):
     local_sagemaker_with_mlflow.script(Outcome(scores=logged))
-    task = run_task(AgentEvaluationOperator, dataset=local_sagemaker_with_mlflow.datasets["AgentRFT"])["task"]
+    task = task_in_memory(AgentEvaluationOperator, dataset=local_sagemaker_with_mlflow.datasets["AgentRFT"])["task"]
     assert isinstance(task.error, MissingScoresError)
     assert task.output is None
 
 
-def test_a_retry_after_missing_scores_pays_for_no_second_job(run_task, service):
+def test_a_retry_after_missing_scores_pays_for_no_second_job(task_in_memory, service):
     service.script(Outcome(scores={}))
-    task = run_task(ModelEvaluationOperator, benchmark="gpqa", retries=1)["task"]
+    task = task_in_memory(ModelEvaluationOperator, benchmark="gpqa", retries=1)["task"]
     assert [type(error) for error in task.errors] == [MissingScoresError] * 2
     assert len(service.jobs) == 1
 
@@ -197,19 +199,19 @@ def test_scores_outlive_an_mlflow_outage(run_task, local_sagemaker_with_mlflow, 
         ({**JUDGE, "dataset": "Evaluation", "wait_for_completion": False}, ["wait_for_completion=True"]),
     ],
 )
-def test_mistakes_are_listed_before_any_job(run_task, service, arguments, messages):
+def test_mistakes_are_listed_before_any_job(task_in_memory, service, arguments, messages):
     if arguments.get("dataset") in service.datasets:
         arguments = arguments | {"dataset": service.datasets[arguments["dataset"]]}
-    error = run_task(ModelEvaluationOperator, **arguments)["task"].error
+    error = task_in_memory(ModelEvaluationOperator, **arguments)["task"].error
     assert isinstance(error, InvalidInputError)
     assert [message for message in messages if message not in str(error)] == []
     assert not service.jobs
 
 
-def test_an_agent_evaluation_needs_somewhere_to_put_its_scores(run_task, service):
+def test_an_agent_evaluation_needs_somewhere_to_put_its_scores(task_in_memory, service):
     service.inject("access_denied", "ListMlflowApps")
     settings = {"eval_group_size": 0, "top_p": 1}
-    error = run_task(AgentEvaluationOperator, dataset="", hyperparameters=settings)["task"].error
+    error = task_in_memory(AgentEvaluationOperator, dataset="", hyperparameters=settings)["task"].error
     assert all(part in str(error) for part in ["only in MLflow", "dataset is empty", "at least 1", "no 'top_p'"])
     assert not service.jobs
 
@@ -260,7 +262,7 @@ def test_a_clear_redoes_an_evaluation_that_left_no_scores(run_task, service):
     assert (bool(again["task"].output), len(service.jobs)) == (True, 2)
 
 
-def test_a_weak_model_has_scores_and_each_is_an_xcom(run_dag, local_sagemaker_with_mlflow):
+def test_a_weak_model_has_scores_and_each_is_an_xcom(run_in_memory, local_sagemaker_with_mlflow):
     service = local_sagemaker_with_mlflow
     shared = {"role": service.role_arn, "s3_output_path": service.output_path, "poll_interval": 0.05}
     with DAG("scores", default_args=shared) as dag:
@@ -274,12 +276,12 @@ def test_a_weak_model_has_scores_and_each_is_an_xcom(run_dag, local_sagemaker_wi
         task(lambda *values: values, task_id="read")(
             *(score.output[f"eval/reward/{name}"] for name in ("mean", "succeeded_rollouts"))
         )
-    assert list(run_dag(dag).check()["read"].output) == [0.4, 0]
+    assert list(run_in_memory(dag).check()["read"].output) == [0.4, 0]
 
 
-def test_a_scorers_metric_never_replaces_one_of_the_tasks_own_xcoms(run_task, service):
+def test_a_scorers_metric_never_replaces_one_of_the_tasks_own_xcoms(task_in_memory, service):
     service.script(Outcome(scores={"job": 3, "resolved": 0.5}))
-    result = run_task(ModelEvaluationOperator, evaluator="prime_math", dataset=service.datasets["Evaluation"]).check()[
-        "task"
-    ]
+    result = task_in_memory(
+        ModelEvaluationOperator, evaluator="prime_math", dataset=service.datasets["Evaluation"]
+    ).check()["task"]
     assert (result.output["job"], result.xcom["resolved"], result.xcom["job"]["status"]) == (3, 0.5, "Completed")

@@ -11,8 +11,8 @@ from tests.support.registry import defaults
 
 
 @pytest.fixture
-def score(run_task):
-    return lambda **given: run_task(ModelEvaluationOperator, **{"reuse": True} | given).check()["task"]
+def score(task_in_memory):
+    return lambda **given: task_in_memory(ModelEvaluationOperator, **{"reuse": True} | given).check()["task"]
 
 
 def test_last_weeks_scores_are_reused_until_the_model_the_data_or_a_setting_changes(score, service):
@@ -34,9 +34,9 @@ def test_last_weeks_scores_are_reused_until_the_model_the_data_or_a_setting_chan
     assert len(service.jobs) == 4
 
 
-def test_a_job_that_left_no_usable_scores_is_not_reused(run_task, score, service):
+def test_a_job_that_left_no_usable_scores_is_not_reused(task_in_memory, score, service):
     service.script(Outcome(scores={}))
-    assert run_task(ModelEvaluationOperator, benchmark="gpqa")["task"].state == "failed"
+    assert task_in_memory(ModelEvaluationOperator, benchmark="gpqa")["task"].state == "failed"
 
     assert (bool(score(benchmark="gpqa").output), len(service.jobs)) == (True, 2)
 
@@ -55,17 +55,17 @@ def test_a_judges_two_jobs_are_reused_apart(score, service):
     assert [job.request["ServerlessJobConfig"]["EvaluationType"] for job in service.jobs[2:]] == ["LLMAJEvaluation"]
 
 
-def test_an_agents_scores_are_reused(run_task, local_sagemaker_with_mlflow):
+def test_an_agents_scores_are_reused(task_in_memory, local_sagemaker_with_mlflow):
     service = local_sagemaker_with_mlflow
     first, again = (
-        run_task(AgentEvaluationOperator, dataset=service.datasets["AgentRFT"], reuse=True).check()["task"].output
+        task_in_memory(AgentEvaluationOperator, dataset=service.datasets["AgentRFT"], reuse=True).check()["task"].output
         for _ in range(2)
     )
     assert (again, len(service.jobs)) == (first, 1)
 
 
 @pytest.mark.parametrize(("replaced", "jobs"), [(False, "AJJ"), (True, "AJAJ")])
-def test_a_judging_that_is_restarted_keeps_the_answers_only_to_the_same_data(run_dag, service, replaced, jobs):
+def test_a_judging_that_is_restarted_keeps_the_answers_only_to_the_same_data(run_in_memory, service, replaced, jobs):
     rows = [{"query": "1 + 1?", "response": "2"}, {"query": "1 + 2?", "response": "3"}]
     dataset = service.put("s3://acme/q.jsonl", rows)
     service.script(Outcome(), Outcome(failure=Outcome.CAPACITY))
@@ -77,7 +77,7 @@ def test_a_judging_that_is_restarted_keeps_the_answers_only_to_the_same_data(run
         score = ModelEvaluationOperator(task_id="score", model=service.model, retries=1, **judge)
         QualityGateOperator(task_id="gate", scores=score.output, floors={"Correctness": 0})
 
-    result = run_dag(dag).check()["score"]
+    result = run_in_memory(dag).check()["score"]
 
     answers = [job for job in service.jobs if job.request["HyperParameters"].get("task") == "inference_only"]
     assert "".join("A" if job in answers else "J" for job in service.jobs) == jobs

@@ -74,7 +74,7 @@ def deploy_own(service, code):
     return service.client("lambda").create_function(FunctionName="own", Code=code, **settings)["FunctionArn"]
 
 
-def test_one_function_of_the_dag_file_trains_and_scores(run_dag, service, shared):
+def test_one_function_of_the_dag_file_trains_and_scores(run_in_memory, service, shared):
     right = service.add_package(answers=lambda row: row["response"])
     service.script(Outcome(steps=3, quality=0.75), kind="RLVR")
     with DAG("reward", default_args=shared) as dag:
@@ -86,7 +86,7 @@ def test_one_function_of_the_dag_file_trains_and_scores(run_dag, service, shared
         for name, model in (("trained", rlvr.output), ("right", right)):
             ModelEvaluationOperator(task_id=name, model=model, evaluator=reward.output, dataset=data["Evaluation"])
 
-    run = run_dag(dag).check()
+    run = run_in_memory(dag).check()
 
     curve = [value for _, value in service.wait_for_job(kind="RLVR").metrics["critic/rewards/mean"]]
     assert 0.5 < curve[0] < curve[-1] < 1
@@ -98,7 +98,7 @@ def test_one_function_of_the_dag_file_trains_and_scores(run_dag, service, shared
     assert "ocal only" not in run["right"].log
 
 
-def test_a_reward_that_raises_fails_its_task_or_else_the_jobs_that_call_it(run_dag, service, shared):
+def test_a_reward_that_raises_fails_its_task_or_else_the_jobs_that_call_it(run_in_memory, service, shared):
     with DAG("broken", default_args=shared | {"retries": 1}) as dag:
         data, function = service.datasets, {"name": "broken", "reward_function": broken}
         RegisterEvaluatorOperator(task_id="tried", dataset=data["RLVR"], **function)
@@ -106,7 +106,7 @@ def test_a_reward_that_raises_fails_its_task_or_else_the_jobs_that_call_it(run_d
         RLVROperator(task_id="rlvr", model=service.model, training_dataset=data["RLVR"], custom_reward_function=arn)
         ModelEvaluationOperator(task_id="score", model=service.model, evaluator=arn, dataset=data["Evaluation"])
 
-    run = run_dag(dag)
+    run = run_in_memory(dag)
 
     assert run.states == {"tried": "failed", "untried": "success", "rlvr": "failed", "score": "failed"}
     assert run["tried"].tries == 1
@@ -131,7 +131,7 @@ def test_a_reward_that_outlasts_its_timeout_fails_with_the_row(register, service
         register(reward_function=lambda row, answer: time.sleep(60), lambda_timeout=3, dataset=service.datasets["RLVR"])
 
 
-def test_reuse_trains_again_only_for_a_changed_reward(run_dag, service, shared):
+def test_reuse_trains_again_only_for_a_changed_reward(run_in_memory, service, shared):
     def train(function):
         service.script(Outcome(steps=1), kind="RLVR")
         with DAG("reuse", default_args=shared) as dag:
@@ -140,7 +140,7 @@ def test_reuse_trains_again_only_for_a_changed_reward(run_dag, service, shared):
             RLVROperator(
                 task_id="rlvr", model=service.model, training_dataset=data, custom_reward_function=arn, reuse=True
             )
-        return run_dag(dag).check()["rlvr"].output
+        return run_in_memory(dag).check()["rlvr"].output
 
     first, again, changed = map(train, (exact, exact, graded))
 
@@ -202,7 +202,7 @@ def test_a_lambda_of_ones_own_is_tried_and_its_new_code_is_a_new_version(registe
         register(lambda_arn=own, dataset=service.datasets["Evaluation"])
 
 
-def test_a_prompt_reaches_the_judge_unrendered_from_text_a_file_or_a_task(run_dag, service, shared, tmp_path):
+def test_a_prompt_reaches_the_judge_unrendered_from_text_a_file_or_a_task(run_in_memory, service, shared, tmp_path):
     (file := tmp_path / "judge.jinja").write_bytes(PROMPT.replace("\n", "\r\n").encode("utf-16"))
     with DAG("judge", default_args=shared) as dag:
         written = task(lambda: PROMPT, task_id="write")()
@@ -216,7 +216,7 @@ def test_a_prompt_reaches_the_judge_unrendered_from_text_a_file_or_a_task(run_da
             task_id="rlaif", model=service.model, training_dataset=service.datasets["RLAIF"], reward_prompt=judge.output
         )
 
-    run = run_dag(dag).check()
+    run = run_in_memory(dag).check()
 
     [arn] = {run[form].output for form in forms}
     assert service.read(reference_of(service, arn)).decode() == PROMPT

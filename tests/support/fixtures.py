@@ -27,11 +27,20 @@ def run_in_memory(unpaced):
 
 
 @pytest.fixture
-def run_task(run_dag, local_sagemaker):
+def run_task(run_dag, service):
     """Runs one operator, with the local service's resources as `default_args`. Returns the run; the task is "task"."""
-    from airflow.sdk import DAG  # Not at the top: the fixtures must configure Airflow before its first import.
+    return lambda operator, **arguments: run_dag(dag_of(service, operator, arguments))
 
-    service = local_sagemaker
+
+@pytest.fixture
+def task_in_memory(run_in_memory, service):
+    """The same through `run_in_memory`."""
+    return lambda operator, **arguments: run_in_memory(dag_of(service, operator, arguments))
+
+
+def dag_of(service, operator, arguments):
+    from airflow.sdk import DAG
+
     shared = {
         "model": service.model,
         "role": service.role_arn,
@@ -40,10 +49,6 @@ def run_task(run_dag, local_sagemaker):
         "agent_env": service.lambda_arn,
         "poll_interval": 0.05,
     }
-
-    def run(operator, **arguments):
-        with DAG("one_task", default_args=shared) as dag:
-            operator(task_id="task", **arguments)
-        return run_dag(dag)
-
-    return run
+    with DAG("one_task", default_args=shared) as dag:
+        operator(task_id="task", **arguments)
+    return dag

@@ -92,11 +92,11 @@ def test_a_metrics_file_must_define_metrics(evaluation, service, content):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_the_judge_gets_a_metrics_file_in_utf_8_however_it_was_saved(run_task, service, encoding):
+def test_the_judge_gets_a_metrics_file_in_utf_8_however_it_was_saved(task_in_memory, service, encoding):
     saved = service.put("s3://acme/m.json", json.dumps(TONE, ensure_ascii=False).encode(encoding))
     given = JUDGE | {"dataset": service.datasets["Evaluation"], "custom_metrics": saved}
 
-    output = run_task(ModelEvaluationOperator, **given).check()["task"].output
+    output = task_in_memory(ModelEvaluationOperator, **given).check()["task"].output
 
     used = service.jobs[1].request["HyperParameters"]["custom_metrics"]
     assert (json.loads(service.read(used).decode()), used == saved) == (TONE, encoding == "utf-8")

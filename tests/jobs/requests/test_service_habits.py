@@ -18,10 +18,10 @@ def aws(service):
     return AwsClients(boto3.Session())
 
 
-def test_agent_training_needs_an_mlflow_app(run_dag, service):
+def test_agent_training_needs_an_mlflow_app(run_in_memory, service):
     service.inject("access_denied", "ListMlflowApps")
 
-    assert "without an MLflow app" in str(run_dag(one_task(service, "AgentRFT"))["train"].error)
+    assert "without an MLflow app" in str(run_in_memory(one_task(service, "AgentRFT"))["train"].error)
     assert not service.jobs
 
 

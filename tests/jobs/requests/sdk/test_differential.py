@@ -110,13 +110,13 @@ def comparable(call):
     ],
 )
 def test_the_same_inputs_give_the_same_request(
-    local_sagemaker, run_dag, arguments_for, make_trainer, plain_session, technique, changes
+    local_sagemaker, run_in_memory, arguments_for, make_trainer, plain_session, technique, changes
 ):
     changes = changes(local_sagemaker, technique) if callable(changes) else changes
     with DAG("differential") as dag:
         operator = getattr(airflow_agentrft, f"{technique}Operator")
         operator(task_id="ours", wait_for_completion=False, **arguments_for(technique) | changes)
-    run_dag(dag).check()
+    run_in_memory(dag).check()
     skip = {"skip_reward_validation": True} if technique == "RLVR" else {}
     make_trainer(technique, plain_session, **changes | skip).train(wait=False)
     ours, theirs = map(comparable, local_sagemaker.calls_to("Create*Job"))

@@ -17,10 +17,10 @@ def dag_of(step_args, **options):
 
 
 @pytest.mark.parametrize("technique", ["SFT", "DPO", "RLAIF", "RLVR", "AgentRFT"])
-def test_each_trainer_runs_as_one_job(local_sagemaker, run_dag, make_trainer, technique):
+def test_each_trainer_runs_as_one_job(local_sagemaker, run_in_memory, make_trainer, technique):
     dag = dag_of(lambda session: make_trainer(technique, session, base_job_name="sdks-own-name").train())
     assert local_sagemaker.calls == []
-    result = run_dag(dag).check()["train"]
+    result = run_in_memory(dag).check()["train"]
     (job,) = local_sagemaker.jobs
     assert (job.kind, job.status, result.output) == (technique, "Completed", job.package_arn)
     assert "sdks-own-name" not in job.name
@@ -35,7 +35,7 @@ def test_a_model_trainer_runs_with_its_code(local_sagemaker, run_dag, script_tra
     assert local_sagemaker.read(f"{channels['code']}/train.py") == b"print('one')\n"
 
 
-def test_recipe_overrides_and_xcom_values_reach_the_job(local_sagemaker, run_dag, make_trainer):
+def test_recipe_overrides_and_xcom_values_reach_the_job(local_sagemaker, run_in_memory, make_trainer):
     def step_args(session):
         epochs = get_current_context()["ti"].xcom_pull("choose")
         return make_trainer("SFT", session, overrides={"training_config": {"max_epochs": epochs}}).train()
@@ -44,7 +44,7 @@ def test_recipe_overrides_and_xcom_values_reach_the_job(local_sagemaker, run_dag
         task(lambda: 7, task_id="choose")() >> SubmitJobOperator(
             task_id="train", step_args=step_args, poll_interval=0.05
         )
-    run_dag(dag).check()
+    run_in_memory(dag).check()
     assert local_sagemaker.jobs[0].request["HyperParameters"]["max_epochs"] == "7"
 
 
@@ -85,15 +85,15 @@ def test_every_call_is_made_as_the_tasks_connection(local_sagemaker, run_dag, ma
     assert local_sagemaker.calls_to("ImportHubContent")
 
 
-def test_a_mistake_fails_without_retries_or_a_job(local_sagemaker, run_dag, make_trainer):
+def test_a_mistake_fails_without_retries_or_a_job(local_sagemaker, run_in_memory, make_trainer):
     dag = dag_of(lambda session: make_trainer("SFT", session, hyperparameters={"max_epochs": 0}).train(), retries=2)
-    result = run_dag(dag)["train"]
+    result = run_in_memory(dag)["train"]
     assert (result.state, result.tries, local_sagemaker.jobs) == ("failed", 1, [])
     assert isinstance(result.error, InvalidInputError)
     assert "max_epochs" in str(result.error)
 
 
-def test_waiting_for_a_slot_does_not_call_the_function_again(local_sagemaker, run_dag, make_trainer):
+def test_waiting_for_a_slot_does_not_call_the_function_again(local_sagemaker, run_in_memory, make_trainer):
     local_sagemaker.quotas["customization"] = 1
     local_sagemaker.script(Outcome(hold=True))
     local_sagemaker.client().create_training_job(**local_sagemaker.sample_request("SFT", "other"))
@@ -104,18 +104,18 @@ def test_waiting_for_a_slot_does_not_call_the_function_again(local_sagemaker, ru
         sessions.append(session)
         return make_trainer("SFT", session).train()
 
-    result = run_dag(dag_of(step_args)).check()["train"]
+    result = run_in_memory(dag_of(step_args)).check()["train"]
     assert "Waiting for a slot" in result.log
     assert (len(sessions), result.output) == (1, local_sagemaker.jobs[1].package_arn)
 
 
-def test_an_mlflow_address_that_we_cannot_read_does_not_fail_the_job(local_sagemaker, run_dag, script_trainer):
+def test_an_mlflow_address_that_we_cannot_read_does_not_fail_the_job(local_sagemaker, run_in_memory, script_trainer):
     environment = {"MLFLOW_TRACKING_URI": "arn:aws:sagemaker:not-mlflow", "MLFLOW_RUN_ID": "1"}
-    result = run_dag(dag_of(script_trainer(environment=environment))).check()["train"]
+    result = run_in_memory(dag_of(script_trainer(environment=environment))).check()["train"]
     assert "The job is not affected" in result.log
 
 
-def test_data_mixing_reaches_the_job(local_sagemaker, run_dag, make_trainer, monkeypatch):
+def test_data_mixing_reaches_the_job(local_sagemaker, run_in_memory, make_trainer, monkeypatch):
     """The mixing recipe comes with a subscription, so the test puts one in a hub of its own."""
     service, sagemaker = local_sagemaker, local_sagemaker.client()
     nova = {"HubContentType": "Model", "HubContentName": "nova-textgeneration-lite-v2"}
@@ -135,13 +135,13 @@ def test_data_mixing_reaches_the_job(local_sagemaker, run_dag, make_trainer, mon
         mix = DataMixingConfig(customer_data_percent=70)
         return make_trainer("SFT", session, data_mixing_config=mix, **data).train()
 
-    run_dag(dag_of(step_args)).check()
+    run_in_memory(dag_of(step_args)).check()
     sent = service.jobs[0].request["HyperParameters"]
     assert (float(sent["customer_data_percent"]), float(sent["nova_code_percent"])) == (70, 100)
 
 
 @pytest.mark.parametrize("native", [False, True], ids=["text", "native"])
-def test_a_ready_request_means_the_same_however_it_is_rendered(local_sagemaker, run_dag, native):
+def test_a_ready_request_means_the_same_however_it_is_rendered(local_sagemaker, run_in_memory, native):
     request = local_sagemaker.sample_request("SFT", "dropped") | {
         "HyperParameters": {"max_epochs": "1", "merge_weights": "{{ false }}"},
         "StoppingCondition": {"MaxRuntimeInSeconds": "{{ 60 * 60 }}"},
@@ -150,7 +150,7 @@ def test_a_ready_request_means_the_same_however_it_is_rendered(local_sagemaker, 
     with DAG("ready", render_template_as_native_obj=native) as dag:
         step_args = {"operation": "CreateTrainingJob", "request": request}
         SubmitJobOperator(task_id="train", step_args=step_args, wait_for_completion=False)
-    run_dag(dag).check()
+    run_in_memory(dag).check()
     sent = local_sagemaker.calls_to("CreateTrainingJob")[0].params
     assert sent["HyperParameters"] == {"max_epochs": "1", "merge_weights": "False"}
     assert (sent["StoppingCondition"], sent["EnableNetworkIsolation"]) == ({"MaxRuntimeInSeconds": 3600}, True)

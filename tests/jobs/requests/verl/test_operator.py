@@ -86,12 +86,12 @@ def test_the_job_gets_the_script_and_every_override(run_dag, service, verl_confi
     assert service.packages() == []
 
 
-def test_a_job_can_start_from_the_model_of_another(run_dag, service):
+def test_a_job_can_start_from_the_model_of_another(run_in_memory, service):
     service.backend = Saves({"config.json": b"{}"})
     with DAG("chain") as dag:
         verl(service, model=verl(service, task_id="first").output)
 
-    result = run_dag(dag).check()
+    result = run_in_memory(dag).check()
 
     assert channels(service.jobs[1])["model"] == result["first"].output + "/"
     assert "Airflow will not see its metrics" in result["first"].log
@@ -107,27 +107,29 @@ def test_a_retry_resumes_and_a_clear_starts_afresh(run_dag, local_sagemaker_with
         assert failed == resumed != fresh
 
 
-def test_stop_when_reads_the_jobs_metrics_and_keeps_its_model(run_dag, local_sagemaker_with_mlflow, service):
+def test_stop_when_reads_the_jobs_metrics_and_keeps_its_model(run_in_memory, local_sagemaker_with_mlflow, service):
     service.script(Outcome(hold=True, step_seconds=0.1, metrics={"critic/rewards/mean": [0.1, 0.2, 0.9]}))
 
-    result = run_dag(one_task(service, stop_when=ScoreThreshold("critic/rewards/mean", 0.8))).check()["verl"]
+    result = run_in_memory(one_task(service, stop_when=ScoreThreshold("critic/rewards/mean", 0.8))).check()["verl"]
 
     [job] = service.jobs
     assert (job.status, result.output) == ("Stopped", job.artifacts.model_uri)
     assert "reached 0.9 at step 3" in result.xcom["job"]["stop_reason"]
 
 
-def test_no_job_starts_while_its_stop_condition_would_be_blind(run_dag, service):
-    result = run_dag(one_task(service, stop_when=ScoreThreshold("critic/rewards/mean", 0.8), retries=1))["verl"]
+def test_no_job_starts_while_its_stop_condition_would_be_blind(run_in_memory, service):
+    result = run_in_memory(one_task(service, stop_when=ScoreThreshold("critic/rewards/mean", 0.8), retries=1))["verl"]
 
     assert (result.state, result.tries, service.jobs) == ("failed", 2, [])
     assert service.mlflow_app_arn in str(result.error)
 
 
-def test_half_a_model_is_not_handed_on(run_dag, service):
+def test_half_a_model_is_not_handed_on(run_in_memory, service):
     service.backend = Saves({launch.INCOMPLETE: b"", "config.json": b"{}"}, until_stopped=True)
 
-    result = run_dag(one_task(service, stop_when=Timeout(0.1), model_package_group=service.group, retries=1))["verl"]
+    result = run_in_memory(one_task(service, stop_when=Timeout(0.1), model_package_group=service.group, retries=1))[
+        "verl"
+    ]
 
     assert isinstance(result.error, errors.JobStoppedError)
     assert "before it had merged a model" in str(result.error)
@@ -147,8 +149,8 @@ def test_a_failed_registration_costs_no_second_job_or_package(run_dag, service, 
     assert (result.xcom["output_model_package_arn"], len(service.jobs)) == (package.arn, 1)
 
 
-def test_plan_only_writes_nothing_and_shows_no_secret(run_dag, service):
-    result = run_dag(one_task(service, plan_only=True, environment={"HF_ACCESS": "hf_abc123"}))["verl"]
+def test_plan_only_writes_nothing_and_shows_no_secret(run_in_memory, service):
+    result = run_in_memory(one_task(service, plan_only=True, environment={"HF_ACCESS": "hf_abc123"}))["verl"]
 
     assert result.state == "skipped"
     assert "HF_ACCESS" in result.xcom["step_args"]["request"]["Environment"]
@@ -178,10 +180,12 @@ def test_all_mistakes_are_reported_before_anything_is_made(run_dag, service, ver
     assert service.calls_to("Put*") == service.calls_to("Create*") == []
 
 
-def test_a_condition_on_metrics_is_refused_with_an_mlflow_that_cannot_be_read(run_dag, service):
+def test_a_condition_on_metrics_is_refused_with_an_mlflow_that_cannot_be_read(run_in_memory, service):
     own = {"MLFLOW_TRACKING_URI": "https://mlflow.example"}
 
-    result = run_dag(one_task(service, environment=own, stop_when=ScoreThreshold("critic/rewards/mean", 0.8)))["verl"]
+    result = run_in_memory(one_task(service, environment=own, stop_when=ScoreThreshold("critic/rewards/mean", 0.8)))[
+        "verl"
+    ]
 
     assert ("MLflow on SageMaker" in str(result.error), service.jobs) == (True, [])
 
@@ -210,12 +214,12 @@ def test_airflow_stores_no_value_of_the_environment(run_dag, service):
     assert [secret for secret in ("written-out", "looked-up", "in-a-dict") if secret in stored] == []
 
 
-def test_a_retry_does_not_resume_checkpoints_of_data_that_was_replaced(run_dag, service):
+def test_a_retry_does_not_resume_checkpoints_of_data_that_was_replaced(run_in_memory, service):
     rows = service.read(service.datasets["RLVR"])
     service.script(Outcome(failure=Outcome.CAPACITY))
     service.after("CreateTrainingJob", lambda _: service.put(service.datasets["RLVR"], rows + rows), times=1)
 
-    run_dag(one_task(service, retries=1)).check()
+    run_in_memory(one_task(service, retries=1)).check()
 
     failed, fresh = (job.request["CheckpointConfig"] for job in service.jobs)
     assert failed != fresh
