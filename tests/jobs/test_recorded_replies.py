@@ -1,23 +1,15 @@
-"""Real replies of SageMaker. They are not ours to distribute, so these tests skip without them."""
-
-import json
-import os
-from pathlib import Path
+"""Replies with the fields of SageMaker's real ones are read rightly."""
 
 import pytest
 
 from airflow_agentrft import Job, errors
 from airflow_agentrft.jobs.apis import TRAINING_JOBS
 from airflow_agentrft.jobs.outcome import failure_of
-
-BESIDE_THE_CHECKOUT = Path(__file__).parents[3] / "shared" / "reference" / "recorded"
-FOLDER = Path(os.environ.get("AGENTRFT_RECORDED_REPLIES", BESIDE_THE_CHECKOUT))
-
-pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="AGENTRFT_RECORDED_REPLIES names no folder")
+from tests.support.real_replies import reply_like
 
 
 def recorded(name):
-    reply = json.loads((FOLDER / f"training-job-{name}.json").read_text())
+    reply = reply_like(name)
     return reply, TRAINING_JOBS.read(reply)
 
 

@@ -4,16 +4,15 @@ import math
 import tarfile
 import threading
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 import pytest
 
 from airflow_agentrft.local.service import JobFailed, Outcome, SimulatedBackend
 from airflow_agentrft.local.service.errors import LocalServiceError
+from tests.support.real_replies import reply_like
 
 both_apis = pytest.mark.parametrize("kind", ["SFT", "AgentRFT"])
 HOLD = Outcome(hold=True)
-RECORDED = Path(__file__).parents[4] / "shared" / "reference" / "recorded"
 
 
 def statuses(reply):
@@ -38,7 +37,6 @@ def test_a_job_completes_with_a_package_and_says_everywhere_that_it_is_simulated
     assert [text for text in texts if "simulated" not in text] == []
 
 
-@pytest.mark.skipif(not RECORDED.exists(), reason="the recorded replies are not here")
 @pytest.mark.parametrize(
     ("recording", "kind", "outcome"),
     [
@@ -49,7 +47,7 @@ def test_a_job_completes_with_a_package_and_says_everywhere_that_it_is_simulated
     ],
 )
 def test_replies_have_the_fields_of_real_ones(service, api, recording, kind, outcome):
-    real = json.loads((RECORDED / f"training-job-{recording}.json").read_text())
+    real = reply_like(recording)
     service.script(outcome)
 
     reply = api.describe(api.create(kind, learning_rate=1e-5).wait())
