@@ -27,7 +27,7 @@ def stack_for(kind, trials, folder, service, small_account):
     tasks = {t.dag_id: t.scenario.tasks(t, **t.scenario.options) for t in trials if t.scenario.tasks}
     (dags / "dags.json").write_text(json.dumps(tasks))
     if kind == "celery":
-        shutil.copy(HERE.parent / f"release/dags/{CHAIN}.py", dags)
+        shutil.copy(HERE / f"{CHAIN}.py", dags)
     worker_only = {f"AIRFLOW_CONN_WORKER_ONLY_{api.upper()}": f"aws://worker_only_{api}:testing@" for api in APIS}
     return AirflowStack(
         dags,

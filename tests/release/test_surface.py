@@ -1,16 +1,12 @@
-"""A program written against a release keeps working."""
+"""No name that the user docs show changes by accident."""
 
 import pytest
 
-from tests.release.surface import breaks, current, importable, imported_by, recorded
+from tests.release.surface import breaks, current, imported_by, named_in, recorded
 
 
-def test_nothing_public_is_gone_or_changed():
-    assert breaks(recorded(), current()) == []
-
-
-def test_all_that_is_public_is_recorded():
-    assert current() == recorded(), "Run `make surface`."
+def test_the_documented_names_are_as_recorded():
+    assert current() == recorded(), "If you meant to change them, run `make surface`."
 
 
 @pytest.mark.parametrize("after", [{}, {"f": ["a!"]}, {"f": ["a!", "b=2"]}, {"f": ["a!", "b=1", "c!"]}])
@@ -18,10 +14,12 @@ def test_a_break_is_noticed(after):
     assert breaks({"f": ["a!", "b=1"]}, after)
 
 
-def test_a_path_that_is_gone_is_left_out_and_one_that_the_docs_dropped_is_kept():
-    found = importable({"airflow_agentrft.moved": ["Thing"], "airflow_agentrft.rendered": ["digest", "renamed"]})
+def test_a_path_in_prose_is_found_and_must_lead_somewhere():
+    text = "See `airflow_agentrft.errors` and airflow_agentrft.agents.tasks.Task."
 
-    assert ("airflow_agentrft.moved" in found, list(found["airflow_agentrft.rendered"])) == (False, ["digest"])
+    assert list(named_in(text)) == [("airflow_agentrft.errors", None), ("airflow_agentrft.agents.tasks", "Task")]
+    with pytest.raises(AttributeError):
+        list(named_in("airflow_agentrft.errors.Moved"))
 
 
 def test_imports_are_found_wherever_they_stand():

@@ -1,12 +1,23 @@
 """All five techniques, each starting from the model package that an earlier task made.
 
-SFT feeds DPO and AgentRFT, and DPO feeds RLVR and RLAIF. Every setting comes from a Variable, so this file runs
-unchanged in `agentrft demo` and on AWS.
+SFT feeds DPO and AgentRFT, and DPO feeds RLVR and RLAIF. AgentRFT's model is approved if it beats the model in use, and
+`on_new_model` then serves it. Every setting comes from a Variable, so this file runs unchanged in `agentrft demo` and
+on AWS.
 """
 
-from airflow.sdk import DAG
+from airflow.sdk import DAG, Asset
 
-from airflow_agentrft import AgentRFTOperator, DPOOperator, RLAIFOperator, RLVROperator, SFTOperator
+from airflow_agentrft import (
+    AgentEvaluationOperator,
+    AgentRFTOperator,
+    DPOOperator,
+    LatestModelOperator,
+    PromoteModelOperator,
+    QualityGateOperator,
+    RLAIFOperator,
+    RLVROperator,
+    SFTOperator,
+)
 
 ROOT = "{{ var.value.agentrft_s3_root }}"
 
@@ -20,6 +31,7 @@ with DAG(
         "s3_output_path": f"{ROOT}/output",
         "model_package_group": "{{ var.value.agentrft_model_package_group }}",
         "mlflow_resource_arn": "{{ var.value.agentrft_mlflow_arn }}",
+        "agent_env": "{{ var.value.agentrft_agent_env }}",
         "accept_eula": True,
         "retries": 2,
     },
@@ -48,11 +60,25 @@ with DAG(
         training_dataset=f"{ROOT}/data/rlaif.jsonl",
         reward_model_id="{{ var.value.agentrft_reward_model_id }}",
     )
-    AgentRFTOperator(
+    agent_rft = AgentRFTOperator(
         task_id="agent_rft",
         model=sft.output,
         training_dataset=f"{ROOT}/data/agent.jsonl",
-        agent_env="{{ var.value.agentrft_agent_env }}",
         checkpoint_package_group="{{ var.value.agentrft_checkpoint_package_group }}",
         hyperparameters={"global_batch_size": 32, "group_size": 2, "max_steps": 4, "max_epochs": 2},
+    )
+
+    in_use = LatestModelOperator(task_id="in_use")
+    before = AgentEvaluationOperator(task_id="before", model=in_use.output, dataset=f"{ROOT}/data/agent-eval.jsonl")
+    after = AgentEvaluationOperator(task_id="after", model=agent_rft.output, dataset=f"{ROOT}/data/agent-eval.jsonl")
+    gate = QualityGateOperator(
+        task_id="gate",
+        scores=after.output,
+        baseline=before.output,
+        floors={"eval/reward/mean": 0.3},
+        min_gain={"eval/reward/mean": 0.01},
+        trigger_rule="none_failed_min_one_success",  # While nothing is in use, `before` skips.
+    )
+    gate >> PromoteModelOperator(
+        task_id="promote", model=agent_rft.output, scores=after.output, outlets=[Asset("approved_model")]
     )

@@ -1,11 +1,17 @@
 """Fine-tune a model by filling in a form: press **Trigger**, then open the run's **Fine-tuning** tab.
 
-Fields left empty take their value from the `agentrft_*` Variables, or from the model's recipe.
+Fields left empty take their value from the `agentrft_*` Variables, or from the model's recipe. A field that names
+another technique is ignored.
 """
+
+import json
+import re
+from decimal import Decimal
 
 from airflow.sdk import DAG, Param, task
 
 from airflow_agentrft import AgentRFTOperator, DPOOperator, MaxTokens, RLAIFOperator, RLVROperator, SFTOperator, Timeout
+from airflow_agentrft.errors import InvalidInputError
 
 ROOT = "{{ var.value.agentrft_s3_root }}"
 TECHNIQUES = {
@@ -15,109 +21,170 @@ TECHNIQUES = {
     "RLVR": "RLVR: learn from a reward that a program computes",
     "RLAIF": "RLAIF: learn from a judge model",
 }
-DATASET = r"^(s3://|arn:)\S+$"
+PRESET_REWARDS = ["gsm8k", "prime_code", "prime_math"]
+REWARD = "{% set reward = (params.reward_function or '') | trim or 'gsm8k' %}"
+AGENT_DEFAULTS = {"max_steps": 30, "max_epochs": 30, "global_batch_size": 32}
 
 
-def field(section, title, kind, description, default=None, **schema):
-    """One without a default may be left empty."""
-    types = ["null", kind] if default is None else kind
-    return Param(default, description, title=title, type=types, section=section, **schema)
+def text(title, description, **schema):
+    return Param(None, description, title=title, type=["null", "string"], **schema)
 
 
-def dataset(name):
-    return "{{ params.training_dataset or var.value.agentrft_s3_root ~ '/data/" + name + ".jsonl' }}"
+def number(title, description, examples, **schema):
+    """A text field, since Airflow's number field changes what is typed: 2e-5 becomes 1. The API may send a number.
+
+    Without `examples`, Airflow would parse a field of two types as JSON after each key press.
+    """
+    return Param(None, description, title=title, type=["null", "string", "number"], examples=examples, **schema)
 
 
-def hyperparameters(**fallbacks):
-    """A template of the fields that were filled in, over `fallbacks`, which are Jinja expressions."""
-    chosen = {
-        name: f"params.{name} or {fallbacks.pop(name, 'none')}"
-        for name in ("learning_rate", "max_epochs", "global_batch_size", "lora_rank")
-    }
-    arguments = ", ".join(f"{name}={value}" for name, value in (chosen | fallbacks).items())
-    return "{{ dict(dict(" + arguments + "), **(params.more_hyperparameters or {})) | tojson }}"
+def section(name, **fields):
+    for field in fields.values():
+        field.schema["section"] = name
+    return fields
 
 
 PARAMS = {
-    "technique": field(
-        "Model", "Technique", "string", "How to train.", "AgentRFT", enum=list(TECHNIQUES), values_display=TECHNIQUES
+    # Fields in no section are the ones that the form opens on.
+    "technique": Param(
+        "AgentRFT", "How to train.", title="Technique", type="string", enum=list(TECHNIQUES), values_display=TECHNIQUES
     ),
-    "model": field(
-        "Model", "Model", "string", "A hub id, or an earlier run's package ARN. Empty: the Variable agentrft_model."
-    ),
-    "accept_eula": field("Model", "Accept the licence", "boolean", "A gated model trains only if you do.", False),
-    "plan_only": field("Model", "Plan only", "boolean", "Check everything and log the request. Start no job.", False),
-    "training_dataset": field(
+    "model": text("Model", "A hub id, or an earlier run's package ARN. Empty: the Variable agentrft_model."),
+    "accept_eula": Param(False, "A gated model trains only if you do.", title="Accept the licence", type="boolean"),
+    "plan_only": Param(False, "Check everything and show the plan. Start no job.", title="Plan only", type="boolean"),
+    **section(
         "Datasets",
-        "Training data",
-        "string",
-        "An S3 URI or a dataset's ARN. Empty: the technique's file in data/ under the Variable agentrft_s3_root.",
-        pattern=DATASET,
+        training_dataset=text(
+            "Training data",
+            "An S3 URI or a dataset's ARN. Empty: the technique's file in data/ under the Variable agentrft_s3_root.",
+        ),
+        validation_dataset=text("Validation data", "Rows that are scored but not trained on."),
     ),
-    "validation_dataset": field(
-        "Datasets", "Validation data", "string", "Rows that are scored but not trained on.", pattern=DATASET
-    ),
-    "learning_rate": field(
-        "Hyperparameters", "Learning rate", "number", "Empty: the recipe's default.", exclusiveMinimum=0, maximum=1
-    ),
-    "max_epochs": field(
+    **section(
         "Hyperparameters",
-        "Epochs",
-        "integer",
-        "Passes over the data. Empty: the recipe's default, or 30 for AgentRFT, whose steps limit it.",
-        minimum=1,
+        learning_rate=number("Learning rate", "Such as 2e-5 or 0.00002. Empty: the recipe's default.", ["2e-5"]),
+        max_epochs=number("Epochs", "Passes over the data. Empty: the recipe's default, or 30 for AgentRFT.", ["2"]),
+        global_batch_size=number("Batch size", "Rows a step. Empty: the recipe's default, or 32 for AgentRFT.", ["32"]),
+        lora_rank=number("LoRA rank", "The adapter's size. Empty: the recipe's default.", ["16"]),
+        more_hyperparameters=Param(
+            None,
+            'Any that the recipe has, as JSON: {"temperature": 0.7}.',
+            title="Others",
+            type=["null", "string", "object"],
+            examples=['{"temperature": 0.7}'],
+        ),
     ),
-    "global_batch_size": field(
-        "Hyperparameters",
-        "Batch size",
-        "integer",
-        "Rows a step. Empty: the recipe's default, or 32 for AgentRFT.",
-        minimum=1,
-    ),
-    "lora_rank": field(
-        "Hyperparameters", "LoRA rank", "integer", "The adapter's size. Empty: the recipe's default.", minimum=1
-    ),
-    "more_hyperparameters": field(
-        "Hyperparameters", "Others", "object", 'Any that the recipe has, such as {"temperature": 0.7}.', {}
-    ),
-    "agent_env": field(
+    **section(
         "Reward or agent",
-        "Agent (AgentRFT)",
-        "string",
-        "An AgentCore runtime or a Lambda function, by ARN. Empty: the Variable agentrft_agent_env.",
+        agent_env=text(
+            "Agent (AgentRFT)",
+            "An AgentCore runtime or a Lambda function, by ARN. Empty: the Variable agentrft_agent_env.",
+        ),
+        reward_function=text(
+            "Reward function (RLVR)",
+            "A preset, or a registered evaluator's ARN. Empty: gsm8k.",
+            examples=PRESET_REWARDS,
+        ),
+        reward_model_id=text("Judge (RLAIF)", "A Bedrock model id. Empty: the Variable agentrft_reward_model_id."),
     ),
-    "reward_function": field(
-        "Reward or agent",
-        "Reward function (RLVR)",
-        "string",
-        "gsm8k, prime_code, prime_math, or a registered evaluator's ARN.",
-        "gsm8k",
-        pattern=r"^(gsm8k|prime_code|prime_math|arn:\S+)$",
-    ),
-    "reward_model_id": field(
-        "Reward or agent",
-        "Judge (RLAIF)",
-        "string",
-        "A Bedrock model id. Empty: the Variable agentrft_reward_model_id.",
-    ),
-    "max_minutes": field(
+    **section(
         "Budget",
-        "Time limit in minutes",
-        "integer",
-        "The job is stopped after this long. AgentRFT keeps its last checkpoint; the other techniques fail.",
-        240,
-        minimum=1,
-    ),
-    "max_steps": field("Budget", "Steps (AgentRFT)", "integer", "Training ends after this many.", 30, minimum=1),
-    "max_tokens": field(
-        "Budget",
-        "Token limit (AgentRFT)",
-        "integer",
-        "The job is stopped once it has used this many, and keeps its last checkpoint.",
-        50_000_000,
-        minimum=1,
+        max_cost=number(
+            "Cap in dollars",
+            "At list prices. A job that cannot fit is refused, or stopped at the cap. Empty: none.",
+            ["50"],
+        ),
+        max_minutes=number(
+            "Time limit in minutes",
+            "The job is stopped after this long. AgentRFT keeps its last checkpoint; the others fail. Empty: 240.",
+            ["240"],
+        ),
+        max_steps=number(
+            "Steps (AgentRFT)", "Training ends after this many, or sooner if Epochs run out. Empty: 30.", ["30"]
+        ),
+        max_tokens=number(
+            "Token limit (AgentRFT)",
+            "The job is stopped once it has used this many, and keeps its last checkpoint. Empty: 50,000,000.",
+            ["50,000,000"],
+        ),
     ),
 }
+
+
+class Form:
+    """Reads the fields. Each mistake adds to `problems`, so that all are reported at once."""
+
+    def __init__(self, params):
+        self.params, self.problems = params, []
+
+    def text(self, name):
+        return "" if self.params[name] is None else str(self.params[name]).strip()
+
+    def refuse(self, name, why):
+        self.problems.append(f'"{PARAMS[name].schema["title"]}" is {self.text(name)}, {why}')
+
+    def number(self, name, *, whole=True, most=10**15):
+        """None if the field is empty or wrong."""
+        if not (
+            typed := self.text(name).replace("\N{MINUS SIGN}", "-").removeprefix("$" if name == "max_cost" else "")
+        ):
+            return None
+        if re.fullmatch(r"[1-9]\d{0,2}([,_\s])\d{3}(\1\d{3})*(\.\d+)?", typed):
+            typed = re.sub(r"[,_\s]", "", typed)
+        elif "," in typed:
+            return self.refuse(name, "which is ambiguous: a comma may only group thousands. Use a point for decimals.")
+        elif isinstance(self.params[name], str) and re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", typed):
+            return self.refuse(name, "which is ambiguous: the point may group thousands. Write only the digits needed.")
+        if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", typed):
+            return self.refuse(name, f"which is not a number. Write it like {PARAMS[name].schema['examples'][0]}.")
+        value = Decimal(typed)
+        if value <= 0:
+            return self.refuse(name, "and must be above 0. Or leave it empty.")
+        if value > most:
+            return self.refuse(name, f"and must be at most {most:,}.")
+        if whole and value != int(value):
+            return self.refuse(name, "and must be a whole number.")
+        return int(value) if whole else float(value)
+
+    def others(self):
+        others = self.params["more_hyperparameters"]
+        try:
+            others = others if isinstance(others, dict) else json.loads(self.text("more_hyperparameters") or "{}")
+            return {name.strip(): value for name, value in others.items() if value is not None}
+        except (ValueError, AttributeError):
+            self.refuse("more_hyperparameters", 'which is not a JSON object. Write it like {"temperature": 0.7}.')
+            return {}
+
+    def hyperparameters(self, *counts):
+        fields = {"learning_rate": self.number("learning_rate", whole=False, most=1)}
+        fields |= {name: self.number(name) for name in counts}
+        filled, others = {name: value for name, value in fields.items() if value is not None}, self.others()
+        for name in filled:
+            if others.get(name, filled[name]) != filled[name]:
+                self.refuse(name, f'but "Others" sets {name} to {others[name]}. Remove one of the two.')
+        return others | filled
+
+
+def read_form(params):
+    """The trainer's arguments that need parsing. Fields of another technique are not read."""
+    form, counts = Form(params), ["max_epochs", "global_batch_size", "lora_rank"]
+    arguments = {"seconds": 60 * (form.number("max_minutes", most=28 * 24 * 60) or 240)}
+    arguments["dollars"] = (
+        form.number("max_cost", whole=False) or ""
+    )  # Airflow takes an XCom of None for a missing one.
+    if params["technique"] == "AgentRFT":
+        arguments["hyperparameters"] = AGENT_DEFAULTS | form.hyperparameters(*counts, "max_steps")
+        arguments["tokens"] = form.number("max_tokens") or 50_000_000
+    else:
+        arguments["hyperparameters"] = form.hyperparameters(*counts)
+    if form.problems:
+        raise InvalidInputError(form.problems)
+    return arguments
+
+
+def dataset(name):
+    return "{{ (params.training_dataset or '') | trim or var.value.agentrft_s3_root ~ '/data/" + name + ".jsonl' }}"
+
 
 with DAG(
     "fine_tune_form",
@@ -128,8 +195,6 @@ with DAG(
     default_args={
         "model": "{{ params.model or var.value.agentrft_model }}",
         "validation_dataset": "{{ params.validation_dataset }}",
-        "hyperparameters": hyperparameters(),
-        "max_runtime": "{{ params.max_minutes * 60 }}",
         "accept_eula": "{{ params.accept_eula }}",
         "plan_only": "{{ params.plan_only }}",
         "role": "{{ var.value.agentrft_role_arn }}",
@@ -139,32 +204,11 @@ with DAG(
         "retries": 2,
     },
 ):
-    trainers = [
-        SFTOperator(task_id="sft", training_dataset=dataset("sft")),
-        DPOOperator(task_id="dpo", training_dataset=dataset("dpo")),
-        RLVROperator(
-            task_id="rlvr",
-            training_dataset=dataset("rlvr"),
-            preset_reward_function="{{ params.reward_function if ':' not in params.reward_function }}",
-            custom_reward_function="{{ params.reward_function if ':' in params.reward_function }}",
-        ),
-        RLAIFOperator(
-            task_id="rlaif",
-            training_dataset=dataset("rlaif"),
-            reward_model_id="{{ params.reward_model_id or var.value.agentrft_reward_model_id }}",
-        ),
-        AgentRFTOperator(
-            task_id="agentrft",
-            training_dataset=dataset("agent"),
-            agent_env="{{ params.agent_env or var.value.agentrft_agent_env }}",
-            checkpoint_package_group="{{ var.value.agentrft_checkpoint_package_group }}",
-            hyperparameters=hyperparameters(max_epochs=30, global_batch_size=32, max_steps="params.max_steps"),
-            stop_when=Timeout("{{ params.max_minutes * 60 }}") | MaxTokens("{{ params.max_tokens }}"),
-        ),
-    ]
 
-    @task.branch
-    def choose(params=None):
+    @task.branch(retries=0)
+    def choose(params=None, ti=None):
+        for name, value in read_form(params).items():
+            ti.xcom_push(name, value)
         return params["technique"].lower()
 
     @task(trigger_rule="none_failed_min_one_success")
@@ -174,4 +218,32 @@ with DAG(
         print(f"The new model is {package_arn}")
         return package_arn
 
-    choose() >> trainers >> use_model()
+    chosen = choose()
+    shared = {"hyperparameters": chosen["hyperparameters"], "max_cost": chosen["dollars"]}
+    single_turn = shared | {"max_runtime": chosen["seconds"]}
+    trainers = [
+        SFTOperator(task_id="sft", training_dataset=dataset("sft"), **single_turn),
+        DPOOperator(task_id="dpo", training_dataset=dataset("dpo"), **single_turn),
+        RLVROperator(
+            task_id="rlvr",
+            training_dataset=dataset("rlvr"),
+            preset_reward_function=REWARD + "{{ reward if ':' not in reward }}",
+            custom_reward_function=REWARD + "{{ reward if ':' in reward }}",
+            **single_turn,
+        ),
+        RLAIFOperator(
+            task_id="rlaif",
+            training_dataset=dataset("rlaif"),
+            reward_model_id="{{ params.reward_model_id or var.value.agentrft_reward_model_id }}",
+            **single_turn,
+        ),
+        AgentRFTOperator(
+            task_id="agentrft",
+            training_dataset=dataset("agent"),
+            agent_env="{{ params.agent_env or var.value.agentrft_agent_env }}",
+            checkpoint_package_group="{{ var.value.agentrft_checkpoint_package_group }}",
+            stop_when=Timeout(chosen["seconds"]) | MaxTokens(chosen["tokens"]),
+            **shared,
+        ),
+    ]
+    trainers >> use_model()

@@ -1,12 +1,12 @@
-"""Fine-tune at several learning rates, score each model on a benchmark, and pick the best.
+"""Fine-tune at several learning rates, drop the trials that fall behind, score the others, and pick the best.
 
 The pool keeps the sweep within the account's job quota. It must count deferred tasks:
 `airflow pools set agentrft_jobs 2 "SageMaker jobs" --include-deferred`
 """
 
-from airflow.sdk import DAG, task, task_group
+from airflow.sdk import DAG, task_group
 
-from airflow_agentrft import ModelEvaluationOperator, SFTOperator
+from airflow_agentrft import BestModelOperator, ModelEvaluationOperator, SFTOperator, WorseThanPeers
 
 ROOT = "{{ var.value.agentrft_s3_root }}"
 POOL = "agentrft_jobs"
@@ -22,12 +22,10 @@ with DAG(
         "model_package_group": "{{ var.value.agentrft_model_package_group }}",
         "mlflow_resource_arn": "{{ var.value.agentrft_mlflow_arn }}",
         "accept_eula": True,
+        "max_run_cost": 200,
+        "retries": 2,
     },
 ):
-
-    @task
-    def result(learning_rate, model, scores):
-        return {"learning_rate": learning_rate, "model": model, "accuracy": scores["accuracy"]}
 
     @task_group
     def trial(learning_rate):
@@ -36,13 +34,11 @@ with DAG(
             model="{{ var.value.agentrft_model }}",
             training_dataset=f"{ROOT}/data/sft.jsonl",
             hyperparameters={"learning_rate": learning_rate},
+            stop_when=WorseThanPeers("total_loss", after_steps=30),
+            on_stop="skip",
             pool=POOL,
         )
-        score = ModelEvaluationOperator(task_id="score", model=sft.output, benchmark="mmlu", pool=POOL)
-        return result(learning_rate, sft.output, score.output)
+        return ModelEvaluationOperator(task_id="score", model=sft.output, benchmark="mmlu", pool=POOL).output
 
-    @task
-    def best(results):
-        return max(results, key=lambda each: each["accuracy"])
-
-    best(trial.expand(learning_rate=[1e-5, 5e-5, 1e-4]))
+    # The likeliest winner goes first, since a trial is compared only with those that have reached its step.
+    BestModelOperator(task_id="best", trials=trial.expand(learning_rate=[1e-4, 5e-5, 1e-5]), metric="accuracy")

@@ -50,6 +50,7 @@ with DAG(
         "mlflow_resource_arn": "{{ var.value.agentrft_mlflow_arn }}",
         "agent_env": "{{ var.value.agentrft_agent_env }}",
         "accept_eula": True,
+        "retries": 2,
     },
 ):
     started = start_sandbox(OWNER)
@@ -57,7 +58,7 @@ with DAG(
 
     folder = ROOT + "/sandbox/{{ run_id | replace(':', '') | replace('+', '') }}"
     train = SandboxDatasetOperator(
-        task_id="train_tasks", split="train", destination=f"{folder}/train.jsonl", min_rows=BATCH_SIZE
+        task_id="train_tasks", split="train", destination=f"{folder}/train.jsonl", min_rows=2 * BATCH_SIZE
     )
     held_out = SandboxDatasetOperator(task_id="held_out_tasks", split="val", destination=f"{folder}/val.jsonl")
 
