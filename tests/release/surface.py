@@ -112,7 +112,8 @@ def import_paths(described_already):
         wanted[module] |= {name} - {None}
     for module, names in wanted.items():
         loaded = import_module(module)
-        names |= set(shown(getattr(loaded, "__all__", ())))
+        defined = [name for name, each in vars(loaded).items() if getattr(each, "__module__", None) == module]
+        names |= set(shown(getattr(loaded, "__all__", [name for name in defined if name[0].isupper()])))
         yield f"import {module}", sorted(names)
         for name in names - described_already:
             yield from described(f"{module}.{name}", getattr(loaded, name))
@@ -123,7 +124,7 @@ def current():
     for module in (airflow_agentrft, testing):
         for name in shown(module.__all__):
             lines |= described(name, getattr(module, name))
-    for kind in (dag_runner.DagResult, dag_runner.TaskResult):
+    for kind in (testing.LocalJob, dag_runner.DagResult, dag_runner.TaskResult):  # Shown only as return values.
         lines |= described(kind.__name__, kind)
     for name, kind in inspect.getmembers(errors, lambda each: inspect.isclass(each) and bool(ours(each))):
         lines |= described(f"{errors.__name__}.{name}", kind) if name in WORDS else ()
