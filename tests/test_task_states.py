@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from airflow.sdk import DAG, task
 
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
+from airflow_agentrft.runtime.compat import task_sdk
 from airflow_agentrft.runtime.task_states import given_up, read_state
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 
@@ -17,7 +19,7 @@ def test_airflows_private_call_still_tells_each_state(run_dag):
 
         @task
         def ask(ti=None):
-            me = TaskXComs.of(ti)
+            me = task_sdk.identify(ti)
             tasks = {
                 "itself": me,
                 "mapped": replace(me, task_id="mapped", map_index=0),
@@ -38,5 +40,5 @@ def test_airflows_private_call_still_tells_each_state(run_dag):
 
 def test_a_task_whose_state_cannot_be_read_is_not_given_up(caplog):
     # Outside a worker or a triggerer there is nobody to ask.
-    assert not given_up(TaskXComs("dag", "run", "task", -1))
+    assert not given_up(TaskInstanceId("dag", "run", "task"))
     assert "Could not read the task's state" in caplog.text

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -20,6 +20,9 @@ class TaskInstanceId:
     #: Clearing a loop's gate replaces the later iterations with new task instances. Airflow numbers these reruns of
     #: the loop: the first run is trajectory 1.
     trajectory: int = 1
+    #: Airflow's key for the part of a loop that holds it, which finds its state among those of other iterations. Only
+    #: a worker and a job's tags know it, so it is no part of the identity.
+    region_id: str | None = field(default=None, compare=False)
 
     @property
     def is_mapped(self) -> bool:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from airflow.sdk import XComArg
 from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout, TaskDeferralError, TaskDeferralTimeout
 
+from airflow_agentrft.runtime import task_states
 from airflow_agentrft import errors, rendered, stopping
 from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.cost.charges import is_cap_reason
@@ -229,7 +230,7 @@ class JobOperator(AwsOperator):
             prepare=lambda plan: replace(self.prepare(context, plan), charge=plan.charge),
             name_prefix=rendered.text("base_job_name", self.base_job_name) or f"{self.dag_id}-{self.task_id}",
             owner=self._owner,
-            take_turns=self.deferrable and self._xcoms.map_index >= 0,
+            take_turns=self.deferrable and self._xcoms.task.is_mapped,
             quota_timeout=lambda: rendered.seconds("quota_timeout", self.quota_timeout),
             resume=self._resumes_after_clear(),
             admit=self._account.admit,
@@ -237,7 +238,7 @@ class JobOperator(AwsOperator):
 
     def _owner(self) -> Owner:
         name = installation.name_for_new_jobs()
-        return Owner(**self._xcoms.to_json(), installation=name, detached=not self.wait_for_completion)
+        return Owner(self._xcoms.task, installation=name, detached=not self.wait_for_completion)
 
     def _resumes_after_clear(self) -> bool:
         return False
@@ -255,7 +256,7 @@ class JobOperator(AwsOperator):
         push_cost(context, self._account, job)
         note_origins(context, self, job, self._submission.current.earlier)
         # A mark or clear during the create call found no job to stop, and would cancel no trigger. So look last.
-        if not job.finished and self._xcoms.given_up():
+        if not job.finished and task_states.given_up(self._xcoms.task):
             raise errors.JobStoppedError(f"The task was marked or cleared while it started job {job.name}.")
 
     def _wait_for_job(self, state: TryState, job: Job) -> WaitEvent:
@@ -344,7 +345,7 @@ class JobOperator(AwsOperator):
 
     def _stop_if_given_up(self) -> bool:
         record = self._submission.record
-        if record is None or record.phase == "done" or not self._xcoms.given_up():
+        if record is None or record.phase == "done" or not task_states.given_up(self._xcoms.task):
             return False
         self.log.info("The task was marked or cleared. Stopping job %s.", record.name)
         self._submission.stop()

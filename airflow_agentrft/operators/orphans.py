@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from airflow_agentrft import rendered
-from airflow_agentrft.jobs.owner import Owner
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.jobs.submission.orphans import AT_WORK, DEFAULT_GRACE, Sweep, TaskStatus
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.runtime import installation, task_states
@@ -55,10 +55,12 @@ class StopOrphanedJobsOperator(AwsOperator):
         return rendered.seconds("grace", self.grace) or DEFAULT_GRACE
 
 
-def _status_of(ti: Any, owner: Owner) -> TaskStatus | None:
-    task = TaskXComs(owner.dag_id, owner.run_id, owner.task_id, owner.map_index)
+def _status_of(ti: Any, task: TaskInstanceId) -> TaskStatus | None:
     state = task_states.read_state(task)
     if state == "removed":
         return None
-    job_arn = task.job_arn() if state in AT_WORK else None
-    return TaskStatus(state, ti.get_dagrun_state(owner.dag_id, owner.run_id), job_arn)
+    if task.in_loop and task.region_id is None:  # That is the state of the latest iteration, which may be another.
+        state = task_states.UNFINISHED
+    # Airflow shows the XComs of a loop to no task of another run.
+    job_arn = TaskXComs(task).job_arn() if state in AT_WORK and not task.in_loop else None
+    return TaskStatus(state, ti.get_dagrun_state(task.dag_id, task.run_id), job_arn)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Variable
 
+from airflow_agentrft.runtime.compat import task_sdk
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.cost.accounting import COST_KEY
@@ -53,7 +54,7 @@ def run_budget(hook: CustomizationHook, dag_id: str, run_id: str, task_id: str, 
         job = JobClient(its_hook.client).find(charge.name, charge.kind)
         return (charge.updated(job, its_hook.price_list) if job else charge), job
 
-    states = partial(task_states.read_states, dag_id, run_id)
+    states = partial(task_sdk.latest_states, dag_id, run_id)
     return RunBudget(Variable, dag_id, run_id, (task_id, map_index), states, look_up)
 
 

@@ -12,7 +12,8 @@ from airflow_agentrft.errors import AgentRFTError, InvalidInputError
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.outcome import without_log
 from airflow_agentrft.jobs.results.history import HistoryReader, not_finite_steps, thinned
-from airflow_agentrft.runtime import task_states
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
+from airflow_agentrft.runtime.compat import task_sdk
 from airflow_agentrft.runtime.xcom_values import (
     AwsSettings,
     DroppedJob,
@@ -34,17 +35,14 @@ V = TypeVar("V", bound=XComValue)
 class TaskXComs:
     """Its methods block. They work in a worker and, from a thread, in the triggerer."""
 
-    dag_id: str
-    run_id: str
-    task_id: str
-    map_index: int
+    task: TaskInstanceId
 
     @classmethod
     def of(cls, ti: Any) -> TaskXComs:
-        return cls(ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index)
+        return cls(task_sdk.identify(ti))
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return self.task.to_json()
 
     def show(
         self,
@@ -68,12 +66,9 @@ class TaskXComs:
 
     def pull_quietly(self, key: str) -> Any:
         """For a worker. Airflow logs an error for an absent XCom, but not for an empty list of them."""
-        from airflow.sdk.execution_time.xcom import XCom
-
-        if self.map_index >= 0:  # The list would hold the value of every instance.
+        if self.task.is_mapped:  # The list would hold the value of every instance.
             return self._pull(key)
-        found = XCom.get_all(key=key, dag_id=self.dag_id, run_id=self.run_id, task_id=self.task_id)
-        return found[0] if found else None
+        return next(iter(task_sdk.pull_all_xcoms(self.task, key)), None)
 
     def beat(self, job: Job, *, silence: float | None, next_in: float, lost_contact: bool = False) -> None:
         """`silence` is the seconds since SageMaker last answered about the job. None if it has yet to."""
@@ -87,10 +82,10 @@ class TaskXComs:
     def note_failure(self, error: AgentRFTError) -> None:
         message = without_log(str(error))
         problems = error.problems if isinstance(error, InvalidInputError) and len(error.problems) > 1 else [message]
-        self._tell_panel(Failure(_redacted(problems)))
+        self._tell_panel(Failure(task_sdk.redact(problems)))
 
     def note_warnings(self, warnings: list[str]) -> None:
-        self._tell_panel(Warnings(_redacted(warnings)))
+        self._tell_panel(Warnings(task_sdk.redact(warnings)))
 
     def expect_stop(self) -> None:
         """Write an empty request. Airflow would log an error if `stop_reason` found no XCom."""
@@ -116,9 +111,6 @@ class TaskXComs:
         """The job of the task's current try. Only its worker writes this."""
         return self._pull("job_arn")
 
-    def given_up(self) -> bool:
-        return task_states.given_up(self)
-
     def _curves(self, job: Job, history: HistoryReader) -> dict[str, Any]:
         curves: dict[str, Any] = {
             "curves": thinned(history.headlines),
@@ -143,21 +135,7 @@ class TaskXComs:
         return kind.from_json(stored) if stored else None
 
     def _write(self, value: XComValue) -> None:
-        self._push(value.key, value.to_json())
+        task_sdk.push_xcom(self.task, value.key, value.to_json())
 
     def _pull(self, key: str) -> Any:
-        from airflow.sdk.execution_time.xcom import XCom
-
-        return XCom.get_one(key=key, **asdict(self))
-
-    def _push(self, key: str, value: dict[str, Any]) -> None:
-        from airflow.sdk.execution_time.xcom import XCom
-
-        XCom.set(key, value, **asdict(self))
-
-
-def _redacted(lines: list[str]) -> list[str]:
-    """With the secrets hidden that Airflow would hide in the task's log."""
-    from airflow.sdk.log import redact  # type: ignore[attr-defined]
-
-    return cast("list[str]", redact(lines))
+        return task_sdk.pull_xcom(self.task, key)

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import XComArg
 
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
+from airflow_agentrft.runtime.compat import task_sdk
 from airflow_agentrft.runtime.hidden_values import HiddenValues
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 
@@ -92,6 +96,131 @@ def pull(context: Context, task: Task, index: int, key: str = "return_value") ->
     if index < 0:  # Given an index, Airflow logs an error for an absent XCom.
         return context["ti"].xcom_pull(task_ids=task.task_id, key=key)
     return context["ti"].xcom_pull(task_ids=task.task_id, key=key, map_indexes=index)
+
+
+@dataclass(frozen=True)
+class Instance:
+    """Another task instance of the run."""
+
+    id: TaskInstanceId
+    task: Task
+    state: str | None
+    _pull: Callable[[str], Any] = field(repr=False, compare=False)
+
+    @property
+    def label(self) -> str:
+        return self.id.label
+
+    def pull(self, key: str = "return_value") -> Any:
+        """None if it left no such XCom."""
+        return self._pull(key)
+
+
+class RunReader:
+    """Reads the states and XComs of a run's tasks, as the running task sees them.
+
+    In a loop it sees its own iteration. From outside, a loop is its last iteration.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._ti = context["ti"]
+        self._task = as_written(context["task"])
+        self._me = task_sdk.identify(self._ti)
+        self._loop = task_sdk.enclosing_loop(self._task)
+
+    def instances(self, *tasks: Task, all_iterations: bool = False) -> list[Instance]:
+        """The instances of these tasks, or of all. In a mapped group, only those with the running task's index.
+
+        :param all_iterations: include the earlier iterations of each loop that the running task is not in.
+        """
+        chosen = tasks or sorted(self._task.dag.tasks, key=lambda task: task.task_id)
+        ids, me = [task.task_id for task in chosen], self._me
+        found = self._ti.get_task_states(me.dag_id, task_ids=ids, run_ids=[me.run_id]).get(me.run_id, {})
+        latest = sorted(task_sdk.parse_states(found, ids).items())
+        looped = [task.task_id for task in chosen if task_sdk.enclosing_loop(task)]
+        ended = task_sdk.ended_in_loops(me.dag_id, me.run_id, looped) if looped else {}
+        instances = []
+        for task in chosen:
+            states = {index: state for (task_id, index), state in latest if task_id == task.task_id}
+            its_ended = {each: state for each, state in ended.items() if each.task_id == task.task_id}
+            if task.task_id in looped and not self._shares_loop(task):
+                instances += self._from_outside(task, states, its_ended, all_iterations)
+                continue
+            if any(each.iteration > me.iteration for each in its_ended):  # An earlier iteration was cleared.
+                states = {each.map_index: state for each, state in its_ended.items() if each.iteration == me.iteration}
+            if tasks and (index := self._sole_index(task)) is not None:
+                states = {index: states.get(index)}
+            instances += [self._instance(task, index, state) for index, state in states.items()]
+        return instances
+
+    def sole(self, task: Task) -> Instance | None:
+        """The one instance of `task` that bears on the running one. None if several may."""
+        return None if self._sole_index(task) is None else next(iter(self.instances(task)), None)
+
+    def previous(self, task: Task, key: str = "return_value", map_index: int = -1) -> Any:
+        """What a task of the running task's loop left in the iteration before. None in the first."""
+        if not self._shares_loop(task) or self._me.iteration == 1:
+            return None
+        return task_sdk.pull_xcom(self._id(task, map_index), key, previous_iteration=True)
+
+    def every_iteration(self, task: Task, key: str = "return_value") -> list[Any]:
+        """The values of all the task's instances that have one. Of the running task's loop, only this iteration's."""
+        return task_sdk.pull_all_xcoms(self._id(task, -1), key)
+
+    def _shares_loop(self, task: Task) -> bool:
+        return self._loop is not None and task_sdk.enclosing_loop(task) == self._loop
+
+    def _sole_index(self, task: Task) -> int | None:
+        if task.is_mapped:
+            return None
+        if (group := task.get_closest_mapped_task_group()) is None:
+            return -1
+        own_group = self._task.get_closest_mapped_task_group()
+        return self._me.map_index if own_group is not None and own_group.group_id == group.group_id else None
+
+    def _id(self, task: Task, index: int) -> TaskInstanceId:
+        if self._shares_loop(task):
+            return replace(self._me, task_id=task.task_id, map_index=index, region_id=None)
+        return TaskInstanceId(self._me.dag_id, self._me.run_id, task.task_id, index)
+
+    def _instance(self, task: Task, index: int, state: str | None) -> Instance:
+        # Given an index, Airflow logs an error for an absent XCom.
+        which = {"map_indexes": index} if index >= 0 else {}
+        return Instance(
+            self._id(task, index), task, state, lambda key: self._ti.xcom_pull(task_ids=task.task_id, key=key, **which)
+        )
+
+    def _from_outside(
+        self, task: Task, latest: dict[int, str | None], ended: dict[TaskInstanceId, str], all_iterations: bool
+    ) -> list[Instance]:
+        values: dict[str, dict[TaskInstanceId, Any]] = {}
+
+        def pull(instance: TaskInstanceId, key: str) -> Any:
+            if key not in values:
+                values[key] = _match(self.every_iteration(task, key), ended)
+            return values[key].get(instance)
+
+        if not ended:
+            return [Instance(self._id(task, index), task, state, lambda _: None) for index, state in latest.items()]
+        last = max(each.iteration for each in ended)
+        return [
+            Instance(each, task, state, partial(pull, each))
+            for each, state in ended.items()
+            if all_iterations or each.iteration == last
+        ]
+
+
+def _match(values: list[Any], ended: dict[TaskInstanceId, str]) -> dict[TaskInstanceId, Any]:
+    """Say whose each value is. Airflow lists a loop's XComs in order, but without names and without gaps.
+
+    With three iterations and three values, each has its own. With two values and two successes, those have them.
+    Otherwise it cannot be told, and no instance gets one.
+    """
+    for having in (set(ended.values()), {"success", "failed", "skipped"}, {"success", "failed"}, {"success"}):
+        owners = [each for each, state in ended.items() if state in having]
+        if len(owners) == len(values):
+            return dict(zip(owners, values, strict=True))
+    return {}
 
 
 def _templates(value: Any) -> Iterator[str]:

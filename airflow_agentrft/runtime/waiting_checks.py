@@ -26,7 +26,7 @@ def waiting_problems(context: Context, task: JobOperator, step_args: StepArgs) -
     problems = stop_when.problems(step_args.purpose)
     if stop_when.metrics and not step_args.logs_to_mlflow:
         problems.append("stop_when reads metrics, but the job logs to no MLflow on SageMaker. Set mlflow_resource_arn.")
-    if stop_when._reads_peers and TaskXComs.of(context["ti"]).map_index < 0:
+    if stop_when._reads_peers and not TaskXComs.of(context["ti"]).task.is_mapped:
         problems.append("WorseThanPeers compares the instances of a mapped task. Make this task with expand().")
     present = stopping.existing_files(stop_when.files, lambda: task.hook.client("s3"))
     return problems + [f"The stop file {uri} exists already and would stop the job. Delete it." for uri in present]

@@ -6,6 +6,7 @@ import asyncio
 import logging
 from typing import Any
 
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import DeploymentError, DeploymentFailedError
 from airflow_agentrft.hooks.customization import CustomizationHook
@@ -50,7 +51,7 @@ class DeploymentTrigger(JobTrigger):
 
     async def _go_back_if_given_up(self) -> None:
         assert self.carry
-        task, record = TaskXComs(**self.carry["task"]), DeploymentRecord.from_json(self.carry["progress"])
+        task, record = TaskInstanceId.from_json(self.carry["task"]), DeploymentRecord.from_json(self.carry["progress"])
         # Airflow also cancels a trigger after a failover.
         if await asyncio.to_thread(task_states.read_state, task) not in _GIVEN_UP:
             return

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.errors import ConnectionMissingError, JobNotFoundError
 from airflow_agentrft.formats import StoredFormat
 from airflow_agentrft.hooks.customization import CustomizationHook
@@ -75,7 +76,7 @@ class JobTrigger(BaseTrigger):
         self.poll_interval = poll_interval
         self.outage_limit = outage_limit
         self.deadline = deadline
-        self.xcoms = TaskXComs(**task) if task else None
+        self.xcoms = TaskXComs(TaskInstanceId.from_json(task)) if task else None
         self.owns_job = owns_job
         self.stop_when = stop_when
         self.slot = slot

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import replace
 
-from airflow_agentrft.runtime import task_states
+from airflow_agentrft.runtime.compat import task_sdk
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.runtime.xcom_values import JobStatus
 from airflow_agentrft.stopping.history import Peers, Point
@@ -13,13 +12,14 @@ from airflow_agentrft.stopping.history import Peers, Point
 log = logging.getLogger(__name__)
 
 
-def read_peers(task: TaskXComs) -> Peers:
+def read_peers(xcoms: TaskXComs) -> Peers:
     """Only those that have a model or may still get one, so that no sweep stops its last hope. Empty on any error."""
+    task = xcoms.task
     try:
-        states = task_states.read_states(task.dag_id, task.run_id, [task.task_id])
-        # A cleared instance keeps its old XComs until it starts again, so a task that waits for a worker is left out.
+        states = task_sdk.latest_states(task.dag_id, task.run_id, [task.task_id])
+        # On Airflow 3.3 a cleared instance keeps its XComs until it starts again, so waiting tasks are left out.
         statuses = {
-            index: (state, replace(task, map_index=index).status())
+            index: (state, TaskXComs(task.with_map_index(index)).status())
             for (_, index), state in sorted(states.items())
             if index != task.map_index and state in {"success", "running", "deferred"}
         }

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.owner import Owner
 from airflow_agentrft.runtime import installation
@@ -15,7 +16,7 @@ def test_stored_tags_name_the_task_and_this_airflow(monkeypatch):
     monkeypatch.setenv("AIRFLOW__API__BASE_URL", SAMPLE["base_url"])
     [name] = installation.names_from([SAMPLE["variable"]])
 
-    assert Owner.from_tags(SAMPLE["tags"]) == Owner("retrain", "wöchentlich #3", "sft", 2, name, detached=True)
+    assert Owner.from_tags(SAMPLE["tags"]) == Owner(TaskInstanceId("retrain", "wöchentlich #3", "sft", 2), name, detached=True)
 
 
 def test_a_stored_note_says_which_job_was_handed_back(monkeypatch):
@@ -23,4 +24,4 @@ def test_a_stored_note_says_which_job_was_handed_back(monkeypatch):
     prefix = "arn:aws:sagemaker:us-west-2:123456789012:training-job/"
     jobs = [Job(name, "TrainingJob", prefix + name, "InProgress") for name in ("lost", "other")]
 
-    assert [TaskXComs("retrain", "run", "sft", 2).was_handed_back(job) for job in jobs] == [True, False]
+    assert [TaskXComs(TaskInstanceId("retrain", "run", "sft", 2)).was_handed_back(job) for job in jobs] == [True, False]

@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 from airflow.sdk import DAG
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.runtime.xcom_values import AwsSettings, JobStatus
 from hypothesis import given
 from hypothesis import strategies as st
@@ -78,9 +79,9 @@ def test_only_peers_that_may_give_a_model_are_evidence(monkeypatch):
         *((state, good) for state in (None, "scheduled", "failed", "skipped", "up_for_retry")),
     ]
     states = {("t", index): state for index, (state, _) in enumerate(peers)}
-    monkeypatch.setattr("airflow_agentrft.runtime.task_states.read_states", lambda *_: states)
-    monkeypatch.setattr(TaskXComs, "status", lambda task: peers[task.map_index][1])
-    asking = TaskXComs("dag", "run", "t", 2)
+    monkeypatch.setattr("airflow_agentrft.runtime.compat.task_sdk.latest_states", lambda *_: states)
+    monkeypatch.setattr(TaskXComs, "status", lambda xcoms: peers[xcoms.task.map_index][1])
+    asking = TaskXComs(TaskInstanceId("dag", "run", "t", 2))
 
     assert [name for name, curves in read_peers(asking).items() if curves] == ["t[0]", "t[1]"]
     states["t", 99] = "success"  # Reading it raises.

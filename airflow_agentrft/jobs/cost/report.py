@@ -42,7 +42,7 @@ def cost_report(
 
     def wanted(owner: Owner) -> bool:
         ours = not installations or owner.installation in {None, *installations}
-        return ours and _is_id(owner, owner.dag_id, dag_id) and _is_id(owner, owner.run_id, run_id)
+        return ours and _is_id(owner, owner.task.dag_id, dag_id) and _is_id(owner, owner.task.run_id, run_id)
 
     found = [
         (owner, job, cost_of(job, price_or_reason(prices, job)))
@@ -94,5 +94,5 @@ def _earliest_start(run_id: str | None) -> datetime | None:
 
 
 def _row(owner: Owner, job: Job, cost: JobCost) -> Json:
-    task = {name: getattr(owner, name) for name in ("dag_id", "run_id", "task_id", "map_index", "installation")}
+    task = owner.task.to_json() | {"installation": owner.installation}
     return task | {"created_at": job.created_at and job.created_at.isoformat()} | cost.to_json()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.jobs.client import JobClient
@@ -44,16 +45,15 @@ class Orphan:
 
     @property
     def is_certain(self) -> bool:
-        """Without the newer tags, the job may be detached, or belong to another Airflow with a DAG of the same name."""
+        """A job whose tags name no Airflow may be detached, or belong to another Airflow with a DAG of the same name."""
         return self.owner.installation is not None
 
     def findings(self) -> dict[str, object]:
-        task = {name: getattr(self.owner, name) for name in ("dag_id", "run_id", "task_id", "map_index")}
-        return task | {"reason": self.reason, "certain": self.is_certain, "stopped": self.stopped}
+        return self.owner.task.to_json() | {"reason": self.reason, "certain": self.is_certain, "stopped": self.stopped}
 
     def __str__(self) -> str:
         doubt = "" if self.is_certain else " Its tags name no Airflow, so check it and stop it yourself."
-        return f"Job {self.job.name} belongs to {self.owner}, but {self.reason}.{doubt}"
+        return f"Job {self.job.name} belongs to {self.owner.task}, but {self.reason}.{doubt}"
 
 
 def reason_orphaned(job: Job, task: TaskStatus | None) -> str | None:
@@ -76,7 +76,7 @@ class Sweep:
     #: The names of this Airflow.
     installations: Collection[str]
     #: Gives None for a task that does not exist, and raises if Airflow cannot tell.
-    status_of: Callable[[Owner], TaskStatus | None]
+    status_of: Callable[[TaskInstanceId], TaskStatus | None]
 
     def __post_init__(self) -> None:
         self._jobs = JobClient(self.aws.client)
@@ -120,7 +120,7 @@ class Sweep:
         owner = _retrying(lambda: owner_of(self.aws, job))
         if owner is None or owner.detached or owner.installation not in {None, *self.installations}:
             return None
-        reason = reason_orphaned(job, self.status_of(owner))
+        reason = reason_orphaned(job, self.status_of(owner.task))
         return Orphan(job, owner, reason) if reason else None
 
     def _age(self, job: Job) -> float:

@@ -66,11 +66,11 @@ def stored_state(ti: TaskInstance, session: Session) -> dict[str, Any]:
     return {row.key: json.loads(row.value) for row in rows}
 
 
-def state_and_xcoms(task: TaskInstanceId) -> tuple[str | None, dict[str, Any]]:
-    """A task instance that is gone reads as `removed`."""
+def read_status(task: TaskInstanceId) -> tuple[str | None, str, dict[str, Any]] | None:
+    """The task's state, its run's state and its stored XComs. None if it is gone."""
     with create_session() as session:
         ti = find_task_instance(task, session)
-        return (ti.state, stored_xcoms(ti, session)) if ti else ("removed", {})
+        return (ti.state, ti.dag_run.state, stored_xcoms(ti, session)) if ti else None
 
 
 def variable_keys() -> list[str]:

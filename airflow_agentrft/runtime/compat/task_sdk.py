@@ -9,6 +9,7 @@ variable, so it must call these functions through `asyncio.to_thread`, or in a c
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any, TypeVar, cast
 
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
@@ -21,7 +22,7 @@ def identify(ti: Any) -> TaskInstanceId:
     """`ti` is a worker's `context["ti"]`. A trigger's own task instance does not know its iteration."""
     ids = (ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index)
     loop = getattr(ti, "loop", None)
-    return TaskInstanceId(*ids, loop.index, loop.trajectory) if loop else TaskInstanceId(*ids)
+    return TaskInstanceId(*ids, loop.index, loop.trajectory, str(ti.region_id)) if loop else TaskInstanceId(*ids)
 
 
 def enclosing_loop(task: Any) -> str | None:
@@ -66,12 +67,44 @@ def latest_states(
     from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 
     found = RuntimeTaskInstance.get_task_states(dag_id, map_index=map_index, task_ids=task_ids, run_ids=[run_id])
+    return parse_states(found.get(run_id, {}), task_ids)
+
+
+def parse_states(found: dict[str, str | None], task_ids: Collection[str]) -> dict[tuple[str, int], str | None]:
+    """One run's part of what `get_task_states` returns, by task id and map index."""
     states = {}
-    for key, state in found.get(run_id, {}).items():
+    for key, state in found.items():
         # A mapped instance is named `<task id>_<index>`, and a task id may itself end so.
         task_id, _, index = (key, "", "-1") if key in task_ids else key.rpartition("_")
         states[task_id, int(index)] = state
     return states
+
+
+def ended_in_loops(dag_id: str, run_id: str, task_ids: Collection[str]) -> dict[TaskInstanceId, str]:
+    """For a worker: the state of each instance of these looped tasks that has ended, by iteration and map index.
+
+    Airflow does not give a mapped instance's iteration. Its task has one region in each iteration, and their ids sort
+    by age, so the iteration is counted from those. The trajectory is not known.
+    """
+    from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+    rows = RuntimeTaskInstance.get_task_breadcrumbs(dag_id, run_id)
+    ended = {}
+    for task_id in task_ids:
+        own = [row for row in rows if row["task_id"] == task_id and "region_id" in row]
+        regions = sorted({str(row["region_id"]) for row in own})
+        for row in own:
+            region = str(row["region_id"])
+            # A mapped task that was skipped before it expanded has no index either.
+            iteration = row["region_index"] if row["map_index"] < 0 < row["region_index"] else regions.index(region) + 1
+            ended[TaskInstanceId(dag_id, run_id, task_id, row["map_index"], iteration, region_id=region)] = row["state"]
+    return dict(sorted(ended.items(), key=lambda entry: (entry[0].iteration, entry[0].map_index)))
+
+
+def is_about_a_replaced_try(error: Exception) -> bool:
+    """Whether Airflow 3.4 refused a call because the caller's try was cleared, retried or deleted."""
+    detail = getattr(getattr(error, "error", None), "detail", None)
+    return isinstance(detail, dict) and detail.get("status_code") in {403, 410}
 
 
 def redact(value: T) -> T:

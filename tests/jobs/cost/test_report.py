@@ -3,6 +3,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft import CustomizationHook
 from airflow_agentrft.cli import run as agentrft
 from airflow_agentrft.jobs.cost.prices import PriceList
@@ -19,7 +20,7 @@ def hour_of_rlvr(service):
     """Makes a job that costs $80."""
 
     def make(dag_id, run_id, end="complete", days_ago=0, installation="ours"):
-        tags = Owner(dag_id, run_id, "train", -1, installation).tags() if dag_id else {}
+        tags = Owner(TaskInstanceId(dag_id, run_id, "train"), installation).tags() if dag_id else {}
         request = service.sample_request("RLVR", f"job-{len(service.jobs)}")
         service.script(Outcome(hold=True))
         service.clock_skew = -3600 - days_ago * DAY

@@ -9,6 +9,7 @@ from airflow.utils.session import create_session
 from sqlalchemy import delete, update
 from typer.testing import CliRunner
 
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft import StopOrphanedJobsOperator, errors
 from airflow_agentrft.cli import airflow_database, build_app
 from airflow_agentrft.hooks.customization import CustomizationHook
@@ -216,7 +217,7 @@ def test_what_makes_an_orphan(task, is_orphan):
     ids=["just room", "odd id", "no room", "id too long"],
 )
 def test_the_tags_name_an_airflow_only_if_they_name_the_task_exactly(run_id, users_tags, certain):
-    owner = Owner("dag", run_id, "task", 3, installation="ours")
+    owner = Owner(TaskInstanceId("dag", run_id, "task", 3), installation="ours")
 
     tags = {key: tag_value(value) for key, value in owner.tags(beside=list(map(str, range(users_tags)))).items()}
 

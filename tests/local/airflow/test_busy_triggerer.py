@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft import CustomizationHook
 from airflow_agentrft.runtime import task_states
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
@@ -19,7 +20,7 @@ def trigger_for(job, **options):
 
 def test_the_job_is_stopped_although_on_kill_runs_out_of_time(local_sagemaker, monkeypatch):
     (job,) = local_sagemaker.add_jobs(1)
-    task = TaskXComs("dag", "run", "task", -1).to_json()
+    task = TaskInstanceId("dag", "run", "task").to_json()
     trigger = trigger_for(job, poll_interval=1, task=task, owns_job=True)
     answered = threading.Event()
     monkeypatch.setattr(task_states, "read_state", lambda task: answered.wait(60) and "failed")
