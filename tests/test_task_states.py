@@ -7,7 +7,6 @@ from airflow.sdk import DAG, task
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.runtime.compat import task_sdk
 from airflow_agentrft.runtime.task_states import given_up, read_state
-from airflow_agentrft.runtime.task_xcoms import TaskXComs
 
 
 def test_airflows_private_call_still_tells_each_state(run_dag):

@@ -34,7 +34,9 @@ class Owner:
         """`beside` holds the keys of the user's tags, who may have left room for the ids alone."""
         ids = id_tags(self.task)
         if self.task.in_loop and (excess := len({*beside, *ids}) - MAX_TAGS) > 0:
-            raise InvalidInputError(f"A job takes {MAX_TAGS} tags, and {len(ids)} name a task in a loop. Remove {excess}.")
+            raise InvalidInputError(
+                f"A job takes {MAX_TAGS} tags, and {len(ids)} name a task in a loop. Remove {excess}."
+            )
         if self.installation is None:
             return ids
         exact = {key + _EXACT: _encoded(value) for key, value in ids.items() if tag_value(value) != value}

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from airflow.sdk import XComArg
 from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout, TaskDeferralError, TaskDeferralTimeout
 
-from airflow_agentrft.runtime import task_states
 from airflow_agentrft import errors, rendered, stopping
 from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.cost.charges import is_cap_reason
@@ -28,7 +27,7 @@ from airflow_agentrft.jobs.submission.lifecycle import Lifecycle, Queued, Starte
 from airflow_agentrft.jobs.submission.submit import Draining, Plan, Work
 from airflow_agentrft.links import JOB_LINKS
 from airflow_agentrft.operators.aws import AwsOperator
-from airflow_agentrft.runtime import installation, reporting
+from airflow_agentrft.runtime import installation, reporting, task_states
 from airflow_agentrft.runtime.cost import open_account, push_cost
 from airflow_agentrft.runtime.form_errors import use_form_words
 from airflow_agentrft.runtime.kinds import TaskKind

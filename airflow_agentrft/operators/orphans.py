@@ -8,8 +8,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from airflow_agentrft import rendered
-from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.jobs.submission.orphans import AT_WORK, DEFAULT_GRACE, Sweep, TaskStatus
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.runtime import installation, task_states
 from airflow_agentrft.runtime.task_xcoms import TaskXComs

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Variable
 
-from airflow_agentrft.runtime.compat import task_sdk
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.cost.accounting import COST_KEY
@@ -17,7 +16,8 @@ from airflow_agentrft.jobs.cost.charges import Charge
 from airflow_agentrft.jobs.cost.run_budget import RunBudget
 from airflow_agentrft.jobs.cost.task_account import ChargeStore, TaskAccount
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.runtime import task_states, upstream
+from airflow_agentrft.runtime import upstream
+from airflow_agentrft.runtime.compat import task_sdk
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 

@@ -185,7 +185,7 @@ class RunReader:
 
     def _instance(self, task: Task, index: int, state: str | None) -> Instance:
         # Given an index, Airflow logs an error for an absent XCom.
-        which = {"map_indexes": index} if index >= 0 else {}
+        which: dict[str, Any] = {"map_indexes": index} if index >= 0 else {}
         return Instance(
             self._id(task, index), task, state, lambda key: self._ti.xcom_pull(task_ids=task.task_id, key=key, **which)
         )

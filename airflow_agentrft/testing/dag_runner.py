@@ -49,6 +49,8 @@ class DagRunner:
         }
         with _environment(environment, connections or {}):
             dags = [dag] if isinstance(dag, DAG) else dag_test.parse(Path(dag))
+        if isinstance(dag, DAG):  # Airflow does this to each DAG that it finds in a file.
+            dag.resolve_template_files()
         candidates = [each for each in dags if dag_id in (None, each.dag_id)]
         if len(candidates) != 1:
             raise InvalidInputError(f"Set dag_id to one of the DAGs in {dag}: {sorted(each.dag_id for each in dags)}")

@@ -6,13 +6,13 @@ import asyncio
 import logging
 from typing import Any
 
-from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import DeploymentError, DeploymentFailedError
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.runtime import task_states
-from airflow_agentrft.runtime.task_xcoms import TaskXComs
+from airflow_agentrft.runtime.compat import task_sdk
 from airflow_agentrft.serving.bedrock_nova import NovaRollout
 from airflow_agentrft.serving.endpoint import EndpointRollout
 from airflow_agentrft.serving.procedure import DeploymentRecord, Wait
@@ -77,12 +77,10 @@ class DeploymentTrigger(JobTrigger):
             await asyncio.to_thread(_show, task, status_of(rollout, self.aws, failed_state(rollout, error), note))
 
 
-def _show(task: TaskXComs, status: DeploymentStatus) -> None:
+def _show(task: TaskInstanceId, status: DeploymentStatus) -> None:
     """Unless the task has been cleared since, and a new try writes the status."""
-    from airflow.sdk.execution_time.xcom import XCom
-
     try:
         if task_states.read_state(task) in _GIVEN_UP:
-            XCom.set(STATUS_KEY, status.to_json(), **task.to_json())
+            task_sdk.push_xcom(task, STATUS_KEY, status.to_json())
     except Exception as error:
         log.warning("Could not update the deployment's panel: %r", error)

@@ -13,7 +13,6 @@ from typing import Any
 import msgspec
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.errors import ConnectionMissingError, JobNotFoundError
 from airflow_agentrft.formats import StoredFormat
 from airflow_agentrft.hooks.customization import CustomizationHook
@@ -22,6 +21,7 @@ from airflow_agentrft.jobs.polling.shared_poller import SharedPoller, shared_pol
 from airflow_agentrft.jobs.polling.watched_job import WatchedJob
 from airflow_agentrft.jobs.progress_log import HEARTBEAT_EVERY, ProgressLog
 from airflow_agentrft.jobs.submission.events import TryState, WaitEvent, WaitOutcome
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.rendered import digest
 from airflow_agentrft.runtime import task_states
 from airflow_agentrft.runtime.task_xcoms import TaskXComs

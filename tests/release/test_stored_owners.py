@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.owner import Owner
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.runtime import installation
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 
@@ -16,7 +16,9 @@ def test_stored_tags_name_the_task_and_this_airflow(monkeypatch):
     monkeypatch.setenv("AIRFLOW__API__BASE_URL", SAMPLE["base_url"])
     [name] = installation.names_from([SAMPLE["variable"]])
 
-    assert Owner.from_tags(SAMPLE["tags"]) == Owner(TaskInstanceId("retrain", "wöchentlich #3", "sft", 2), name, detached=True)
+    assert Owner.from_tags(SAMPLE["tags"]) == Owner(
+        TaskInstanceId("retrain", "wöchentlich #3", "sft", 2), name, detached=True
+    )
 
 
 def test_a_stored_note_says_which_job_was_handed_back(monkeypatch):

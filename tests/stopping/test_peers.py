@@ -4,16 +4,16 @@ from datetime import UTC, datetime
 
 import pytest
 from airflow.sdk import DAG
-from airflow_agentrft.jobs.task_instance import TaskInstanceId
-from airflow_agentrft.runtime.xcom_values import AwsSettings, JobStatus
 from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_agentrft import BestModelOperator, History, MaxSteps, SFTOperator, Timeout, WorseThanPeers, stopping
 from airflow_agentrft.errors import InvalidInputError, JobStoppedError, MissingScoresError
 from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.local.service import Outcome
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
+from airflow_agentrft.runtime.xcom_values import AwsSettings, JobStatus
 from airflow_agentrft.stopping import Point
 from airflow_agentrft.triggers.peers import read_peers
 from tests.support.tasks import arguments, trainer

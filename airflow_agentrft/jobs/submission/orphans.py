@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.job import Job, split_job_arn
 from airflow_agentrft.jobs.owner import Owner, owner_of
 from airflow_agentrft.jobs.submission.quota import MAX_JOB_AGE
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -45,7 +45,7 @@ class Orphan:
 
     @property
     def is_certain(self) -> bool:
-        """A job whose tags name no Airflow may be detached, or belong to another Airflow with a DAG of the same name."""
+        """A job whose tags name no Airflow may be detached, or belong to another Airflow with the same DAG id."""
         return self.owner.installation is not None
 
     def findings(self) -> dict[str, object]:

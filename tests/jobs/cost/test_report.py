@@ -3,13 +3,13 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft import CustomizationHook
 from airflow_agentrft.cli import run as agentrft
 from airflow_agentrft.jobs.cost.prices import PriceList
 from airflow_agentrft.jobs.cost.report import cost_report
 from airflow_agentrft.jobs.owner import Owner
 from airflow_agentrft.jobs.requests.step_args import tag_value
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.local.service import Outcome
 
 DAY = 86400

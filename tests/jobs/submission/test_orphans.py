@@ -9,7 +9,6 @@ from airflow.utils.session import create_session
 from sqlalchemy import delete, update
 from typer.testing import CliRunner
 
-from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft import StopOrphanedJobsOperator, errors
 from airflow_agentrft.cli import airflow_database, build_app
 from airflow_agentrft.hooks.customization import CustomizationHook
@@ -18,6 +17,7 @@ from airflow_agentrft.jobs.owner import DETACHED_TAG, INSTALLATION_TAG, Owner
 from airflow_agentrft.jobs.requests.step_args import OWN_TAGS, tag_value
 from airflow_agentrft.jobs.submission import orphans
 from airflow_agentrft.jobs.submission.orphans import Sweep, TaskStatus, reason_orphaned
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.local.service import Outcome
 from airflow_agentrft.runtime import installation
 from tests.support.stepped_airflow import SteppedTask, pausing_clients

@@ -6,10 +6,9 @@ import time
 
 import pytest
 
-from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft import CustomizationHook
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.runtime import task_states
-from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.triggers.job import JobTrigger
 
 
