@@ -1,12 +1,15 @@
-"""`given_up` hides any failure of a private Airflow call, so these tests are what tells us when that call changes."""
+"""A task's view of its own state and of the other tasks in its run, through Airflow's real API."""
 
 from dataclasses import replace
 
-from airflow.sdk import DAG, task
+import pytest
+from airflow.sdk import DAG, get_current_context, task, task_group
+from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
-from airflow_agentrft.runtime.compat import task_sdk
+from airflow_agentrft.runtime.compat import HAS_LOOPS, task_sdk
 from airflow_agentrft.runtime.task_states import given_up, read_state
+from airflow_agentrft.runtime.upstream import RunReader
 
 
 def test_airflows_private_call_still_tells_each_state(run_dag):
@@ -41,3 +44,55 @@ def test_a_task_whose_state_cannot_be_read_is_not_given_up(caplog):
     # Outside a worker or a triggerer there is nobody to ask.
     assert not given_up(TaskInstanceId("dag", "run", "task"))
     assert "Could not read the task's state" in caplog.text
+
+
+def test_a_call_that_airflow_has_moved_is_logged_as_an_error(monkeypatch, caplog):
+    monkeypatch.delattr("airflow.sdk.execution_time.task_runner.RuntimeTaskInstance.get_task_states")
+
+    assert not given_up(TaskInstanceId("dag", "run", "task"))
+    assert [record.levelname for record in caplog.records if "agentrft doctor" in record.message] == ["ERROR"]
+
+
+@pytest.mark.skipif(not HAS_LOOPS, reason="Task loops came with Airflow 3.4.")
+def test_a_task_sees_its_own_iteration_and_a_loop_from_outside(run_dag):
+    def seen(*task_ids, **options):
+        context = get_current_context()
+        instances = RunReader(context).instances(*map(dag.get_task, task_ids), **options)
+        return {each.label: [each.state, each.pull()] for each in instances}
+
+    @task
+    def trial(number, loop=None):
+        if (loop.index, number) == (1, 1):
+            raise AirflowSkipException
+        return 10 * loop.index + number
+
+    @task(trigger_rule="none_failed")
+    def inside(ti=None):
+        previous = RunReader(get_current_context()).previous(dag.get_task("rounds.trial"), map_index=0)
+        return {"seen": seen("before", "rounds.trial"), "previous": previous, "up": given_up(task_sdk.identify(ti))}
+
+    @task
+    def after():
+        return [seen("rounds.trial"), seen("rounds.trial", all_iterations=True)]
+
+    @task_group
+    def rounds():
+        trial.expand(number=[0, 1]) >> inside()
+
+    with DAG("loop") as dag:
+        task(lambda: "start", task_id="before")() >> rounds.loop(max_iterations=2) >> after()
+
+    run = run_dag(dag).check()
+
+    before = {"before": ["success", "start"]}
+    first = {"rounds.trial#1[0]": ["success", 10], "rounds.trial#1[1]": ["skipped", None]}
+    second = {"rounds.trial#2[0]": ["success", 20], "rounds.trial#2[1]": ["success", 21]}
+    views = [
+        {"seen": before | first, "previous": None, "up": False},
+        {"seen": before | second, "previous": 10, "up": False},
+    ]
+    assert [each.output for each in run.iterations("rounds.inside")] == views
+    assert run["after"].output == [second, first | second]
+    # Asked for a task's state, Airflow now answers with the second iteration's.
+    again = run.iteration(1).clear("rounds.inside").check().iteration(1)["rounds.inside"]
+    assert (again.tries, again.output) == (2, views[0])

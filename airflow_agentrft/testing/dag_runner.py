@@ -3,10 +3,9 @@
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.local.service import LocalService
 from airflow_agentrft.runtime.compat import dag_test
 from airflow_agentrft.testing.local_metrics import warn_of_local_metrics
-from airflow_agentrft.testing.results import DagResult, TaskResult
+from airflow_agentrft.testing.results import Clear, DagResult, TaskResult
 
 
 class DagRunner:
@@ -58,23 +57,19 @@ class DagRunner:
         dag_test.register(dags)
         recorder = _Recorder()
 
-        def run(existing: str | None = None, clear: Sequence[str] = (), iteration: int | None = None) -> DagResult:
-            if unknown := set(clear) - set(chosen.task_ids):
-                raise InvalidInputError(
-                    f"{chosen.dag_id} has no task {sorted(unknown)}. It has {sorted(chosen.task_ids)}."
-                )
-            dated: dict[str, Any] = {"logical_date": logical_date} if logical_date and not existing else {}
+        def run(clear: Clear | None = None) -> DagResult:
+            if clear and (unknown := sorted(set(clear.task_ids) - set(chosen.task_ids))):
+                raise InvalidInputError(f"{chosen.dag_id} has no task {unknown}. It has {sorted(chosen.task_ids)}.")
+            dated: dict[str, Any] = {"logical_date": logical_date} if logical_date and not clear else {}
             with _environment(environment, connections or {}) as patch, recorder.recording(patch):
                 # A task writes the run's `conf` into the DAG's own params, where the next run would find it.
                 for param in _params_of(chosen):
                     patch.setattr(param, "value", param.value)
-                if existing:
-                    dag_test.reuse_run(
-                        patch, existing, lambda ti: ti.task_id in clear and iteration in (None, ti.iteration)
-                    )
+                if clear:
+                    dag_test.reuse_run(patch, clear.run_id, clear.covers, keep_task_state=clear.keep_task_state)
                 ended = chosen.test(run_conf=conf, mark_success_pattern=mark_success, **dated)
                 state, run_id = getattr(ended.state, "value", ended.state), ended.run_id
-                result = DagResult(state, run_id, recorder.results(chosen.dag_id, run_id), partial(run, run_id))
+                result = DagResult(state, run_id, recorder.results(chosen.dag_id, run_id), run)
             if self._service:
                 warn_of_local_metrics(self._service, chosen, result)
             return result

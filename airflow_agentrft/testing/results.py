@@ -29,6 +29,20 @@ class TaskResult:
         return self.xcom.get("return_value")
 
 
+@dataclass(frozen=True)
+class Clear:
+    """Which tasks of a finished run to clear."""
+
+    run_id: str
+    task_ids: Sequence[str]
+    #: None for every iteration.
+    iteration: int | None
+    keep_task_state: bool
+
+    def covers(self, task: TaskInstanceId) -> bool:
+        return task.task_id in self.task_ids and self.iteration in (None, task.iteration)
+
+
 @dataclass
 class DagResult:
     """A finished run. Index it by task id, or by task id and map index. In a loop, that gives the last iteration."""
@@ -36,7 +50,7 @@ class DagResult:
     state: str
     run_id: str
     tasks: dict[TaskInstanceId, TaskResult]
-    _rerun: Callable[[Sequence[str], int | None], DagResult] = field(repr=False)
+    _rerun: Callable[[Clear], DagResult] = field(repr=False)
     _iteration: int | None = None
 
     def __getitem__(self, key: str | tuple[str, int]) -> TaskResult:
@@ -74,6 +88,9 @@ class DagResult:
             raise AssertionError(f"The run ended {self.state}: {self.states}")
         return self
 
-    def clear(self, *task_ids: str) -> DagResult:
-        """Clear these tasks, as the UI does, and run the same DAG run to its end again."""
-        return self._rerun(task_ids, self._iteration)
+    def clear(self, *task_ids: str, keep_task_state: bool = False) -> DagResult:
+        """Clear these tasks, as the UI does, and run the same DAG run to its end again.
+
+        :param keep_task_state: Airflow 3.4 empties a cleared task's state store unless told to keep it. 3.3 keeps it.
+        """
+        return self._rerun(Clear(self.run_id, task_ids, self._iteration, keep_task_state))

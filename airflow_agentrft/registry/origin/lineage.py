@@ -139,5 +139,5 @@ class _Reader:
     def _run_in_tags(self, job: Job) -> Json | None:
         with self.noting(f"The tags of job {job.name}"):
             if owner := owner_of(self.aws, job):
-                return _run_of(owner)
+                return _run_of(owner.task)
         return None

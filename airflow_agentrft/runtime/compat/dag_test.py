@@ -68,13 +68,18 @@ def replace_connections(connections: Mapping[str, Mapping[str, Any]]) -> None:
         session.add_all(Connection(conn_id=conn_id, **fields) for conn_id, fields in connections.items())
 
 
-def reuse_run(patch: pytest.MonkeyPatch, run_id: str, is_cleared: Callable[[TaskInstanceId], bool]) -> None:
+def reuse_run(
+    patch: pytest.MonkeyPatch, run_id: str, is_cleared: Callable[[TaskInstanceId], bool], *, keep_task_state: bool
+) -> None:
     """Make the next `dag.test()` clear some tasks of this run and go on with it, rather than start a new one."""
 
     def cleared_run(*, dag: Any, session: Session, **_: Any) -> DagRun:
         where = {"dag_id": dag.dag_id, "run_id": run_id}
         run: DagRun = session.scalars(select(DagRun).filter_by(**where)).one()
         chosen = [ti for task, ti in database.task_instances(session, **where).items() if is_cleared(task)]
+        if HAS_LOOPS and not keep_task_state:
+            for ti in chosen:
+                database.discard_state(ti, session)
         clear = taskinstance.clear_task_instances_for_runs if HAS_LOOPS else taskinstance.clear_task_instances
         clear(chosen, session=session)
         run.dag = dag

@@ -9,7 +9,7 @@ from airflow.models import TaskInstance, Variable
 from airflow.models.task_state_store import TaskStateStoreModel
 from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
-from sqlalchemy import select
+from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
@@ -64,6 +64,10 @@ def stored_state(ti: TaskInstance, session: Session) -> dict[str, Any]:
     """What the default backend of the task state store holds."""
     rows = session.scalars(select(TaskStateStoreModel).filter_by(**_place(ti)))
     return {row.key: json.loads(row.value) for row in rows}
+
+
+def discard_state(ti: TaskInstance, session: Session) -> None:
+    session.execute(delete(TaskStateStoreModel).filter_by(**_place(ti)))
 
 
 def read_status(task: TaskInstanceId) -> tuple[str | None, str, dict[str, Any]] | None:
