@@ -3,6 +3,8 @@ PYTHON ?= python3
 DEMO := .venv-demo
 DEV := .venv
 TRAIN := .venv-train
+# Release 0.2 at its own pins, for the upgrade in the chaos run.
+RELEASED := build/release-0.2
 UV := build/uv
 RESOLVE := $(UV)/bin/uv pip compile --quiet --all-extras --python $(UV)/bin/python pyproject.toml
 PYTEST_ARGS ?=
@@ -52,7 +54,7 @@ test-agentscope: $(DEV)/.installed
 test-aws: $(DEV)/.installed
 	$(DEV)/bin/pytest --confcutdir tests/live -m aws -s -v tests/live/test_assumptions.py $(PYTEST_ARGS)
 
-chaos: $(DEV)/.installed
+chaos: $(DEV)/.installed $(RELEASED)/.installed
 	$(DEV)/bin/pytest -m chaos -s tests/chaos $(PYTEST_ARGS)
 
 bench: $(DEV)/.installed
@@ -92,6 +94,13 @@ $(DEMO)/.installed: pyproject.toml constraints.txt
 $(DEV)/.installed: pyproject.toml constraints.txt
 	$(call install,$(DEV),-e '.[dev]')
 	$(DEV)/bin/uv pip install --quiet --python $(DEV)/bin/python --no-deps --target $(DEV)/verl verl==0.9.1
+	touch $@
+
+$(RELEASED)/.installed: | $(DEV)/.installed
+	git archive --prefix=$(RELEASED)/source/ f59b10e | tar -x
+	$(PYTHON) -m venv $(RELEASED)
+	$(DEV)/bin/uv pip install --quiet --compile-bytecode --python $(RELEASED)/bin/python \
+		-c $(RELEASED)/source/constraints.txt './$(RELEASED)/source[local,chaos]'
 	touch $@
 
 # pip installs torch, so that an index or a folder of wheels set up for pip can supply its CPU build.

@@ -19,7 +19,7 @@ from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.compat import task_sdk
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
-from airflow_agentrft.runtime.task_xcoms import TaskXComs
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -37,12 +37,12 @@ def open_account(context: Context, task: upstream.Task, store: ChargeStore) -> T
         max_cost, max_run_cost = read_cap("max_cost", task.max_cost), read_cap("max_run_cost", task.max_run_cost)
         return Caps(max_cost, max_run_cost, _parallel_tasks(task, capped) if max_run_cost and dag_tasks else [])
 
-    budget = run_budget(task.hook, **TaskXComs.of(context["ti"]).to_json())
+    budget = run_budget(task.hook, task_sdk.identify(context["ti"]))
     run_is_capped = bool(capped) or task.max_run_cost is not None
     return TaskAccount(store, task.hook.price_list, budget, caps, run_is_capped, task.wait_for_completion)
 
 
-def run_budget(hook: CustomizationHook, dag_id: str, run_id: str, task_id: str, map_index: int) -> RunBudget:
+def run_budget(hook: CustomizationHook, task: TaskInstanceId) -> RunBudget:
     @cache
     def hook_for(aws_conn_id: str | None, region: str) -> CustomizationHook:
         settings = hook.settings() | {"aws_conn_id": aws_conn_id, "region_name": region}
@@ -54,8 +54,8 @@ def run_budget(hook: CustomizationHook, dag_id: str, run_id: str, task_id: str, 
         job = JobClient(its_hook.client).find(charge.name, charge.kind)
         return (charge.updated(job, its_hook.price_list) if job else charge), job
 
-    states = partial(task_sdk.latest_states, dag_id, run_id)
-    return RunBudget(Variable, dag_id, run_id, (task_id, map_index), states, look_up)
+    states = partial(task_sdk.latest_states, task.dag_id, task.run_id)
+    return RunBudget(Variable, task, states, look_up)
 
 
 def push_cost(context: Context, account: TaskAccount, job: Job | None = None, planned: Charge | None = None) -> None:

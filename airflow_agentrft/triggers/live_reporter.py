@@ -144,7 +144,7 @@ class LiveReporter:
             return None
 
         def ask_for_more() -> str | None:
-            budget = run_budget(CustomizationHook(**self._aws), **xcoms.to_json())
+            budget = run_budget(CustomizationHook(**self._aws), xcoms.task)
             return guard.stop_reason(job, now, logged, budget)
 
         return await self._poller.run_in_thread(ask_for_more, "budget")

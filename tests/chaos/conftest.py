@@ -1,5 +1,6 @@
+from pathlib import Path
+
 import pytest
 
-pytest.register_assert_rewrite(
-    *(f"tests.chaos.{name}" for name in ("lab", "stack_scenarios", "task_scenarios", "trial"))
-)
+_MODULES = ("lab", "trial", *(path.stem for path in Path(__file__).parent.glob("*_scenarios.py")))
+pytest.register_assert_rewrite(*(f"tests.chaos.{name}" for name in _MODULES))

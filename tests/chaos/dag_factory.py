@@ -1,10 +1,13 @@
-"""The DAG file of a chaos run: one DAG for each entry of the dags.json beside it."""
+"""The DAG file of a chaos run: one DAG for each entry of the dags.json beside it.
+
+Release 0.2 parses it too, so it imports only public names.
+"""
 
 import json
 from datetime import timedelta
 from pathlib import Path
 
-from airflow.sdk import DAG, get_parsing_context
+from airflow.sdk import DAG, get_parsing_context, task_group
 
 from airflow_agentrft import (
     AgentRFTOperator,
@@ -14,12 +17,11 @@ from airflow_agentrft import (
     SFTOperator,
     StopOrphanedJobsOperator,
 )
-from airflow_agentrft.jobs.submission.record import STATE_KEY
 
 
 class ForgetsItsJob(SFTOperator):
     def execute(self, context):
-        context["task_state_store"].delete(STATE_KEY)
+        context["task_state_store"].delete("agentrft_job")
         return super().execute(context)
 
 
@@ -38,6 +40,12 @@ OPERATORS = (SFTOperator, AgentRFTOperator, JobSensor, StopOrphanedJobsOperator,
 OPERATORS += (ForgetsItsJob, IgnoresKills, StopsWhatItWatches)
 wanted = get_parsing_context().dag_id
 
+
+@task_group(prefix_group_id=False)
+def rounds(operator, arguments):
+    operator(**arguments)
+
+
 for dag_id, tasks in json.loads(Path(__file__).with_name("dags.json").read_text()).items():
     if wanted not in (None, dag_id):
         continue
@@ -50,6 +58,8 @@ for dag_id, tasks in json.loads(Path(__file__).with_name("dags.json").read_text(
                 arguments["stop_when"] = MaxSteps(arguments["stop_when"])
             if expand := arguments.pop("expand", None):
                 operator.partial(**arguments).expand(**expand)
+            elif iterations := arguments.pop("iterations", None):
+                rounds.partial(operator=operator, arguments=arguments).loop(max_iterations=iterations)
             elif after := arguments.pop("after", None):
                 dag.get_task(after) >> operator(**arguments)
             else:

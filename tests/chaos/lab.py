@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from sqlalchemy import create_engine
 
+from airflow_agentrft.local.airflow.processes import StackError
 from airflow_agentrft.local.airflow.stack import AirflowStack
 from airflow_agentrft.local.demo.examples import seed_examples
 from airflow_agentrft.local.service import LocalService, Outcome
@@ -17,9 +19,13 @@ from tests.chaos.trial import APIS, Trial
 
 HERE = Path(__file__).parent
 AT_ONCE = 12
+#: `make chaos` builds it.
+RELEASE_0_2 = HERE.parents[1] / "build/release-0.2/bin/python"
 
 
 def stack_for(kind, trials, folder, service, small_account):
+    if kind == "upgrade" and not RELEASE_0_2.exists():
+        raise StackError(f"Release 0.2 is not installed at {RELEASE_0_2}. Run the upgrade through `make chaos`.")
     dags, plugins = folder / "dags", folder / "plugins"
     for place, file in ((dags, "dag_factory.py"), (plugins, "preload.py")):
         place.mkdir(parents=True)
@@ -32,7 +38,8 @@ def stack_for(kind, trials, folder, service, small_account):
     return AirflowStack(
         dags,
         postgres=True,
-        triggerers=1 if kind == "celery" else 2,
+        python=str(RELEASE_0_2) if kind == "upgrade" else sys.executable,
+        triggerers=2 if kind in ("main", "failover") else 1,
         celery_workers=2 if kind == "celery" else 0,
         parallelism=AT_ONCE + 4 if kind == "main" else 4,
         env=service.env,
@@ -56,7 +63,8 @@ def play(trial):
         verdict = "ok"
     except Exception as error:
         if trial.run:
-            error.add_note(f"Tasks: {trial.tasks()}\nJobs: {trial.jobs}")
+            error.add_note(f"Jobs: {trial.jobs}")
+            error.add_note(f"Tasks: {trial.tasks()}")
         raise
     finally:
         expected = " (as it should)" if trial.scenario.causes and verdict == "failed" else ""

@@ -36,7 +36,7 @@ def run_made_again(trial):
     holder, _ = sole_holder(trial)
     old = trial.jobs
     trial.may_stop |= {job.name for job in old}
-    trial.of_deleted_runs |= {job.name for job in old}
+    trial.of_deleted_tasks |= {job.name for job in old}
     with paused(trial, trial.stack.processes.members(holder)[1:]):
         trial.run.mark("failed")  # Airflow deletes only a run that has ended.
         trial.stack.admin.request("DELETE", trial.run.path).raise_for_status()
@@ -48,6 +48,17 @@ def run_made_again(trial):
         trial.finish(number=2, tries=1, task_id=api)
 
 
+def sweeper(trial):
+    """It waits until the scenario opens its pool."""
+    arguments = {"task_id": "sweep", "stop": True, "grace": GRACE, "pool": trial.job_prefix}
+    return {"operator": "StopOrphanedJobsOperator", **arguments}
+
+
+def wait_out_the_grace(trial, jobs):
+    """The sweep spares a job younger than the grace, by a clock that it reads in whole seconds."""
+    trial.until(lambda: all(time.time() - job.created > GRACE + 2 for job in jobs), "the jobs to outlive the grace")
+
+
 def orphans_and_others(trial):
     slow_retry = {"mode": "blocking", "retry_delay": 3600}
     return [
@@ -57,13 +68,7 @@ def orphans_and_others(trial):
         trainer(trial, "agent", task_id="will_retry", **slow_retry),
         trainer(trial, "training", task_id="detached", wait_for_completion=False),
         trainer(trial, "training", task_id="watched"),
-        {
-            "operator": "StopOrphanedJobsOperator",
-            "task_id": "sweep",
-            "stop": True,
-            "grace": GRACE,
-            "pool": trial.job_prefix,
-        },
+        sweeper(trial),
     ]
 
 
@@ -81,8 +86,7 @@ def swept(trial):
     trial.ended("detached")
     orphans = [trial.job(task_id=task_id) for task_id in ("marked", "killed", "between_tries")]
     trial.may_stop.add(orphans[1].name)
-    # The sweep spares a job younger than the grace, by a clock that it reads in whole seconds.
-    trial.until(lambda: all(time.time() - job.created > GRACE + 2 for job in orphans), "the jobs to outlive the grace")
+    wait_out_the_grace(trial, orphans)
     with down(trial, TRIGGERERS):
         trial.mark(orphans[0], task_id="marked")
         trial.mark(orphans[2], task_id="between_tries")

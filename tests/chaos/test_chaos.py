@@ -8,10 +8,12 @@ import pytest
 from airflow_agentrft.local.airflow.processes import StackError
 from tests.chaos import (  # noqa: F401 (they register scenarios)
     lab,
+    loop_scenarios,
     orphan_scenarios,
     serving_scenarios,
     stack_scenarios,
     task_scenarios,
+    upgrade_scenarios,
 )
 from tests.chaos.report import report
 from tests.chaos.trial import SCENARIOS
@@ -33,7 +35,7 @@ def trials(request, tmp_path_factory):
         print("\n", *report(done), f"Airflow's logs are in {folder}.", sep="\n")
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("name", SCENARIOS, ids=lambda name: f"on_{SCENARIOS[name].stack}-{name}")
 def test_scenario(trials, name):
     trial, future = trials[name]
     if causes := trial.scenario.causes:

@@ -16,20 +16,24 @@ DUPLICATES, ORPHANS, STOPPED = "Duplicates", "Orphans", "Healthy jobs stopped"
 # Dozens of scenarios poll at once, which through the REST API would cost more than the tasks do.
 # `raced` counts the tries that Airflow took by mistaking a deferring worker's exit for a crash (apache/airflow#72716).
 TASKS = text("""
-    select task_id, map_index, state, try_number, max_tries, pid, trigger_id, triggerer_id,
-        exists(
-            select from xcom
-            where (dag_id, task_id, map_index, key) = (ti.dag_id, ti.task_id, ti.map_index, 'job_arn')
-                and timestamp >= ti.start_date
-        ) as has_job,
+    select ti.id, task_id, state, try_number, max_tries, pid, trigger_id, triggerer_id, region_id,
+        case when region.node_id <> task_id then -1 else region_index end as map_index,
+        case when region.node_id <> task_id then region_index else 0 end as iteration,
+        exists(select from xcom_v2 where (task_instance_id, key) = (ti.id, 'job_arn')) as has_job,
         (
-            select count(distinct try_number)
-            from log mismatch join log deferral using (dag_id, task_id, map_index, try_number)
-            where (dag_id, task_id, map_index) = (ti.dag_id, ti.task_id, ti.map_index)
+            select count(distinct attempt.id)
+            from task_instance attempt
+                join log mismatch on mismatch.task_instance_id = attempt.id
+                join log deferral on deferral.task_instance_id = attempt.id
+            where (attempt.dag_id, attempt.task_id, attempt.region_id, attempt.region_index)
+                    = (ti.dag_id, ti.task_id, ti.region_id, ti.region_index)
                 and deferral.event = 'deferred' and mismatch.event = 'state mismatch'
                 and mismatch.extra like '%finished with state success%'
         ) as raced
-    from task_instance ti left join trigger on trigger.id = trigger_id where dag_id = :dag_id order by 1, 2
+    from task_instance ti
+        left join trigger on trigger.id = trigger_id
+        left join dynamic_region region on region.id = region_id
+    where ti.dag_id = :dag_id and working_set order by task_id, region_index
 """)
 
 SCENARIOS = {}
@@ -96,9 +100,11 @@ class Trial:
     database: object = None
     run: object = None
     faults: int = 0
+    #: The iteration that the methods mean for a task in a loop.
+    iteration: int = 0
     may_replace: set = field(default_factory=set)
     may_stop: set = field(default_factory=set)
-    of_deleted_runs: set = field(default_factory=set)
+    of_deleted_tasks: set = field(default_factory=set)
     notes: list = field(default_factory=list)
 
     def start(self):
@@ -119,10 +125,21 @@ class Trial:
             return connection.execute(TASKS, {"dag_id": self.dag_id}).all()
 
     def task(self, task_id="job"):
-        return next(task for task in self.tasks() if task.task_id == task_id)
+        return next(task for task in self.tasks() if task.task_id == task_id and task.iteration in (0, self.iteration))
+
+    def enter_iteration(self, iteration):
+        self.until(lambda: any(task.iteration == iteration for task in self.tasks()), f"iteration {iteration}")
+        self.iteration = iteration
+
+    def about(self, task_id, method="GET", suffix="", **options):
+        """Call the REST API about one task instance. In a loop, Airflow needs its region."""
+        task = self.task(task_id)
+        region = {"region_id": str(task.region_id), "region_index": task.iteration} if task.iteration else {}
+        path = f"{self.run.path}/taskInstances/{task_id}{suffix}"
+        return self.stack.admin.request(method, path, params=region, **options).raise_for_status().json()
 
     def log(self, task_id="job", map_index=-1):
-        return self.stack.task_log(self.run, task_id, map_index)
+        return self.stack.task_log(self.run, task_id, map_index, self.iteration)
 
     @property
     def jobs(self):
@@ -165,7 +182,7 @@ class Trial:
         task = self.ended(task_id)
         assert (task.state, task.try_number - task.raced) == ("success", tries)
         assert job.package_arn
-        assert self.run.xcom(task_id) == job.package_arn
+        assert self.about(task_id, suffix="/xcomEntries/return_value")["value"] == job.package_arn
 
     def finish(self, *, tries, number=1, task_id="job"):
         """Complete the job once its task waits for it, and expect that job's package from the task."""
@@ -182,7 +199,12 @@ class Trial:
     def clear(self, job, task_id="job"):
         self.may_stop.add(job.name)
         self.may_replace.add(job.name)
-        self.run.clear(task_id)
+        self.clear_instance(self.task(task_id))
+
+    def clear_instance(self, task):
+        """With Airflow's defaults, which also delete the task's stored state."""
+        body = {"dag_run_id": self.run.run_id, "task_instance_ids": [str(task.id)], "only_failed": False}
+        self.stack.admin.post(f"dags/{self.dag_id}/clearTaskInstances", body | {"dry_run": False})
         self.faults += 1
 
     def try_after_clear(self, job):
@@ -202,7 +224,10 @@ class Trial:
 
     def mark(self, job, state="failed", task_id="job"):
         self.may_stop.add(job.name)
-        self.run.mark(state, task_id)
+        if self.iteration:
+            self.about(task_id, "PATCH", json={"new_state": state})
+        else:
+            self.run.mark(state, task_id)
         self.faults += 1
 
     def kill_worker(self, task_id="job", *, supervisor):
@@ -229,8 +254,8 @@ class Trial:
     def duplicates(self):
         """Jobs that follow one of the same task that was not given up, or that had not ended yet."""
         latest, found = {}, []
-        for job in (job for job in self.jobs if job.name not in self.of_deleted_runs):
-            task = job.tags.get("airflow:task-id"), job.tags.get("airflow:map-index")
+        for job in (job for job in self.jobs if job.name not in self.of_deleted_tasks):
+            task = tuple(job.tags.get(f"airflow:{name}") for name in ("task-id", "map-index", "iteration"))
             old, latest[task] = latest.get(task), job
             if old and (old.name not in self.may_replace or old.running or old.ended > job.created):
                 found.append(job)

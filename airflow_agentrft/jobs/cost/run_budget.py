@@ -13,6 +13,7 @@ import json
 import logging
 import math
 import re
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
@@ -24,6 +25,7 @@ from airflow_agentrft.formats import Stored
 from airflow_agentrft.jobs.cost.charges import Charge
 from airflow_agentrft.jobs.cost.prices import dollars
 from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.rendered import digest
 
 log = logging.getLogger(__name__)
@@ -33,11 +35,11 @@ _KEY = re.compile(rf"{KEY_PREFIX}[0-9a-f]{{16}}_[0-9a-f]{{16}}_(?P<day>\d{{8}})"
 #: A job runs for at most 28 days, and Airflow keeps its task's state for 30 more.
 KEEP = timedelta(days=60)
 _CLAIM_SECONDS = 60.0
+#: A task claims right before each create call, and gives up on that call well within this time.
+CREATE_SECONDS = 300.0
 _ROUNDING = 1e-9
 _ENDED = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
 
-#: A task id and a map index.
-Instance = tuple[str, int]
 #: Describes a charge's job on AWS. Returns the updated charge, and the job if it exists.
 LookUp = Callable[[Charge], tuple[Charge, Job | None]]
 
@@ -62,6 +64,21 @@ class BudgetEntry(Stored):
     task_id: str
     map_index: int
     charge: Charge
+    iteration: int = 0
+    #: In epoch seconds.
+    written_at: float = 0.0
+
+    @property
+    def position(self) -> tuple[str, int]:
+        """What Airflow reports a state for. All iterations of a loop's task share it."""
+        return self.task_id, self.map_index
+
+    def may_create_job(self, unfinished: Collection[tuple[str, int]]) -> bool:
+        """Airflow reports only the state of a loop's latest iteration, so in a loop the claim's age decides.
+
+        Releasing an old claim is safe, because a task claims again before its next create call.
+        """
+        return time.time() < self.written_at + CREATE_SECONDS if self.iteration else self.position in unfinished
 
 
 @dataclass
@@ -88,17 +105,15 @@ class RunBudget:
     """The budget as one task instance sees it."""
 
     variables: Variables
-    dag_id: str
-    run_id: str
-    instance: Instance
-    #: Given task ids, returns the state of each of their instances.
-    states: Callable[[list[str]], Mapping[Instance, str | None]]
+    task: TaskInstanceId
+    #: Given task ids, returns their states by task id and map index.
+    states: Callable[[list[str]], Mapping[tuple[str, int], str | None]]
     look_up: LookUp
 
     def enter(self, charge: Charge) -> None:
         """Write or replace the job's entry."""
-        entry = BudgetEntry(*self.instance, charge)
-        about = f"Counts job {charge.name} against max_run_cost in run {self.run_id} of {self.dag_id}."
+        entry = BudgetEntry(self.task.task_id, self.task.map_index, charge, self.task.iteration, time.time())
+        about = f"Counts job {charge.name} against max_run_cost, for {self.task}."
         self.variables.set(self._key(charge), json.dumps(entry.to_json()), about)
 
     def claim(
@@ -151,16 +166,16 @@ class RunBudget:
         """
         entries = list(self._entries(self._prefix, but=self._key(but) if but else None))
         # Read the states before asking AWS: a task that has ended by now cannot create a job that we would miss.
-        states = self.states(sorted({self.instance[0], *parallel_tasks, *(entry.task_id for entry in entries)}))
-        unfinished = {instance for instance, state in states.items() if state not in _ENDED}
-        usage, served = Usage(), {self.instance}
+        states = self.states(sorted({self.task.task_id, *parallel_tasks, *(entry.task_id for entry in entries)}))
+        unfinished = {position for position, state in states.items() if state not in _ENDED}
+        usage, served = Usage(), {(self.task.task_id, self.task.map_index)}
         for entry in entries:
-            instance = (entry.task_id, entry.map_index)
-            spent, reserved = self._spent_and_reserved(entry.charge, may_be_created=instance in unfinished)
+            spent, reserved = self._spent_and_reserved(entry.charge, may_be_created=entry.may_create_job(unfinished))
             usage.spent += spent
             usage.reserved += reserved
-            if reserved or not expect_retries:
-                served.add(instance)
+            # A job from another iteration does not mean that its task has had its share in this one.
+            if reserved or (not expect_retries and entry.iteration in {0, self.task.iteration}):
+                served.add(entry.position)
         usage.waiting = sum(task_id in parallel_tasks for task_id, _ in unfinished - served)
         return usage
 
@@ -199,7 +214,8 @@ class RunBudget:
 
     @property
     def _prefix(self) -> str:
-        return f"{KEY_PREFIX}{digest([self.dag_id, self.run_id])[:16]}_"
+        return f"{KEY_PREFIX}{digest([self.task.dag_id, self.task.run_id])[:16]}_"
 
     def _key(self, charge: Charge) -> str:
-        return f"{self._prefix}{digest([self.instance, charge.name])[:16]}_{charge.named_on}"
+        _, _, *within_run = self.task.to_json().values()
+        return f"{self._prefix}{digest([within_run, charge.name])[:16]}_{charge.named_on}"

@@ -19,7 +19,6 @@ from airflow_agentrft.local.airflow.database import copy_database
 from airflow_agentrft.local.airflow.processes import HOST, ProcessGroup, StackError, free_port
 from airflow_agentrft.local.airflow.settings import airflow_settings, as_environment, isolated_environment
 
-_AIRFLOW = (sys.executable, "-m", "airflow")
 #: Seconds to wait for SQLite's one write lock. The default is 5, and a scheduler that waits in vain exits.
 _LOCK_WAIT = 300
 #: The API server can wait for a lock that one of its own requests holds. It only answers 500, and callers try again.
@@ -38,6 +37,7 @@ class AirflowStack:
     :param connections: for each connection id, the fields of Airflow's JSON form.
     :param template_database: a migrated SQLite file to start from, which saves the migration.
     :param celery_workers: run CeleryExecutor on Redis, each worker with a home and a copy of the DAGs of its own.
+    :param python: the interpreter whose Airflow runs.
     """
 
     dags: Path
@@ -52,6 +52,7 @@ class AirflowStack:
     triggerers: int = 1
     celery_workers: int = 0
     parallelism: int = 4
+    python: str = sys.executable
 
     def __enter__(self) -> Self:
         if not self.dags.exists():
@@ -60,7 +61,7 @@ class AirflowStack:
             raise InvalidInputError("Several triggerers, and Celery, need row locks. Pass postgres=True.")
         with ExitStack() as undo:
             self._launch(undo)
-            self.processes.wait_for(self._is_healthy, "Airflow to start")
+            self.processes.wait_for(self.is_healthy, "Airflow to start")
             self.configure(self.variables, self.connections)
             self._undo = undo.pop_all()
         return self
@@ -94,12 +95,16 @@ class AirflowStack:
         if self.template_database and not self.postgres:
             copy_database(self.template_database, self.home / "airflow.db")
         else:
-            self.processes.start("migration", [*_AIRFLOW, "db", "migrate"], self.environment())
-            self.processes.finish("migration")
+            self.migrate()
         numbered = [f"triggerer-{n + 1}" for n in range(self.triggerers)]
         numbered += [f"worker-{n + 1}" for n in range(self.celery_workers)]
         for name in ["api-server", "dag-processor", "scheduler", *numbered]:
             self.start(name)
+
+    def migrate(self) -> None:
+        """Bring the database to the schema of the Airflow that `python` has."""
+        self.processes.start("migration", [self.python, "-m", "airflow", "db", "migrate"], self.environment())
+        self.processes.finish("migration")
 
     def environment(self) -> dict[str, str]:
         """What an `airflow` command needs in order to work on this stack."""
@@ -119,7 +124,8 @@ class AirflowStack:
         if not self.postgres:
             wait = _API_LOCK_WAIT if name == "api-server" else _LOCK_WAIT
             env |= as_environment({"database.sql_alchemy_conn": f"sqlite:///{self.home}/airflow.db?timeout={wait}"})
-        self.processes.start(name, [*_AIRFLOW, *command], env | dict(self.component_env.get(name, {})))
+        env |= self.component_env.get(name, {})
+        self.processes.start(name, [self.python, "-m", "airflow", *command], env)
 
     def _worker_home(self, name: str) -> dict[str, str]:
         home = self.processes.directory / name
@@ -131,7 +137,7 @@ class AirflowStack:
             dags = Path(shutil.copy(self.dags, dags))
         return {"AIRFLOW_HOME": str(home), "TMPDIR": str(home), "AIRFLOW__CORE__DAGS_FOLDER": str(dags)}
 
-    def _is_healthy(self) -> bool:
+    def is_healthy(self) -> bool:
         try:
             health = httpx.get(f"{self.url}/api/v2/monitor/health", trust_env=False).raise_for_status().json()
         except httpx.HTTPError:
@@ -177,11 +183,13 @@ class AirflowStack:
         """Wait for a run to end, and return its state."""
         return self.processes.wait_for(lambda: {run.state()} & ENDED, f"{run.run_id} to end", timeout, every=1).pop()
 
-    def task_log(self, run: Run, task_id: str, map_index: int = -1) -> str:
+    def task_log(self, run: Run, task_id: str, map_index: int = -1, iteration: int = 0) -> str:
         """What every try of a task, and its triggers, logged. Read from disk, since no log server runs."""
         folder = f"*/logs/dag_id={run.dag_id}/run_id={run.run_id}/task_id={task_id}"
         folder += f"/map_index={map_index}" if map_index >= 0 else ""
-        files = self.processes.directory.glob(f"{folder}/attempt=*")
+        # An iteration that a rerun of its loop replaced logs to `pass=2`, and its replacement to `pass=2.2`.
+        folders = [f"{folder}/pass={iteration}{rerun}/**" for rerun in ("", ".*")] if iteration else [folder]
+        files = [file for each in folders for file in self.processes.directory.glob(f"{each}/attempt=*")]
         records = [_record(line) for file in files for line in file.read_text(errors="replace").splitlines()]
         return "\n".join(text for _, text in sorted(records, key=lambda record: record[0]))
 

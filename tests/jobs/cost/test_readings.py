@@ -10,7 +10,9 @@ from airflow_agentrft.jobs.cost.caps import read_cap
 from airflow_agentrft.jobs.cost.charges import Charge
 from airflow_agentrft.jobs.cost.estimates import estimate
 from airflow_agentrft.jobs.cost.prices import Price
-from airflow_agentrft.jobs.cost.run_budget import KEY_PREFIX, RunBudget
+from airflow_agentrft.jobs.cost.run_budget import CREATE_SECONDS, KEY_PREFIX, RunBudget
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
+import time
 from airflow_agentrft.jobs.job import Job, Progress
 from airflow_agentrft.jobs.requests.workload import Workload
 from airflow_agentrft.stopping import Point
@@ -104,8 +106,9 @@ class Variables(dict):
     delete = dict.pop
 
 
-def budget(variables, task_id, states, job=None, run_id="run"):
-    return RunBudget(variables, "dag", run_id, (task_id, -1), lambda _: states, lambda charge: (charge, job))
+def budget(variables, task_id, states, job=None, run_id="run", iteration=0):
+    task = TaskInstanceId("dag", run_id, task_id, iteration=iteration)
+    return RunBudget(variables, task, lambda _: states, lambda charge: (charge, job))
 
 
 @pytest.mark.parametrize(("state", "left"), [("up_for_retry", 40), (None, 40), ("failed", 100)])
@@ -123,6 +126,29 @@ def test_a_running_job_gets_what_a_trial_left_before_that_trials_task_has_ended(
     assert mine.claim(CHARGE, 100, ["a", "b"]).allowance == 45  # A new job leaves room for a second try of the other.
     assert mine.claim(CHARGE, 100, ["a", "b"], running=True).allowance == 90
     assert mine.claim(CHARGE, 20, ["a", "b"], running=True).allowance == 90
+
+
+def test_an_iteration_does_not_overwrite_what_an_earlier_one_spent():
+    variables = Variables()
+    for iteration in (1, 2):
+        budget(variables, "a", {}, iteration=iteration).enter(replace(CHARGE, settled=30))
+    assert budget(variables, "a", {}, iteration=3).claim(CHARGE, 100, ["a"]).allowance == 40
+
+
+@pytest.mark.parametrize(("latest", "age", "left"), [("success", 0, 40), ("running", CREATE_SECONDS + 1, 100)])
+def test_an_iterations_claim_with_no_job_does_not_follow_the_latest_iterations_state(monkeypatch, latest, age, left):
+    """The first iteration was cleared after the loop had ended, or it was marked before it could create its job."""
+    variables, states = Variables(), {("a", -1): latest}
+    budget(variables, "a", states, iteration=1).enter(replace(CHARGE, allowance=60))
+    later = time.time() + age
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert budget(variables, "b", states).claim(CHARGE, 100, []).allowance == left
+
+
+def test_a_running_job_leaves_a_share_for_a_parallel_task_that_ran_only_in_earlier_iterations():
+    variables, states = Variables(), {("a", -1): "scheduled", ("b", -1): "deferred"}
+    budget(variables, "a", states, iteration=1).enter(replace(CHARGE, settled=10))
+    assert budget(variables, "b", states, iteration=2).claim(CHARGE, 100, ["a", "b"], running=True).allowance == 45
 
 
 def test_a_job_of_unknown_cost_leaves_no_room_to_guess():

@@ -1,11 +1,14 @@
 """Estimates, caps and the XCom `cost`, on real tasks."""
 
 import json
+import re
 
 import pytest
-from airflow.sdk import DAG, task
+from airflow.sdk import DAG, task, task_group
 
 import airflow_agentrft as rft
+from airflow_agentrft.cli import run as agentrft
+from airflow_agentrft.runtime.compat import HAS_LOOPS
 from airflow_agentrft.errors import CostCapError, InvalidInputError, JobStoppedError
 from airflow_agentrft.jobs.cost.prices import Price, PriceList
 from airflow_agentrft.local.service import Outcome
@@ -218,3 +221,29 @@ def test_a_cap_holds_although_the_triggerer_cannot_rebuild_stop_when(run_dag, se
 
     assert service.jobs[0].status == "Stopped"
     assert result.xcom["job"]["stop_reason"].startswith("cost cap")
+
+
+@pytest.mark.skipif(not HAS_LOOPS, reason="Task loops came with Airflow 3.4.")
+def test_a_loop_goes_round_until_the_runs_money_is_spent(run_dag, service, capsys):
+    """Each round takes half an hour at $80, so $81 pays for two, and leaves less than any job needs."""
+
+    def takes_half_an_hour(call):
+        service.clock_skew += 1800
+        service.job(call.job_name).complete()
+
+    service.default_outcome = Outcome(hold=True)
+    service.after("CreateTrainingJob", takes_half_an_hour)
+    with DAG("rounds", default_args={"max_run_cost": 81}) as dag:
+        task_group(lambda: trainer(service, "RLVR"), group_id="round").loop(max_iterations=5)
+
+    run = run_dag(dag)
+
+    *paid, refused = run.iterations("round.train")
+    assert [each.xcom["cost"]["usd"] for each in paid] == pytest.approx([40, 40], abs=0.2)
+    assert runtimes(service) == pytest.approx([81 / 80 * 3600, 41 / 80 * 3600], abs=10)
+    assert isinstance(refused.error, CostCapError)
+    assert "the run's earlier jobs have used $80." in str(refused.error)
+
+    capsys.readouterr()
+    assert agentrft(["cost", "--dag", "rounds", "--run", service.jobs[0].tags["airflow:run-id"]]) == 0
+    assert re.findall(r"round\.train\S*", capsys.readouterr().out) == ["round.train#1", "round.train#2"]
