@@ -16,10 +16,10 @@ from airflow_agentrft.jobs.cost.charges import Charge
 from airflow_agentrft.jobs.cost.run_budget import RunBudget
 from airflow_agentrft.jobs.cost.task_account import ChargeStore, TaskAccount
 from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.compat import task_sdk
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
-from airflow_agentrft.jobs.task_instance import TaskInstanceId
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

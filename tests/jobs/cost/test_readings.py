@@ -1,5 +1,6 @@
 """The estimate before a job, and the cautious reading while it runs."""
 
+import time
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -11,10 +12,9 @@ from airflow_agentrft.jobs.cost.charges import Charge
 from airflow_agentrft.jobs.cost.estimates import estimate
 from airflow_agentrft.jobs.cost.prices import Price
 from airflow_agentrft.jobs.cost.run_budget import CREATE_SECONDS, KEY_PREFIX, RunBudget
-from airflow_agentrft.jobs.task_instance import TaskInstanceId
-import time
 from airflow_agentrft.jobs.job import Job, Progress
 from airflow_agentrft.jobs.requests.workload import Workload
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.stopping import Point
 
 NOW = datetime.now(UTC)

@@ -8,10 +8,10 @@ from airflow.sdk import DAG, task, task_group
 
 import airflow_agentrft as rft
 from airflow_agentrft.cli import run as agentrft
-from airflow_agentrft.runtime.compat import HAS_LOOPS
 from airflow_agentrft.errors import CostCapError, InvalidInputError, JobStoppedError
 from airflow_agentrft.jobs.cost.prices import Price, PriceList
 from airflow_agentrft.local.service import Outcome
+from airflow_agentrft.runtime.compat import HAS_LOOPS
 from tests.support.tasks import OPERATORS, arguments, both_ways, once_watched, one_task, trainer
 
 ENDLESS = Outcome(steps=1000, step_seconds=0.05)
