@@ -12,6 +12,7 @@ from airflow_agentrft.jobs.cost.accounting import JobCost, billed_usd, cost_of, 
 from airflow_agentrft.jobs.cost.estimates import Estimate
 from airflow_agentrft.jobs.cost.prices import Price, PriceList, dollars
 from airflow_agentrft.jobs.job import Job, JobKind
+from airflow_agentrft.jobs.variables import today
 from airflow_agentrft.stopping import Point
 
 _REASON_START = "cost cap: "
@@ -42,7 +43,7 @@ class Charge:
     #: The final amount that counts against the caps. None until the job has ended and has a price.
     settled: float | None = None
     #: It is part of the budget Variable's key, so that old Variables can be found without reading them.
-    named_on: str = field(default_factory=lambda: f"{datetime.now(UTC):%Y%m%d}")
+    named_on: str = field(default_factory=today)
 
     def updated(self, job: Job, prices: PriceList) -> Charge:
         price = price_or_reason(prices, job) if isinstance(self.price, str) else self.price

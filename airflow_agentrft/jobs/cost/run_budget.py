@@ -26,14 +26,11 @@ from airflow_agentrft.jobs.cost.charges import Charge
 from airflow_agentrft.jobs.cost.prices import dollars
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
-from airflow_agentrft.rendered import digest
+from airflow_agentrft.jobs.variables import Variables, delete_expired, key_without_date, run_prefix
 
 log = logging.getLogger(__name__)
 
 KEY_PREFIX = "agentrft_budget_"
-_KEY = re.compile(rf"{KEY_PREFIX}[0-9a-f]{{16}}_[0-9a-f]{{16}}_(?P<day>\d{{8}})")
-#: A job runs for at most 28 days, and Airflow keeps its task's state for 30 more.
-KEEP = timedelta(days=60)
 _CLAIM_SECONDS = 60.0
 #: A task claims right before each create call, and gives up on that call well within this time.
 CREATE_SECONDS = 300.0
@@ -42,13 +39,6 @@ _ENDED = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"
 
 #: Describes a charge's job on AWS. Returns the updated charge, and the job if it exists.
 LookUp = Callable[[Charge], tuple[Charge, Job | None]]
-
-
-class Variables(Protocol):
-    def keys(self, prefix: str) -> Iterable[str]: ...
-    def get(self, key: str) -> Any: ...
-    def set(self, key: str, value: str, description: str) -> None: ...
-    def delete(self, key: str) -> None: ...
 
 
 class _ClaimConflictError(AgentRFTError):
@@ -164,7 +154,7 @@ class RunBudget:
 
         :param expect_retries: Count a task as waiting if its job has ended and the task has not.
         """
-        entries = list(self._entries(self._prefix, but=self._key(but) if but else None))
+        entries = list(self._entries(run_prefix(KEY_PREFIX, self.task), but=self._key(but) if but else None))
         # Read the states before asking AWS: a task that has ended by now cannot create a job that we would miss.
         states = self.states(sorted({self.task.task_id, *parallel_tasks, *(entry.task_id for entry in entries)}))
         unfinished = {position for position, state in states.items() if state not in _ENDED}
@@ -180,14 +170,7 @@ class RunBudget:
         return usage
 
     def delete_old_entries(self) -> None:
-        """Of every run, not only this one."""
-        oldest = f"{datetime.now(UTC) - KEEP:%Y%m%d}"
-        try:
-            for key in self.variables.keys(KEY_PREFIX):
-                if (ours := _KEY.fullmatch(key)) and ours["day"] < oldest:
-                    self.variables.delete(key)
-        except Exception as error:
-            log.info("Old Variables of run budgets were not deleted: %r", error)
+        delete_expired(self.variables, KEY_PREFIX)
 
     def _spent_and_reserved(self, charge: Charge, *, may_be_created: bool) -> tuple[float, float]:
         if charge.settled is not None:
@@ -212,10 +195,5 @@ class RunBudget:
             if key != but:
                 yield BudgetEntry.from_json(json.loads(self.variables.get(key)))
 
-    @property
-    def _prefix(self) -> str:
-        return f"{KEY_PREFIX}{digest([self.task.dag_id, self.task.run_id])[:16]}_"
-
     def _key(self, charge: Charge) -> str:
-        _, _, *within_run = self.task.to_json().values()
-        return f"{self._prefix}{digest([within_run, charge.name])[:16]}_{charge.named_on}"
+        return key_without_date(KEY_PREFIX, self.task, charge.name) + charge.named_on

@@ -233,8 +233,13 @@ def test_a_loop_goes_round_until_the_runs_money_is_spent(run_dag, service, capsy
 
     service.default_outcome = Outcome(hold=True)
     service.after("CreateTrainingJob", takes_half_an_hour)
+
+    @task_group(group_id="round")
+    def one_round():
+        trainer(service, "RLVR")
+
     with DAG("rounds", default_args={"max_run_cost": 81}) as dag:
-        task_group(lambda: trainer(service, "RLVR"), group_id="round").loop(max_iterations=5)
+        one_round.loop(max_iterations=5)
 
     run = run_dag(dag)
 
