@@ -11,6 +11,7 @@ import typer
 from airflow_agentrft.cli.account import Prices, Profile, Region, connect
 from airflow_agentrft.cli.terminal import AsJson, coloured, note, print_json, print_lines, print_table
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 
 app = typer.Typer()
 
@@ -77,7 +78,7 @@ def cost(
 
 
 def _job_row(job: Mapping[str, Any]) -> tuple[object, ...]:
-    task = job["task_id"] + (f"[{job['map_index']}]" if job["map_index"] >= 0 else "")
+    task = TaskInstanceId.from_json(job).label
     return task, job["name"], job["technique"] or "own image", coloured(job["status"]), _amount(job)
 
 

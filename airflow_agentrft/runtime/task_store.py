@@ -65,9 +65,10 @@ class TaskStore:
         self._store.set(key, copy.value)
         return copy.value
 
-    def set(self, key: str, value: Any) -> None:
+    def set(self, key: str, value: Any, **options: Any) -> None:
+        """`options` go to Airflow's store. The copy is kept for 60 days, whatever they say."""
         # The state store comes first, because it refuses the writes of a try that has been cleared.
-        self._store.set(key, value)
+        self._store.set(key, value, **options)
         name = variables.key_without_date(KEY_PREFIX, self._task, key) + variables.today()
         # One instance of a mapped task is enough to tidy up, and listing every key in each would be slow.
         if not self._copies_of(key) and self._task.map_index <= 0:

@@ -51,7 +51,7 @@ def cost_report(
 
     def totals(*fields: str) -> Iterator[Json]:
         def ids(entry: tuple[Owner, Job, JobCost]) -> list[str]:
-            return [getattr(entry[0], name) for name in fields]
+            return [getattr(entry[0].task, name) for name in fields]
 
         for key, entries in groupby(sorted(found, key=ids), ids):
             costs = [cost for _, _, cost in entries]
