@@ -1,0 +1,13 @@
+"""Airflow's Variables, for tests that call an operator without Airflow."""
+
+from airflow.sdk import Variable
+
+
+def fake_variables(patch):
+    """Returns the dict that holds them."""
+    held = {}
+    patch.setattr(Variable, "keys", lambda prefix: [key for key in held if key.startswith(prefix)])
+    patch.setattr(Variable, "get", held.__getitem__)
+    patch.setattr(Variable, "set", lambda key, value, description: held.update({key: value}))
+    patch.setattr(Variable, "delete", held.pop)
+    return held
