@@ -6,6 +6,7 @@ import json
 import sys
 import tracemalloc
 from pathlib import Path
+from random import Random
 from unittest.mock import patch
 
 import pyarrow
@@ -15,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_agentrft.datasets import check_dataset
-from airflow_agentrft.datasets.read import limits, text
+from airflow_agentrft.datasets.read import json_stream, limits, text
 from airflow_agentrft.errors import InvalidInputError
 
 ROWS = [
@@ -56,8 +57,6 @@ SAVED_AS = {
     "gzip": ("a.jsonl.gz", gzip.compress(jsonl().encode())),
     "with gzip": ("a.jsonl", gzip.compress(jsonl().encode("utf-16"))),
     "another case": ("a.jsonl", jsonl().replace('"prompt"', '" Prompt"')),
-    "code fence": ("a.jsonl", f"```jsonl\n{jsonl()}```\n"),
-    "Markdown": ("a.json", f"```\r\n{json.dumps(ROWS)}\r\n```"),
     "semicolons": ("a.csv", table(delimiter=";")),
     "tabs": ("a.txt", table(delimiter="\t").encode("utf-16")),
     "above its header": ("a.csv", "Support prompts, May\r\n,\r\n" + table()),
@@ -103,16 +102,14 @@ def test_a_file_that_sagemaker_reads_is_not_copied(check, technique, name, conte
 
 
 def test_a_table_without_a_prompt_column_keeps_its_first_column_first(check, rows_of):
-    report = check("task;kind\nFly, then drive;prompt\nWalk;other\n", "AgentRFT", "a.csv")
+    report = check("task;kind\nFly, then drive;trip\nWalk;other\n", "AgentRFT", "a.csv")
     assert "takes the first column, 'task'" in report.warnings[0]
     assert [next(iter(row.values())) for row in rows_of(report.usable_uri)] == ["Fly, then drive", "Walk"]
 
 
-@pytest.mark.parametrize(
-    "content", ['prompt\nFly, then drive, please\n"a;b"\n', '```csv\nprompt\n"Fly, then drive, please"\na;b\n```\n']
-)
-def test_a_table_of_one_column_gains_no_cell_and_no_row(check, rows_of, content):
-    report = check(content, "AgentRFT", "a.csv")
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_table_of_one_column_gains_no_cell_and_no_row(check, rows_of, end):
+    report = check(end.join(["Prompt", '"Fly, then drive, please"', "a;b", ""]), "AgentRFT", "a.csv")
     assert rows_of(report.usable_uri) == [{"prompt": "Fly, then drive, please"}, {"prompt": "a;b"}]
 
 
@@ -163,6 +160,8 @@ def test_an_unknown_encoding_is_refused(check, name):
         "question\n\nBook a flight\n\nPrompt\n\nWhere is it\n",
         "question\nPrompt\nWhere is it\n",
         "question,id\nBook a flight,\nPrompt,2\n",
+        "task;kind\nFly;Prompt\n",
+        "My tasks\n\nPrompt\nFly\n",
     ],
 )
 def test_a_cell_that_says_prompt_does_not_drop_the_rows_above_it(check, content):
@@ -170,9 +169,10 @@ def test_a_cell_that_says_prompt_does_not_drop_the_rows_above_it(check, content)
     assert "'Prompt' could be the header or a value" in error
 
 
-@pytest.mark.parametrize("above", ["Tasks\n\n", "My tasks\n", "# Exported: today\n# By: me\n", "My tasks\nMay\n\n"])
-def test_a_table_of_one_column_may_have_a_title(check, rows_of, above):
-    assert rows_of(check(f"{above}Prompt\nFly\n", "AgentRFT", "a.csv").usable_uri) == [{"prompt": "Fly"}]
+@pytest.mark.parametrize("above", ["Prompt\n\n", "My tasks\n", "# Exported: today\n# By: me\n", "My tasks\nMay\n\n"])
+def test_a_title_above_the_header_is_no_row(check, rows_of, above):
+    report = check(f"{above}Prompt;id\nFly;1\n", "AgentRFT", "a.csv")
+    assert rows_of(report.usable_uri) == [{"prompt": "Fly", "id": "1"}]
 
 
 def test_a_row_of_an_array_keeps_its_text_and_its_line(check):
@@ -207,7 +207,11 @@ def test_a_row_of_an_array_keeps_its_text_and_its_line(check):
         ("a.csv", "prompt,id\n,1\n,2\n", "'prompt' is empty (2 rows). No row is fit"),
         ("a.csv", "prompt,prompt\na,b\n", "two columns are named 'prompt'"),
         ("a.csv", "My tasks\ntask,id\na,1\nb,2\n", "line 1: this is either a title or a header"),
-        ("a.csv", b"PK\x03\x04rest", "Excel workbook"),
+        ("a.csv", b"PK\x03\x04\x14\x00\x06\x00", "Excel workbook"),
+        ("a.csv", "```csv\nprompt,id\na,1\n```\n", "line 1: it is wrapped in a Markdown code fence"),
+        ("a.json", f"```\n{json.dumps(ROWS)}\n```", "line 1: it is wrapped in a Markdown code fence"),
+        ("a.csv", "prompt\nFly, then drive\n", "Put double quotes around text that holds commas"),
+        ("a.json", '[{"prompt": "a"},\n{"prompt":\n b}]', "line 3: this is not valid JSON"),
         ("a.parquet", parquet()[:-20], "Parquet data is damaged"),
         ("a.parquet", parquet([{"prompt": "a"}, {"prompt": None}]), "row 2: 'prompt' is null"),
     ],
@@ -280,7 +284,7 @@ WRITERS = {
     "crlf": lambda rows: jsonl(rows, "\r\n\r\n"),
     "array": json.dumps,
     "indented": lambda rows: json.dumps(rows, indent=2, ensure_ascii=False),
-    "fenced": lambda rows: f"```json\n{jsonl(rows)}```\n",
+    "bare returns": lambda rows: jsonl(rows, "\r"),
     "commas": table,
     "semicolons": lambda rows: table(rows, delimiter=";"),
 }
@@ -299,23 +303,29 @@ def test_rows_survive_any_way_of_saving_and_any_chunking(tmp_path_factory, rows,
     folder = tmp_path_factory.getbasetemp()
     content = WRITERS[form](rows).encode(codec)
     (folder / "saved").write_bytes(gzip.compress(content) if packed else content)
-    with patch.object(text, "CHUNK_BYTES", chunk):
+    with patch.object(text, "CHUNK_BYTES", chunk), patch.object(json_stream, "CHUNK_BYTES", chunk):
         report = check_dataset(str(folder / "saved"), "SFT", destination=str(folder / "clean"))
     assert report.errors == []
     assert [json.loads(line) for line in Path(report.usable_uri).read_bytes().splitlines()] == rows
 
 
-@settings(max_examples=400)
-@given(cause=st.sampled_from(list(SAVED_AS)), at=st.integers(0, 200), cut=st.integers(0, 9), junk=st.binary(max_size=4))
-def test_a_damaged_file_is_refused_or_its_copy_is_clean(tmp_path_factory, cause, at, cut, junk):
-    folder = tmp_path_factory.getbasetemp()
-    name, content = SAVED_AS[cause]
-    content = content.encode() if isinstance(content, str) else content
-    (folder / name).write_bytes(content[:at] + junk + content[at + cut :])
-    report = check_dataset(str(folder / name), "AgentRFT", destination=str(folder / "clean"))
-    if not report.errors:
-        again = check_dataset(report.usable_uri, "AgentRFT", destination=str(folder / "again"))
-        assert (again.errors, again.rows, again.usable_uri) == ([], report.rows, report.usable_uri)
+def test_a_damaged_file_is_refused_or_its_copy_is_clean(tmp_path):
+    random, accepted, refused = Random(0), set(), set()
+    for cause, (name, saved) in SAVED_AS.items():
+        content = saved.encode() if isinstance(saved, str) else saved
+        for _ in range(16):
+            at = random.randrange(len(content))
+            junk = bytes(random.choices(b'ab",;{}[]\\\n\x00\xff', k=random.randrange(3)))
+            (tmp_path / name).write_bytes(content[:at] + junk + content[at + random.randrange(1, 3) :])
+            report = check_dataset(str(tmp_path / name), "AgentRFT", destination=str(tmp_path / "clean"))
+            if report.errors:
+                refused.add(cause)
+                continue
+            accepted.add(cause)
+            again = check_dataset(report.usable_uri, "AgentRFT", destination=str(tmp_path / "again"))
+            assert (again.errors, again.rows, again.usable_uri) == ([], report.rows, report.usable_uri)
+    # Damage inside a value leaves a valid file, so a reader that refuses everything fails here.
+    assert min(len(accepted), len(refused)) > len(SAVED_AS) / 2
 
 
 @pytest.mark.parametrize("nested", [False, True])

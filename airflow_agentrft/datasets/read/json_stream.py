@@ -1,75 +1,99 @@
 """Reads rows that are not one to a line: a JSON array, or a run of indented objects."""
 
+import json
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from airflow_agentrft.datasets.read import limits
-from airflow_agentrft.datasets.read.parsing import not_an_object
-from airflow_agentrft.datasets.read.text import UnreadableError
+from airflow_agentrft.datasets.read.parsing import NUMBER_TOO_LONG, not_an_object
+from airflow_agentrft.datasets.read.text import CHUNK_BYTES, Text, UnreadableError
 
-_DEPTH_CHANGE = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
-_PIECE = re.compile(rb"[^}\n]*[}\n]")
+_NOT_SPACE = re.compile(r"[^ \t\r\n]")
 _LINE_BREAK = re.compile(rb"[\r\n][ \t\r\n]*")
-# ijson refuses NaN, Infinity and half a surrogate pair. They only earn a warning in JSONL, so ijson is not shown them.
-_NOT_STRICT = re.compile(rb"NaN|Infinity|(?<=\\u)[dD]")
-_PLAIN_WORDS = {
-    "premature EOF": "a bracket is never closed, so the file may be cut short",
-    "trailing garbage": "more follows the JSON array. Write one array, or one object a line",
-    "after array element": "a comma is missing between two values",
-    "unallowed token": "a value is missing. Remove any comma that follows the last one",
-}
+_NOT_CLOSED = "a bracket is never closed, so the file may be cut short"
+_decode = json.JSONDecoder().raw_decode
 
 
-def json_rows(chunks: Iterator[bytes], *, in_array: bool) -> Iterator[tuple[int, bytes]]:
-    """Each row as it was written, on one line, with the number of the line on which it starts.
-
-    ijson gives no positions. So it is fed up to one closing brace at a time, and a row ends with the piece that
-    brings the depth back to that of the rows.
-    """
-    import ijson
-
-    events: list[tuple[str, Any]] = ijson.sendable_list()
-    parser = ijson.basic_parse_coro(events, multiple_values=not in_array)
-    row_depth, depth, line, first_line, row = int(in_array), 0, 1, 1, bytearray()
-    try:
-        for piece in _pieces(chunks):
-            if depth <= row_depth:
-                first_line, row = line, bytearray()
-            row += piece
-            if len(row) > limits.MAX_ROW_BYTES:
-                raise UnreadableError(limits.ROW_TOO_LONG, first_line)
-            parser.send(_NOT_STRICT.sub(b"0", piece))
-            for event, value in events:
-                if depth == row_depth and event not in ("start_map", "end_array"):
-                    raise UnreadableError(not_an_object([] if event == "start_array" else value), line)
-                depth += _DEPTH_CHANGE.get(event, 0)
-                if depth == row_depth and event == "end_map":
-                    yield first_line, _LINE_BREAK.sub(b"", row[row.index(b"{") :])
-            events.clear()
-            line += piece.endswith(b"\n")
-        parser.close()
-    except (ijson.JSONError, ArithmeticError, ValueError) as error:
-        raise UnreadableError(_in_plain_words(error), line) from None
+def object_rows(text: Text) -> Iterator[tuple[int, bytes]]:
+    cursor = _Cursor(text)
+    while cursor.next_character():
+        yield cursor.row()
 
 
-def _pieces(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """The text, cut after each closing brace and each line."""
-    held = bytearray()
-    for chunk in chunks:
-        if end := max(chunk.rfind(b"}"), chunk.rfind(b"\n")) + 1:
-            yield from _PIECE.findall(bytes(held) + chunk[:end])
-            held.clear()
-        held += chunk[end:]
-        if len(held) > limits.MAX_ROW_BYTES:
-            break
-    if held:
-        yield bytes(held)
+def array_rows(text: Text) -> Iterator[tuple[int, bytes]]:
+    cursor = _Cursor(text)
+    cursor.skip("[")
+    if not cursor.skip("]"):
+        yield cursor.row()
+        while cursor.skip(","):
+            yield cursor.row()
+        if not cursor.skip("]"):
+            reason = "a comma is missing between two values" if cursor.next_character() else _NOT_CLOSED
+            raise UnreadableError(reason, cursor.line)
+    if cursor.next_character():
+        raise UnreadableError("more follows the JSON array. Write one array, or one object a line", cursor.line)
 
 
-def _in_plain_words(error: Exception) -> str:
-    # The lines after the first quote the user's text.
-    said = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
-    said = said.partition("\n")[0].rpartition("error: ")[2].removesuffix(".")
-    known = (plain for words, plain in _PLAIN_WORDS.items() if words in said)
-    return next(known, f"this is not valid JSON ({said})")
+class _Cursor:
+    """A position in the text. Only the part around it is held in memory."""
+
+    def __init__(self, text: Text) -> None:
+        self._text = text
+        self._held = ""
+        self._at = 0
+        self.line = 1
+
+    def next_character(self) -> str:
+        """Moves past white space. Empty at the end of the file."""
+        while not (found := _NOT_SPACE.search(self._held, self._at)):
+            self._move_to(len(self._held))
+            if not self._read_more():
+                return ""
+        self._move_to(found.start())
+        return found[0]
+
+    def skip(self, character: str) -> bool:
+        is_next = self.next_character() == character
+        self._at += is_next
+        return is_next
+
+    def row(self) -> tuple[int, bytes]:
+        """The line on which the next row starts, and the row as it was written, but on one line."""
+        if (first := self.next_character()) in ("", "]", ","):
+            reason = "a value is missing. Remove any comma that follows the last one" if first else _NOT_CLOSED
+            raise UnreadableError(reason, self.line)
+        value, end = self._next_value()
+        if not isinstance(value, dict):
+            raise UnreadableError(not_an_object(value), self.line)
+        line, row = self.line, self._held[self._at : end].encode()
+        self._move_to(end)
+        return line, _LINE_BREAK.sub(b"", row) if self.line > line or b"\r" in row else row
+
+    def _next_value(self) -> tuple[object, int]:
+        while True:
+            try:
+                return _decode(self._held, self._at)
+            except json.JSONDecodeError as error:
+                # A row that is only partly held fails too, so an error counts only once reading more cannot mend it.
+                line = self.line + self._held.count("\n", self._at, error.pos)
+                if len(self._held) - self._at > limits.MAX_ROW_BYTES:
+                    if error.msg.startswith("Unterminated") or len(self._held) - error.pos < CHUNK_BYTES:
+                        raise UnreadableError(limits.ROW_TOO_LONG, self.line) from None
+                elif self._read_more():
+                    continue
+                raise UnreadableError(f"this is not valid JSON ({error.msg.removesuffix(' at')})", line) from None
+            except RecursionError:
+                raise UnreadableError(limits.TOO_DEEP, self.line) from None
+            except ValueError:
+                raise UnreadableError(NUMBER_TOO_LONG, self.line) from None
+
+    def _move_to(self, position: int) -> None:
+        self.line += self._held.count("\n", self._at, position)
+        self._at = position
+
+    def _read_more(self) -> bool:
+        """At least doubles what is held, so that a long row is parsed only a few times."""
+        rest = self._held[self._at :]
+        more = self._text.read(max(CHUNK_BYTES, min(len(rest), limits.MAX_ROW_BYTES - len(rest))))
+        self._held, self._at = rest + more, 0
+        return bool(more)

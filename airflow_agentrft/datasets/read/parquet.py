@@ -1,5 +1,6 @@
 """Reads Parquet as JSON rows. A small file can unpack to gigabytes, so each read is sized before it is made."""
 
+import shutil
 import tempfile
 from collections.abc import Iterator
 from typing import IO, Any
@@ -16,7 +17,7 @@ _MAX_READ_BYTES = 512 * limits.MIB
 _BYTES_PER_VALUE = 32
 
 
-def parquet_rows(chunks: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
+def parquet_rows(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
     try:
         import pyarrow
     except ImportError as error:
@@ -24,7 +25,7 @@ def parquet_rows(chunks: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
 
     # Parquet is read from its end, so it goes to disk first.
     with tempfile.TemporaryFile() as spool:
-        spool.writelines(chunks)
+        shutil.copyfileobj(file, spool)
         encode, unpacked = msgspec.json.Encoder(enc_hook=str).encode, 0
         try:
             for number, line in enumerate(map(encode, _rows(spool)), start=1):

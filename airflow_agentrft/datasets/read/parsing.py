@@ -11,6 +11,7 @@ from airflow_agentrft.datasets.read import limits
 from airflow_agentrft.datasets.schema import Row, RowError, kind_of
 
 NOT_STRICT = "the row holds NaN, Infinity or half a surrogate pair, which strict JSON readers refuse"
+NUMBER_TOO_LONG = "a number is too long to read. Write it as text"
 _ORDINARY_DEPTH = 10
 
 
@@ -79,7 +80,7 @@ def _too_deep(row: Row) -> bool:
 
 def _why_not_json(text: str, error: ValueError) -> str:
     if not isinstance(error, json.JSONDecodeError):
-        return "a number is too long to read. Write it as text"
+        return NUMBER_TOO_LONG
     if text.startswith("{'"):
         return "this is a Python dict, not JSON. Write it with json.dumps"
     if not text.startswith(("{", "[")):

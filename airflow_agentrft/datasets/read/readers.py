@@ -6,9 +6,9 @@ from pathlib import PurePosixPath
 from typing import IO
 
 from airflow_agentrft.datasets.read import tables
-from airflow_agentrft.datasets.read.json_stream import json_rows
+from airflow_agentrft.datasets.read.json_stream import array_rows, object_rows
 from airflow_agentrft.datasets.read.parquet import parquet_rows
-from airflow_agentrft.datasets.read.text import Quirks, UnreadableError, as_text, as_utf8, split_lines, unpack
+from airflow_agentrft.datasets.read.text import Quirks, Text, UnreadableError, unpacked
 from airflow_agentrft.datasets.schema import Schema
 
 Batch = tuple[Sequence[int], list[bytes]]
@@ -31,27 +31,30 @@ class Reader:
         self._schema = schema
 
     def batches(self, stream: IO[bytes]) -> Iterator[Batch]:
-        head, chunks = unpack(stream, self.quirks)
-        if head.startswith(b"PAR1"):
+        file = unpacked(stream, self.quirks)
+        if file.peek().startswith(b"PAR1"):
             self.unit = "row"
             self._found("Parquet")
-            return _batched(parquet_rows(chunks))
-        head, chunks = as_text(head, chunks, self.quirks, self._encoding)
-        verified = as_utf8(chunks, "utf-8", self.quirks)
-        if self._is_table(head):
+            return _batched(parquet_rows(file))
+        text = Text(file, self._encoding, self.quirks)
+        if "\0" in text.head[:100]:
+            raise UnreadableError("it is not text. Save an Excel workbook as CSV, and unpack any archive but gzip")
+        if text.head.startswith("```"):
+            raise UnreadableError("it is wrapped in a Markdown code fence. Delete the lines that start with ```", 1)
+        if self._is_table(text.head):
             self._found("CSV")
-            return _batched(tables.csv_rows(head, verified, self._schema, self.quirks))
-        if re.match(rb"\s*\[", head):
+            return _batched(tables.csv_rows(text, self._schema, self.quirks))
+        if re.match(r"[ \t\r\n]*\[", text.head):
             self._found("a JSON array")
-            return _batched(json_rows(verified, in_array=True))
-        if re.match(rb"\s*\{[ \t\r]*\n", head):
+            return _batched(array_rows(text))
+        if re.match(r"\s*\{[ \t]*[\r\n]", text.head):
             self.quirks.breaks("spreads each row over several lines")
-            return _batched(json_rows(verified, in_array=False))
+            return _batched(object_rows(text))
         self._found("JSONL")
-        return ((range(first, first + len(lines)), lines) for first, lines in split_lines(chunks))
+        return text.raw_lines() if text.is_plain else _batched(enumerate(map(str.encode, text.lines()), start=1))
 
-    def _is_table(self, head: bytes) -> bool:
-        if re.match(rb'\s*(\[\s*)?\{\s*"', head):
+    def _is_table(self, head: str) -> bool:
+        if re.match(r'\s*(\[\s*)?\{\s*"', head):
             return False
         return self._suffix in (".csv", ".tsv") or tables.has_header(head, self._schema)
 

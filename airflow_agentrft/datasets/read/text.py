@@ -1,14 +1,12 @@
-"""Turns a file's bytes into UTF-8 text, whatever packing, encoding and line ends it was saved with."""
+"""Opens a file's bytes as text: gzip, the encoding and the line ends."""
 
 import codecs
 import gzip
 import io
 import json
-import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain
 from typing import IO, Any
 
 from airflow_agentrft.datasets.read import limits
@@ -16,18 +14,9 @@ from airflow_agentrft.errors import InvalidInputError
 
 CHUNK_BYTES = 1 << 18
 
-_FOREIGN = {
-    b"PK\x03\x04": "a ZIP archive or an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\x28\xb5\x2f\xfd": "packed with Zstandard",
-    b"\xfd7zXZ\x00": "packed with xz",
-    b"BZh91AY": "packed with bzip2",
-    b"ARROW1": "an Arrow file",
-    b"%PDF-": "a PDF",
-    b"version https://git-lfs": "a Git LFS pointer, not the data",
-}
-_OPENING_FENCE = re.compile(rb"\A```\w*[ \t]*(?=\r?\n)")
-_FENCE_WITHIN = 64
+# A decoder reads ahead, so its own error does not tell the line. This leaves a mark that no valid text holds.
+_MARK_BAD_BYTES = "agentrft-mark"
+codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
 
 
 class UnreadableError(Exception):
@@ -39,7 +28,7 @@ class UnreadableError(Exception):
 
 
 class Quirks(dict[str, bool]):
-    """How a file departs from the plain form, each with whether SageMaker is sure to stumble on it."""
+    """How a file departs from the plain form, each with whether SageMaker is sure to fail on it."""
 
     def breaks(self, what: str) -> None:
         self[what] = True
@@ -57,140 +46,108 @@ def check_encoding(encoding: str | None) -> None:
 
 def undecodable(codec: str, line: int) -> UnreadableError:
     return UnreadableError(
-        f"the text is not {codec.removesuffix('-sig').upper()}. Save the file as UTF-8, or name its code page with "
-        "the `encoding` argument, such as cp1252, of ValidateDatasetOperator, PrepareDatasetOperator or their commands",
+        f"the text is not {codec.removesuffix('-sig').upper()}. Save the file as plain text in UTF-8, or name its code "
+        "page with the `encoding` argument, such as cp1252, of ValidateDatasetOperator, PrepareDatasetOperator or "
+        "their commands",
         line,
     )
 
 
-def unpack(stream: IO[bytes], quirks: Quirks) -> tuple[bytes, Iterator[bytes]]:
-    """The file's first bytes, and all its chunks, after gzip."""
-    head, chunks = peek(iter(partial(stream.read, CHUNK_BYTES), b""))
-    if head.startswith(b"\x1f\x8b"):
-        quirks.breaks("is packed with gzip")
-        head, chunks = peek(_gunzip(chunks))
-    for magic, kind in _FOREIGN.items():
-        if head.startswith(magic):
-            raise UnreadableError(f"it is {kind}. Save the rows as JSONL")
-    if head[257:262] == b"ustar" and b"\0" in head[:257]:
-        raise UnreadableError("it is a tar archive. Unpack it first")
-    return head, chunks
+def unpacked(stream: IO[bytes], quirks: Quirks) -> io.BufferedReader:
+    """The file's bytes, after gzip if it is packed."""
+    source = _CountingReader(stream.read)
+    file = io.BufferedReader(source, CHUNK_BYTES)
+    if not file.peek().startswith(b"\x1f\x8b"):
+        return file
+    quirks.breaks("is packed with gzip")
+    archive = gzip.GzipFile(fileobj=file, mode="rb")
 
-
-def as_text(
-    head: bytes, chunks: Iterator[bytes], quirks: Quirks, encoding: str | None
-) -> tuple[bytes, Iterator[bytes]]:
-    """Undo another encoding, a byte-order mark, bare carriage returns and a code fence.
-
-    What claims to be UTF-8 is not verified here, since parsing a JSONL row does that at no extra cost.
-    """
-    # "utf-8" is what detect_encoding answers when the first bytes say nothing, so only then can `encoding` know better.
-    codec: str = json.detect_encoding(head)
-    if codec == "utf-8" and encoding:
-        codec = codecs.lookup(encoding).name.removesuffix("-sig")
-    if codec == "utf-8-sig":
-        quirks.may_break("starts with a byte-order mark")
-    if codec != "utf-8":
-        head, chunks = peek(as_utf8(chunks, codec, quirks))
-    if b"\r" in head.rstrip() and b"\n" not in head.rstrip():
-        quirks.breaks("ends its lines with bare carriage returns")
-        head, chunks = peek(chunk.replace(b"\r", b"\n") for chunk in chunks)
-    if _OPENING_FENCE.match(head):
-        quirks.breaks("is wrapped in a Markdown code fence")
-        head, chunks = peek(_unfenced(chunks))
-    return head, chunks
-
-
-def as_utf8(chunks: Iterator[bytes], codec: str, quirks: Quirks) -> Iterator[bytes]:
-    """The chunks in UTF-8. Raises `UnreadableError` at the first line that is not in `codec`."""
-    decoder, line = codecs.getincrementaldecoder(codec)(), 1
-    for chunk in chain(filter(None, chunks), [b""]):
-        state = decoder.getstate()
+    def read(size: int) -> bytes:
         try:
-            recoded = decoder.decode(chunk, final=not chunk).encode()
-        except UnicodeError as error:
-            decoder.setstate(state)
-            decoder.errors = "ignore"
-            # The error's own offset may count held bytes or omit a mark, but its distance from the end is the chunk's.
-            unread = len(error.object) - error.start if isinstance(error, UnicodeDecodeError) else len(chunk)
-            before = decoder.decode(chunk[: max(0, len(chunk) - unread)])
-            raise undecodable(codec, line + before.count("\n")) from None
-        if chunk != recoded and not codec.startswith("utf-8"):
-            quirks.breaks(f"is {codec.upper()}")
-        line += recoded.count(b"\n")
-        yield recoded
+            chunk = archive.read(size)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UnreadableError("its gzip data is damaged or cut short. Upload it again") from error
+        if archive.tell() > limits.MAX_UNPACKED_BYTES:
+            raise UnreadableError(limits.TOO_LARGE)
+        if archive.tell() > max(limits.GZIP_RATIO_FROM, source.bytes_read * limits.MAX_GZIP_RATIO):
+            raise UnreadableError(limits.TOO_PACKED)
+        return chunk
+
+    return io.BufferedReader(_CountingReader(read), CHUNK_BYTES)
 
 
-def peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
-    head = b""
-    for chunk in chunks:
-        head += chunk
-        if len(head) >= CHUNK_BYTES:
-            break
-    return head, chain([head], chunks)
+class Text:
+    """A file's text, which is read once. Reading raises `UnreadableError` at the first line that cannot be decoded.
+
+    :param encoding: the code page to use if the file is not UTF-16 or UTF-32 and has no byte-order mark.
+    """
+
+    def __init__(self, file: io.BufferedReader, encoding: str | None, quirks: Quirks) -> None:
+        start = file.peek()
+        self._codec: str = json.detect_encoding(start)
+        if self._codec == "utf-8" and encoding:
+            self._codec = codecs.lookup(encoding).name.removesuffix("-sig")
+        if self._codec == "utf-8-sig":
+            quirks.may_break("starts with a byte-order mark")
+        elif self._codec.startswith(("utf-16", "utf-32")):
+            quirks.breaks(f"is {self._codec.upper()}")
+        #: How the text starts. Looking at it does not use it up.
+        self.head = start.decode(self._codec, "replace")
+        self._file = io.TextIOWrapper(file, self._codec, _MARK_BAD_BYTES, newline="")
+        self._quirks = quirks
+        self._line = 1
+
+    def read(self, size: int) -> str:
+        block = self._verified(self._file.read(size))
+        self._line += block.count("\n")
+        return block
+
+    def lines(self) -> Iterator[str]:
+        """Each line with its end."""
+        for line in iter(partial(self._file.readline, limits.MAX_ROW_BYTES + 1), ""):
+            if len(line) > limits.MAX_ROW_BYTES:
+                raise UnreadableError(limits.ROW_TOO_LONG, self._line)
+            yield line if line.isascii() else self._verified(line)
+            self._line += 1
+        if self._file.newlines == "\r":
+            self._quirks.breaks("ends its lines with bare carriage returns")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is UTF-8 with line feeds, which `raw_lines` can split without decoding."""
+        return self._codec == "utf-8" and "\n" in self.head.rstrip()
+
+    def raw_lines(self) -> Iterator[tuple[range, list[bytes]]]:
+        """Batches of lines with their numbers. They are not verified, since parsing a row does that at no cost."""
+        file, first = self._file.buffer, 1
+        while lines := io.BytesIO(file.read(CHUNK_BYTES)).readlines():
+            if not lines[-1].endswith(b"\n"):
+                lines[-1] += file.readline(limits.MAX_ROW_BYTES + 1)
+            if len(lines[-1]) > limits.MAX_ROW_BYTES:
+                raise UnreadableError(limits.ROW_TOO_LONG, first + len(lines) - 1)
+            yield range(first, first + len(lines)), lines
+            first += len(lines)
+
+    def _verified(self, text: str) -> str:
+        if (bad := text.find("\udcff")) >= 0:
+            raise undecodable(self._codec, self._line + text.count("\n", 0, bad))
+        if not self._codec.startswith("utf-8") and not text.isascii():
+            self._quirks.breaks(f"is {self._codec.upper()}")
+        return text
 
 
-def split_lines(chunks: Iterable[bytes]) -> Iterator[tuple[int, list[bytes]]]:
-    """Batches of whole lines with their ends, each with the number of its first line."""
-    number, held, held_bytes = 1, list[bytes](), 0
-    for chunk in chunks:
-        lines = io.BytesIO(chunk).readlines()
-        if not lines:
-            continue
-        if held_bytes + len(lines[0]) > limits.MAX_ROW_BYTES:
-            raise UnreadableError(limits.ROW_TOO_LONG, number)
-        rest = b"" if lines[-1].endswith(b"\n") else lines.pop()
-        if lines:
-            lines[0] = b"".join([*held, lines[0]])
-            held, held_bytes = [], 0
-            yield number, lines
-            number += len(lines)
-        held.append(rest)
-        held_bytes += len(rest)
-    if held_bytes:
-        yield number, [b"".join(held)]
+class _CountingReader(io.RawIOBase):
+    """Lets `io.BufferedReader` wrap a `read` function, such as that of an S3 object's body."""
 
-
-def _unfenced(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """The opening line is left blank, so that line numbers stay right."""
-    held = _OPENING_FENCE.sub(b"", next(chunks))
-    for chunk in chunks:
-        held += chunk
-        yield held[:-_FENCE_WITHIN]
-        held = held[-_FENCE_WITHIN:]
-    body, fence, rest = held.rpartition(b"\n```")
-    yield body + b"\n" if fence and not rest.strip() else held
-
-
-class _Packed(io.RawIOBase):
-    """Chunks as a file that counts what it hands out."""
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = chunks
-        self._current = io.BytesIO()
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read = read
         self.bytes_read = 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if not (size := self._current.readinto(buffer)):
-            self._current = io.BytesIO(next(self._chunks, b""))
-            size = self._current.readinto(buffer)
-        self.bytes_read += size
-        return size
-
-
-def _gunzip(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    packed, unpacked = _Packed(chunks), 0
-    try:
-        with gzip.GzipFile(fileobj=io.BufferedReader(packed), mode="rb") as stream:
-            while chunk := stream.read(CHUNK_BYTES):
-                unpacked += len(chunk)
-                if unpacked > limits.MAX_UNPACKED_BYTES:
-                    raise UnreadableError(limits.TOO_LARGE)
-                if unpacked > max(limits.GZIP_RATIO_FROM, packed.bytes_read * limits.MAX_GZIP_RATIO):
-                    raise UnreadableError(limits.TOO_PACKED)
-                yield chunk
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UnreadableError("its gzip data is damaged or cut short. Upload it again") from error
+        chunk = self._read(len(buffer))
+        buffer[: len(chunk)] = chunk
+        self.bytes_read += len(chunk)
+        return len(chunk)
