@@ -1,7 +1,12 @@
-"""Checks a dataset before a job is paid for, and writes a clean copy where SageMaker needs one."""
+"""Reads, checks and prepares datasets.
 
-from airflow_agentrft.datasets.check import check_dataset
-from airflow_agentrft.datasets.report import Report
+A row passes `read` (bytes to JSON), `convert` (to the form that a job takes) and `rules` (is it fit to train on?).
+`intake.py` runs those three steps for both users of rows: `check`, which reports on a dataset before a job is paid for,
+and `prepare`, which makes splits from raw files.
+"""
+
+from airflow_agentrft.datasets.check.checker import check_dataset
+from airflow_agentrft.datasets.check.report import Report
 from airflow_agentrft.datasets.rules.nova import is_nova
 from airflow_agentrft.datasets.storage import AccessError, dataset_version
 

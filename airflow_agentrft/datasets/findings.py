@@ -1,12 +1,10 @@
-"""Counts the rows that share a fault, so that each fault is said once."""
+"""Puts findings into words, and counts the rows that share a fault so that each fault is reported once."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
-
-from airflow_agentrft.datasets.report import count, some
 
 MAX_KINDS = 20
 _NUMBER = re.compile(r"\b\d+\b")
@@ -53,6 +51,23 @@ class Tally:
     def counts(self) -> dict[str, int]:
         counts = {words: self._rows[kind] for kind, (_, words) in self._first.items()}
         return counts | {"other faults": self._hidden} if self._hidden else counts
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def too_long(subject: str, rows: int, limit: str) -> str:
+    return (
+        f"{subject} has {count(rows, 'row')} likely to be longer than {limit}. "
+        "The job may cut them short or leave them out. Shorten them, or choose a longer sequence_length."
+    )
+
+
+def some(names: list[str], shown: int = 3) -> str:
+    """Quote the first few names. Quoting keeps control characters in users' text out of logs."""
+    listed = ", ".join(repr(name if len(name) <= 80 else f"{name[:77]}...") for name in names[:shown])
+    return listed if len(names) <= shown else f"{listed} and {len(names) - shown:,} more"
 
 
 def in_words(field: str | None, reason: str) -> str:

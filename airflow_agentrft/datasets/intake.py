@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Protocol
 
-from airflow_agentrft.datasets import families
+from airflow_agentrft.datasets.convert import families
+from airflow_agentrft.datasets.convert.layouts import from_layout, null_layout_field
+from airflow_agentrft.datasets.convert.spelling import plain_name, with_plain_names
 from airflow_agentrft.datasets.findings import Place
-from airflow_agentrft.datasets.layouts import from_layout, null_layout_field
 from airflow_agentrft.datasets.read import limits
 from airflow_agentrft.datasets.read.parsing import NOT_STRICT, encode_row, ordinary_decoder, parse_line
 from airflow_agentrft.datasets.read.readers import Reader
@@ -16,7 +17,6 @@ from airflow_agentrft.datasets.read.tables import BrokenRecord
 from airflow_agentrft.datasets.read.text import UnreadableError, undecodable
 from airflow_agentrft.datasets.rules.rows import Example, Rules
 from airflow_agentrft.datasets.schema import NULL, Doubt, Row, RowError, Schema
-from airflow_agentrft.datasets.spelling import plain_name, with_plain_names
 
 _FILLER = b" \t\r\n\x1a"  # The last is the end-of-file mark of DOS tools.
 _MAX_KNOWN_NAMES = 1000
@@ -25,7 +25,7 @@ _RENAME = "Other names can be mapped with `columns` of PrepareDatasetOperator or
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """How to read a dataset."""
 
     schema: Schema
@@ -53,7 +53,7 @@ class Findings(Protocol):
 class Intake:
     """One pass over one file."""
 
-    def __init__(self, uri: str, reading: Reading, findings: Findings) -> None:
+    def __init__(self, uri: str, reading: ReadOptions, findings: Findings) -> None:
         self._reader = Reader(uri, reading.schema, reading.encoding)
         self.quirks = self._reader.quirks
         #: How many rows were converted, by what they were.

@@ -2,6 +2,6 @@
 
 import airflow.providers.amazon.aws.hooks.base_aws  # noqa: F401
 
-import airflow_agentrft.datasets.check
+import airflow_agentrft.datasets.check.checker
 import airflow_agentrft.operators.training
 import airflow_agentrft.sensors.job  # noqa: F401

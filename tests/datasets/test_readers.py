@@ -161,7 +161,7 @@ def test_an_unknown_encoding_is_refused(check, name):
         "question\nPrompt\nWhere is it\n",
         "question,id\nBook a flight,\nPrompt,2\n",
         "task;kind\nFly;Prompt\n",
-        "My tasks\n\nPrompt\nFly\n",
+        "My tasks\nPrompt\nFly\n",
     ],
 )
 def test_a_cell_that_says_prompt_does_not_drop_the_rows_above_it(check, content):
@@ -173,6 +173,10 @@ def test_a_cell_that_says_prompt_does_not_drop_the_rows_above_it(check, content)
 def test_a_title_above_the_header_is_no_row(check, rows_of, above):
     report = check(f"{above}Prompt;id\nFly;1\n", "AgentRFT", "a.csv")
     assert rows_of(report.usable_uri) == [{"prompt": "Fly", "id": "1"}]
+
+
+def test_a_table_of_one_column_may_have_a_title_and_an_empty_row(check, rows_of):
+    assert rows_of(check("Tasks\n\nPrompt\nFly\n", "AgentRFT", "a.csv").usable_uri) == [{"prompt": "Fly"}]
 
 
 def test_a_row_of_an_array_keeps_its_text_and_its_line(check):
@@ -251,12 +255,22 @@ def test_nesting_has_an_exact_limit(check, wrap, depth, passes):
 
 @pytest.mark.parametrize(
     ("filler", "limit"),
-    [(b"\n" * 1024, "blank lines"), (b" " * 1024, "times its size"), (b"{}\n" * 341, "after 1,000 errors")],
+    [
+        (b"\n" * 1024, "blank lines"),
+        (b" " * 1023 + b"\n", "times its size"),
+        (b" " * 1024, "longer than the limit"),
+        (b"{}\n" * 341, "after 1,000 errors"),
+    ],
     ids=["newlines", "spaces", "rows"],
 )
 def test_a_gzip_bomb_is_refused(check, filler, limit):
     bomb = gzip.compress(filler * 8192) * 1000
     assert limit in check(bomb).errors[-1]
+
+
+def test_gzip_has_a_limit_on_its_ratio(check, monkeypatch):
+    monkeypatch.setattr(limits, "GZIP_RATIO_FROM", limits.MIB)
+    assert "times its size" in check(gzip.compress(b" " * 8 * limits.MIB)).errors[0]
 
 
 @pytest.mark.parametrize("content", [gzip.compress(jsonl().encode()), parquet()], ids=["gzip", "parquet"])

@@ -373,15 +373,23 @@ def damaged(draw):
     return technique, draw(st.sampled_from([nova, None, not nova])), row
 
 
-@settings(max_examples=400)
-@given(damaged())
-def test_any_row_gets_one_verdict_wherever_it_stands(tmp_path_factory, case):
+def test_any_row_gets_one_verdict_wherever_it_stands(tmp_path):
     """The first row of a file is always tidied and respelt. A later one is first tried as it stands."""
-    technique, nova, row = case
-    path = tmp_path_factory.getbasetemp() / "damaged.jsonl"
-    path.write_text(f"{json.dumps(row)}\n" * 2)
-    report = check_dataset(str(path), technique, nova=nova, destination=str(path.parent / "clean"))
-    assert (report.rows, report.bad_rows, report.duplicates) in [(2, 2, 0), (2, 0, 1)]
-    assert all(warning.endswith("(2 rows).") for warning in report.warnings if ", line " in warning)
-    if not report.errors:
-        assert check_dataset(report.usable_uri, technique, nova=nova).errors == []
+    path, seen = tmp_path / "damaged.jsonl", set()
+
+    @settings(max_examples=400)
+    @given(damaged())
+    def judge(case):
+        technique, nova, row = case
+        path.write_text(f"{json.dumps(row)}\n" * 2)
+        report = check_dataset(str(path), technique, nova=nova, destination=str(tmp_path / "clean"))
+        assert (report.rows, report.bad_rows, report.duplicates) in [(2, 2, 0), (2, 0, 1)]
+        for warning in (warning for warning in report.warnings if ", line " in warning):
+            seen.add("warned")
+            assert warning.endswith("(2 rows).")
+        seen.add("refused" if report.errors else "accepted")
+        if not report.errors:
+            assert check_dataset(report.usable_uri, technique, nova=nova).errors == []
+
+    judge()
+    assert seen == {"accepted", "refused", "warned"}

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
 from airflow_agentrft.datasets import storage
-from airflow_agentrft.datasets.intake import Reading
-from airflow_agentrft.datasets.layouts import with_layout_columns
+from airflow_agentrft.datasets.convert.layouts import with_layout_columns
+from airflow_agentrft.datasets.findings import count, some, too_long
+from airflow_agentrft.datasets.intake import ReadOptions
 from airflow_agentrft.datasets.manifest import MANIFEST_NAME, Manifest, OutputFile, SourceFile, write_manifest
 from airflow_agentrft.datasets.prepare import sources
 from airflow_agentrft.datasets.prepare.options import Options
@@ -17,7 +18,6 @@ from airflow_agentrft.datasets.prepare.report import PreparationReport
 from airflow_agentrft.datasets.prepare.reshape import Reshape
 from airflow_agentrft.datasets.prepare.sorter import Sorter
 from airflow_agentrft.datasets.prepare.splits import is_far_from_its_share
-from airflow_agentrft.datasets.report import count, some, too_long
 from airflow_agentrft.datasets.rules.forms import mixed_forms_warning, mixes_families, needs_one_form
 from airflow_agentrft.datasets.storage import AccessError, DataFile, LocationError
 from airflow_agentrft.errors import InvalidInputError
@@ -66,7 +66,7 @@ class Preparation:
         self._files: list[DataFile] = []
         self._sha256: dict[str, str] = {}
         self._reshape = Reshape(options.columns, options.transform)
-        reading = Reading(
+        reading = ReadOptions(
             with_layout_columns(options.schema, *options.columns.values()),
             target.nova,
             options.encoding,

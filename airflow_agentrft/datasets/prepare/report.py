@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, field
 
-from airflow_agentrft.datasets.report import count
+from airflow_agentrft.datasets.findings import count
 from airflow_agentrft.formats import Json, Stored
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+from airflow_agentrft.datasets.convert.spelling import plain_name
 from airflow_agentrft.datasets.read.parsing import encode_row, parse_line
 from airflow_agentrft.datasets.schema import Row, RowError
-from airflow_agentrft.datasets.spelling import plain_name
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from airflow_agentrft.datasets.duplicates import SeenRows
 from airflow_agentrft.datasets.findings import Place, Tally, in_words
-from airflow_agentrft.datasets.index import SeenRows
-from airflow_agentrft.datasets.intake import Intake, Reading
+from airflow_agentrft.datasets.intake import Intake, ReadOptions
 from airflow_agentrft.datasets.prepare.split_file import SplitFile
 from airflow_agentrft.datasets.prepare.splits import Splitter
 from airflow_agentrft.datasets.read import limits
@@ -21,7 +21,7 @@ from airflow_agentrft.datasets.schema import Doubt, RowError
 class Sorter:
     """:param allows_bad_rows: without it, a thousand bad rows settle the outcome and end the reading."""
 
-    def __init__(self, reading: Reading, shares: dict[str, float], folder: Path, *, allows_bad_rows: bool) -> None:
+    def __init__(self, reading: ReadOptions, shares: dict[str, float], folder: Path, *, allows_bad_rows: bool) -> None:
         self._reading = reading
         self._splitter = Splitter(shares)
         self._seen = SeenRows()

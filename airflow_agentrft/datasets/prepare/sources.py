@@ -8,8 +8,8 @@ from typing import Any
 
 from airflow_agentrft.aws.s3 import is_s3_uri, split_s3_uri
 from airflow_agentrft.datasets import storage
+from airflow_agentrft.datasets.findings import some
 from airflow_agentrft.datasets.read.readers import looks_like_data
-from airflow_agentrft.datasets.report import some
 from airflow_agentrft.datasets.storage import AccessError, DataFile, LocationError
 
 _WILDCARD = re.compile(r"[*?[]")

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import msgspec
 
+from airflow_agentrft.datasets.convert.spelling import plain_name
 from airflow_agentrft.datasets.read import limits
 from airflow_agentrft.datasets.read.text import Quirks, Text, UnreadableError
 from airflow_agentrft.datasets.schema import Schema
-from airflow_agentrft.datasets.spelling import plain_name
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _HEADER_WITHIN = 30
@@ -98,14 +98,20 @@ def _named_header(samples: _Samples, schema: Schema) -> _Header | None:
     nearby = [header for header in found if header.records_above <= found[0].records_above + 3]
     header = next((header for header in nearby if _filled(header.cells) > 1), found[0])
     names = known(header.cells, schema.known_columns)
-    above = samples[header.separator][: header.records_above]
-    if len(names) == 1 and any(_filled(cells) >= len(header.cells) for cells in above):
+    if len(names) == 1 and not _only_titles_above(samples[header.separator], header):
         raise UnreadableError(
             f"{names[0]!r} could be the header or a value. Delete any title, so that the first line is the header, "
             f"with a {schema.main_fields[0]!r} column",
             header.records_above + 1,
         )
     return header
+
+
+def _only_titles_above(records: list[list[str]], header: _Header) -> bool:
+    """A line that is as wide as the header may be a row. One such line is a title if an empty row sets it apart."""
+    at = header.records_above
+    wide = sum(_filled(cells) >= len(header.cells) for cells in records[:at])
+    return not wide or (wide == 1 and not _filled(records[at - 1]) and all(map(_filled, records[at + 1 : at + 2])))
 
 
 def _first_record(samples: _Samples) -> _Header:

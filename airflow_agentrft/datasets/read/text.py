@@ -16,7 +16,7 @@ CHUNK_BYTES = 1 << 18
 
 # A decoder reads ahead, so its own error does not tell the line. This leaves a mark that no valid text holds.
 _MARK_BAD_BYTES = "agentrft-mark"
-codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udcff", error.end))
 
 
 class UnreadableError(Exception):
@@ -56,7 +56,7 @@ def undecodable(codec: str, line: int) -> UnreadableError:
 def unpacked(stream: IO[bytes], quirks: Quirks) -> io.BufferedReader:
     """The file's bytes, after gzip if it is packed."""
     source = _CountingReader(stream.read)
-    file = io.BufferedReader(source, CHUNK_BYTES)
+    file: io.BufferedReader = io.BufferedReader(source, CHUNK_BYTES)
     if not file.peek().startswith(b"\x1f\x8b"):
         return file
     quirks.breaks("is packed with gzip")

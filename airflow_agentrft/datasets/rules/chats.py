@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from airflow_agentrft.datasets.report import some
+from airflow_agentrft.datasets.findings import some
 from airflow_agentrft.datasets.rules import pictures
 from airflow_agentrft.datasets.rules.tool_calls import ToolCalls
 from airflow_agentrft.datasets.schema import NULL, ROLES, Doubt, Row, RowError, Schema, kind_of

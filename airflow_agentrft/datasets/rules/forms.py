@@ -1,6 +1,6 @@
 """Datasets whose rows are in several forms. A trainer may pick one reader for the whole file."""
 
-from airflow_agentrft.datasets.families import as_chat
+from airflow_agentrft.datasets.convert.families import as_chat
 from airflow_agentrft.datasets.read.parsing import encode_row, parse_line
 from airflow_agentrft.datasets.rules.rows import CONVERSE, LISTS, MESSAGES, TEXT, WHOLE_CHATS
 from airflow_agentrft.datasets.schema import Schema

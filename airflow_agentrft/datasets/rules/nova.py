@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from airflow_agentrft.datasets.report import some
+from airflow_agentrft.datasets.findings import some
 from airflow_agentrft.datasets.schema import Doubt, Row
 
 SCHEMA_VERSION = "bedrock-conversation-2024"

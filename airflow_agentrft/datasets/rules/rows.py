@@ -6,7 +6,7 @@ from os.path import commonprefix
 
 import msgspec
 
-from airflow_agentrft.datasets.report import some
+from airflow_agentrft.datasets.findings import some
 from airflow_agentrft.datasets.rules import marks, nova, pictures
 from airflow_agentrft.datasets.rules.chats import EMPTY, ChatRules
 from airflow_agentrft.datasets.schema import EVALUATION, Doubt, Row, RowError, Schema, kind_of

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from airflow_agentrft.datasets.report import some
+from airflow_agentrft.datasets.findings import some
 from airflow_agentrft.datasets.schema import Doubt, Row, RowError, kind_of
 
 _CALL_FORM = '{"id": ..., "function": {"name": ..., "arguments": ...}}'

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_message, is_denied
 from airflow_agentrft.aws.s3 import is_s3_uri
-from airflow_agentrft.datasets.check import COPY_FOLDER
+from airflow_agentrft.datasets.check.checker import COPY_FOLDER
 from airflow_agentrft.datasets.manifest import read_manifest
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.cost.accounting import CAVEAT, cost_of, price_or_reason

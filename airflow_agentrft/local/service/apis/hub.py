@@ -6,9 +6,9 @@ import json
 
 from airflow_agentrft.aws.arns import parse_arn
 from airflow_agentrft.local.service.account import Account, Api, operation
-from airflow_agentrft.local.service.apis.paging import page_of_summaries
 from airflow_agentrft.local.service.catalog.recipes import MODELS, VERSION
 from airflow_agentrft.local.service.errors import ApiError, invalid, not_found
+from airflow_agentrft.local.service.http.paging import page_of_summaries
 from airflow_agentrft.local.service.http.wire import Json
 from airflow_agentrft.local.service.serving.catalog import with_hosting
 from airflow_agentrft.local.service.storage import ACCOUNT

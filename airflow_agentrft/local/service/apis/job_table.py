@@ -5,9 +5,9 @@ from bisect import insort
 from collections.abc import Callable
 
 from airflow_agentrft.local.service.account import Account, Api
-from airflow_agentrft.local.service.apis.paging import SortKey, page
 from airflow_agentrft.local.service.apis.quotas import Quotas
 from airflow_agentrft.local.service.errors import ApiError
+from airflow_agentrft.local.service.http.paging import SortKey, page
 from airflow_agentrft.local.service.http.wire import Json
 from airflow_agentrft.local.service.jobs.job import LocalJob
 from airflow_agentrft.local.service.jobs.spec import JobSpec

@@ -3,8 +3,8 @@
 import secrets
 
 from airflow_agentrft.local.service.account import Account, Api, operation
-from airflow_agentrft.local.service.apis.paging import page_of_summaries
 from airflow_agentrft.local.service.errors import not_found
+from airflow_agentrft.local.service.http.paging import page_of_summaries
 from airflow_agentrft.local.service.http.wire import Json
 from airflow_agentrft.local.service.mlflow_server import APP, OTHER_APP, TRACKING_SERVER, WORKSPACES
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_agentrft.local.service.account import Account, Api, operation
-from airflow_agentrft.local.service.apis.paging import page_of_summaries
 from airflow_agentrft.local.service.catalog.recipes import VERSION
 from airflow_agentrft.local.service.errors import ApiError, invalid
+from airflow_agentrft.local.service.http.paging import page_of_summaries
 from airflow_agentrft.local.service.http.wire import Json
 from airflow_agentrft.local.service.jobs.outcomes import Answers
 

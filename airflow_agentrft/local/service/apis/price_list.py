@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 
 from airflow_agentrft.local.service.account import Api, operation
-from airflow_agentrft.local.service.apis.paging import page
 from airflow_agentrft.local.service.catalog.recipes import MODELS
 from airflow_agentrft.local.service.errors import ApiError
+from airflow_agentrft.local.service.http.paging import page
 from airflow_agentrft.local.service.http.wire import Json
 
 _MADE_UP = "made up by the local service"

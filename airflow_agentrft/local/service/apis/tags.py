@@ -1,7 +1,7 @@
 """SageMaker's calls about tags. They work on any resource that was given to `Account.tag`."""
 
 from airflow_agentrft.local.service.account import Api, operation
-from airflow_agentrft.local.service.apis.paging import page
+from airflow_agentrft.local.service.http.paging import page
 from airflow_agentrft.local.service.http.wire import Json
 
 

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from airflow_agentrft.local.service.account import Account, Api, operation
 from airflow_agentrft.local.service.apis.packages import Package
-from airflow_agentrft.local.service.apis.paging import page
 from airflow_agentrft.local.service.errors import ApiError
+from airflow_agentrft.local.service.http.paging import page
 from airflow_agentrft.local.service.http.wire import Json, present
 from airflow_agentrft.local.service.serving.resources import SlowApi
 

@@ -4,8 +4,8 @@ Guess: a rolled-back component is `InService` with its old specification, as an 
 """
 
 from airflow_agentrft.local.service.account import operation
-from airflow_agentrft.local.service.apis.paging import page_of_summaries
 from airflow_agentrft.local.service.errors import invalid
+from airflow_agentrft.local.service.http.paging import page_of_summaries
 from airflow_agentrft.local.service.http.wire import Json, present
 from airflow_agentrft.local.service.serving.catalog import INSTANCES
 from airflow_agentrft.local.service.serving.endpoints import (

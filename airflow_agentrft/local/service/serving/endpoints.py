@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from airflow_agentrft.local.service.account import Account, operation
 from airflow_agentrft.local.service.apis.packages import Package
-from airflow_agentrft.local.service.apis.paging import page_of_summaries
 from airflow_agentrft.local.service.apis.quotas import Quotas
 from airflow_agentrft.local.service.errors import ApiError, invalid
+from airflow_agentrft.local.service.http.paging import page_of_summaries
 from airflow_agentrft.local.service.http.wire import Json, present
 from airflow_agentrft.local.service.serving.catalog import INSTANCES
 from airflow_agentrft.local.service.serving.models import HostedModel, Models, instance_types

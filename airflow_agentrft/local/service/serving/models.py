@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from airflow_agentrft.local.service.account import Account, Api, operation
 from airflow_agentrft.local.service.apis.admission import check_role
 from airflow_agentrft.local.service.apis.packages import Package, Registry
-from airflow_agentrft.local.service.apis.paging import page_of_summaries
 from airflow_agentrft.local.service.errors import invalid
+from airflow_agentrft.local.service.http.paging import page_of_summaries
 from airflow_agentrft.local.service.http.wire import Json
 from airflow_agentrft.local.service.serving.weights import has_file, package_at
 

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import IO
 
-from airflow_agentrft.datasets.findings import Place, Tally
-from airflow_agentrft.datasets.index import PromptIndex, RowIndex
-from airflow_agentrft.datasets.intake import Intake, Reading
+from airflow_agentrft.datasets.duplicates import PromptIndex, RowIndex
+from airflow_agentrft.datasets.findings import Place, Tally, count
+from airflow_agentrft.datasets.intake import Intake, ReadOptions
 from airflow_agentrft.datasets.read import limits
 from airflow_agentrft.datasets.read.text import Quirks, UnreadableError
-from airflow_agentrft.datasets.report import count
 from airflow_agentrft.datasets.rules.forms import in_one_form, mixed_forms_warning, needs_one_form
 from airflow_agentrft.datasets.rules.measures import BYTES_PER_TOKEN, prompt_key, sequence_tokens, utf8_size
 from airflow_agentrft.datasets.rules.rows import Example
@@ -20,7 +19,7 @@ SHOWN = 10
 class Scan:
     """:param with_prompts: whether to index prompts, which only a comparison of two datasets needs."""
 
-    def __init__(self, reading: Reading, *, with_prompts: bool = False, sequence_tokens: int | None = None) -> None:
+    def __init__(self, reading: ReadOptions, *, with_prompts: bool = False, sequence_tokens: int | None = None) -> None:
         self.reading = reading
         self.rows = 0
         self.bad_rows = 0

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from operator import is_not
 
-from airflow_agentrft.datasets.report import some
+from airflow_agentrft.datasets.findings import some
 from airflow_agentrft.datasets.schema import ROLES, Row, RowError, Schema
 
 _CHAT_FIELDS = ("messages", "prompt", "completion", "chosen", "rejected")

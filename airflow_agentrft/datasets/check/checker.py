@@ -9,13 +9,14 @@ from typing import Any
 
 from airflow_agentrft.aws.s3 import is_s3_uri
 from airflow_agentrft.datasets import storage
-from airflow_agentrft.datasets.intake import Reading
-from airflow_agentrft.datasets.layouts import with_layout_columns
+from airflow_agentrft.datasets.check.report import Report
+from airflow_agentrft.datasets.check.scan import Scan
+from airflow_agentrft.datasets.convert.layouts import with_layout_columns
+from airflow_agentrft.datasets.findings import count, some, too_long
+from airflow_agentrft.datasets.intake import ReadOptions
 from airflow_agentrft.datasets.manifest import Manifest, OutputFile, SourceFile, write_manifest
 from airflow_agentrft.datasets.read.readers import looks_like_data
 from airflow_agentrft.datasets.read.text import check_encoding
-from airflow_agentrft.datasets.report import Report, count, some, too_long
-from airflow_agentrft.datasets.scan import Scan
 from airflow_agentrft.datasets.schema import Schema
 from airflow_agentrft.datasets.storage import AccessError, DataFile, LocationError
 from airflow_agentrft.errors import MissingExtraError
@@ -85,7 +86,7 @@ def check_dataset(
 
         s3 = boto3.client("s3")
     report = Report(source, schema.name, usable_uri=source, usable_validation_uri=validation or None)
-    reading = Reading(with_layout_columns(schema), nova, encoding, convert and bool(destination), scorer)
+    reading = ReadOptions(with_layout_columns(schema), nova, encoding, convert and bool(destination), scorer)
     new_scan = partial(Scan, reading, with_prompts=bool(validation), sequence_tokens=sequence_tokens)
     training = _read(source, new_scan(), s3, report)
     held_out = _read(validation, new_scan(), s3, report) if validation else None

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass, field
 
+from airflow_agentrft.datasets.findings import count
 from airflow_agentrft.formats import Json, Stored
 
 
@@ -49,20 +50,3 @@ class Report(Stored):
 
     def to_json(self) -> Json:
         return {"version": self.stored_version, "ok": not self.errors, **asdict(self)}
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def too_long(subject: str, rows: int, limit: str) -> str:
-    return (
-        f"{subject} has {count(rows, 'row')} likely to be longer than {limit}. "
-        "The job may cut them short or leave them out. Shorten them, or choose a longer sequence_length."
-    )
-
-
-def some(names: list[str], shown: int = 3) -> str:
-    """Quote the first few names. Quoting keeps control characters in users' text out of logs."""
-    listed = ", ".join(repr(name if len(name) <= 80 else f"{name[:77]}...") for name in names[:shown])
-    return listed if len(names) <= shown else f"{listed} and {len(names) - shown:,} more"

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from airflow_agentrft.datasets.report import some
+from airflow_agentrft.datasets.convert.spelling import plain_name
+from airflow_agentrft.datasets.findings import some
 from airflow_agentrft.datasets.rules.tool_calls import parse_if_json
 from airflow_agentrft.datasets.schema import EVALUATION, Row, RowError, Schema, kind_of
-from airflow_agentrft.datasets.spelling import plain_name
 
 ALPACA, QUESTIONS, SHAREGPT = "the Alpaca layout", "a question and answer layout", "the ShareGPT layout"
 _HEADER_WORDS = ("instruction", "output", "question", "answer")
