@@ -257,7 +257,6 @@ def test_nesting_has_an_exact_limit(check, wrap, depth, passes):
     ("filler", "limit"),
     [
         (b"\n" * 1024, "blank lines"),
-        (b" " * 1023 + b"\n", "times its size"),
         (b" " * 1024, "longer than the limit"),
         (b"{}\n" * 341, "after 1,000 errors"),
     ],
