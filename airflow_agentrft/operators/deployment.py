@@ -5,13 +5,12 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout, TaskDeferralError, TaskDeferralTimeout
-from airflow.sdk.log import redact  # type: ignore[attr-defined]
+from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout
 
 from airflow_agentrft import rendered
 from airflow_agentrft.aws.arns import check_arn
@@ -21,52 +20,36 @@ from airflow_agentrft.jobs.outcome import without_log
 from airflow_agentrft.jobs.progress_log import duration
 from airflow_agentrft.jobs.submission.events import TryState, WaitEvent, WaitOutcome
 from airflow_agentrft.links.deployment import DEPLOYMENT_LINKS
-from airflow_agentrft.operators.aws import AwsOperator
+from airflow_agentrft.operators.deferring import DeferringOperator
 from airflow_agentrft.registry.packages import model_in_use
 from airflow_agentrft.registry.verdict import LOOKUP_KEY, Lookup
 from airflow_agentrft.runtime import comparison, reporting, upstream
+from airflow_agentrft.runtime.compat.task_sdk import identify, redact
 from airflow_agentrft.runtime.kinds import TaskKind
-from airflow_agentrft.runtime.resuming import WORKER_RETRY_SECONDS
-from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
 from airflow_agentrft.serving.calls import Json
 from airflow_agentrft.serving.packages import package_arn
-from airflow_agentrft.serving.procedure import STATE_KEY, DeploymentRecord, Procedure, Wait
+from airflow_agentrft.serving.procedure import STATE_KEY, Busy, DeploymentRecord, Procedure
 from airflow_agentrft.serving.smoke_test import Check, prompts_check, run_smoke_test
 from airflow_agentrft.serving.status import STATUS_KEY, State, failed_state, status_of
-from airflow_agentrft.triggers.deployment import DeploymentTrigger, outline
-from airflow_agentrft.triggers.job import run_on_worker
+from airflow_agentrft.triggers.deployment import DeploymentTrigger, DeploymentTry, outline
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-#: The trigger enforces deadlines. Airflow's own timeout, this much later, is for when no triggerer runs.
-_DEFERRAL_GRACE = 60.0
 
-
-class DeploymentOperator(AwsOperator):
+class DeploymentOperator(DeferringOperator):
     """Base of the operators that change what is served.
 
-    :param deferrable: Wait in the triggerer, holding no worker slot.
-    :param poll_interval: Seconds between looks at a resource that AWS is changing.
     :param wait_timeout: How long any one change may take. After that the task goes back, and fails.
     """
 
-    template_fields: Sequence[str] = (*AwsOperator.template_fields, "wait_timeout")
+    template_fields: Sequence[str] = (*DeferringOperator.template_fields, "wait_timeout")
     ui_color = "#dff5e1"
     operator_extra_links = DEPLOYMENT_LINKS
 
-    def __init__(
-        self,
-        *,
-        deferrable: bool = True,
-        poll_interval: float = 5,
-        wait_timeout: float | timedelta | str | None = timedelta(hours=2),
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, *, wait_timeout: float | timedelta | str | None = timedelta(hours=2), **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.deferrable = deferrable
-        self.poll_interval = poll_interval
         self.wait_timeout = wait_timeout
 
     # What subclasses provide.
@@ -91,63 +74,24 @@ class DeploymentOperator(AwsOperator):
     def _deliver(self, context: Context, procedure: Procedure[Any], result: Json) -> Any:
         raise NotImplementedError
 
-    # What Airflow calls.
+    # One try, from top to bottom.
 
-    def execute(self, context: Context) -> Any:
-        deadline = time.time() + self.execution_timeout.total_seconds() if self.execution_timeout else None
-        self._limits()
-        arguments = self._arguments()
-        # A clear moves one of these counters, and a retry neither. A false alarm only repeats the smoke test.
-        clears = context["ti"].max_tries, context["dag_run"].clear_number or 0
-        fingerprint = rendered.digest([arguments, self.hook.settings()["region_name"], clears])
-        stored = context["task_state_store"].get(STATE_KEY)
-        record = DeploymentRecord.from_json(stored) if stored else None
-        if record is None or record.fingerprint != fingerprint:
-            earlier, run = record, f"{self.dag_id}/{context['ti'].run_id}"
-            retry_transient(lambda: self._before_plan(context, arguments), self._retry_seconds)
-            record = retry_transient(lambda: self._plan(arguments), self._retry_seconds)
-            record = replace(record, fingerprint=fingerprint, started_at=time.time(), run=run)
-            if earlier and earlier.name != record.name:
-                self.log.warning("An earlier try worked on %s, which is left as it is and may bill.", earlier.name)
-        procedure = self._open(context, record)
-        self._before_start(context, procedure)
-        procedure.save()
-        return self._drive(context, procedure, deadline, None)
-
-    def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
-        wait_event = WaitEvent.from_json(event)
-        return self._drive(context, self._open(context), (wait_event.carry or TryState()).deadline, wait_event)
-
-    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
-        try:
-            return super().resume_execution(next_method, next_kwargs, context)
-        except TaskDeferralTimeout:
-            event = WaitEvent(WaitOutcome.DEADLINE)
-        except TaskDeferralError as error:
-            event = WaitEvent(WaitOutcome.LOST, message=f"The trigger crashed ({error}).")
-        return self._drive(context, self._open(context), None, event)
-
-    def on_kill(self) -> None:
-        # The worker has seconds left, and AWS cannot cancel a change.
-        if warning := getattr(self, "_if_killed", None):
-            self.log.warning("%s", warning)
-
-    # The life of a try.
-
-    def _open(self, context: Context, record: DeploymentRecord | None = None) -> Procedure[Any]:
+    def _run(self, context: Context, state: TryState, event: WaitEvent | None) -> Any:
         store = context["task_state_store"]
-        record = record or DeploymentRecord.from_json(store.get(STATE_KEY))
-        return self._procedure(record, lambda changed: store.set(STATE_KEY, changed.to_json()))
-
-    def _drive(
-        self, context: Context, procedure: Procedure[Any], deadline: float | None, event: WaitEvent | None
-    ) -> Any:
+        record = (
+            DeploymentRecord.from_json(store.get(STATE_KEY)) if event else self._begin(context, store.get(STATE_KEY))
+        )
+        procedure = self._procedure(record, lambda changed: store.set(STATE_KEY, changed.to_json()))
+        if event is None:
+            self._before_start(context, procedure)
+            procedure.save()
         self._if_killed = procedure.unfinished
         try:
             try:
-                result = self._run_to_result(context, procedure, deadline, event)
+                result = self._run_to_result(context, procedure, state.deadline, event)
             except AirflowTaskTimeout:
-                self._time_out(procedure, deadline=0)
+                if not record.failure:
+                    procedure.fail(self._timeout_error(record.name, "execution_timeout"))
                 result = self._run_to_result(context, procedure, None, None)
         except Exception as error:
             note = str(error)
@@ -159,57 +103,75 @@ class DeploymentOperator(AwsOperator):
             raise
         return self._deliver(context, procedure, result)
 
+    def _begin(self, context: Context, stored: Any) -> DeploymentRecord:
+        """A retry goes on with the stored record. After a clear or an edit, the deployment is planned anew."""
+        self._interval()
+        self._wait_seconds()
+        arguments, region, counters = self._arguments(), self.hook.settings()["region_name"], self._counters(context)
+        earlier = DeploymentRecord.from_json(stored) if stored else None
+        if earlier and earlier.is_for(arguments, region, counters):
+            return earlier.taken_up(arguments, region, counters)
+        retry_transient(lambda: self._before_plan(context, arguments), self._retry_seconds())
+        record = retry_transient(lambda: self._plan(arguments), self._retry_seconds())
+        if earlier and earlier.name != record.name:
+            self.log.warning("An earlier try worked on %s, which is left as it is and may bill.", earlier.name)
+        record = replace(record, started_at=time.time(), run=f"{self.dag_id}/{context['ti'].run_id}")
+        return record.taken_up(arguments, region, counters)
+
     def _run_to_result(
         self, context: Context, procedure: Procedure[Any], deadline: float | None, event: WaitEvent | None
     ) -> Json:
-        """Alternate between acting and waiting. Deferring leaves this loop, and `execute_complete` enters it again."""
+        record = procedure.record
         while True:
             if event and event.outcome is WaitOutcome.DEADLINE:
-                self._time_out(procedure, deadline)
+                passed = deadline is not None and time.time() >= deadline and not record.failure
+                limit = record.limit or ("execution_timeout" if passed else "wait_timeout")
+                procedure.fail(self._timeout_error(record.name, limit))
             elif event and event.error_type:
                 raise event.error_type(event.message)
-            step = retry_transient(procedure.advance, self._retry_seconds)
-            if not isinstance(step, Wait):
+            step = retry_transient(procedure.advance, self._retry_seconds())
+            if not isinstance(step, Busy):
                 return step
             # The way back must be taken even after execution_timeout.
-            deadline = None if procedure.record.failure else deadline
+            deadline = None if record.failure else deadline
             event = self._wait(context, procedure, step, deadline)
 
-    def _time_out(self, procedure: Procedure[Any], deadline: float | None) -> None:
-        name = procedure.record.name
-        if deadline is not None and time.time() >= deadline:
-            if not procedure.record.failure:
-                procedure.fail(
-                    DeploymentError(f"execution_timeout ({self.execution_timeout}) passed before {name} was ready.")
-                )
-        else:
-            limit = duration(self._limits()[1] or 0)
-            procedure.fail(DeploymentError(f"AWS was still changing {name} after wait_timeout ({limit})."))
+    def _timeout_error(self, name: str, limit: str) -> DeploymentError:
+        if limit == "execution_timeout":
+            return DeploymentError(f"execution_timeout ({self.execution_timeout}) passed before {name} was ready.")
+        return DeploymentError(
+            f"AWS was still changing {name} after wait_timeout ({duration(self._wait_seconds() or 0)})."
+        )
 
-    def _wait(self, context: Context, procedure: Procedure[Any], step: Wait, deadline: float | None) -> WaitEvent:
-        record = procedure.record
+    def _wait(self, context: Context, procedure: Procedure[Any], step: Busy, deadline: float | None) -> WaitEvent:
+        record, seconds = procedure.record, self._wait_seconds()
         self.log.info("%s", step.note)
         state: State = "going_back" if record.failure else "deploying" if record.release else "deleting"
         self._show(context, procedure, state, step.note)
-        interval, timeout = self._limits()
-        until = min(filter(None, [deadline, timeout and time.time() + timeout]), default=None)
+        until = min(filter(None, [deadline, seconds and time.time() + seconds]), default=None)
+        # Recorded, since Airflow's own deferral timeout resumes the task without the deadline.
+        record.limit = "execution_timeout" if deadline and until == deadline else "wait_timeout"
+        procedure.save()
         failure = record.failure and (record.failure[0], without_log(record.failure[1]))
+        carry = DeploymentTry(
+            deadline,
+            task=identify(context["ti"]).to_json(),
+            progress=replace(record, requests={}, failure=failure).to_json(),
+        )
         trigger = DeploymentTrigger(
             aws=self.hook.settings(),
             job=outline(step),
-            poll_interval=interval,
+            poll_interval=self._interval(),
             outage_limit=reporting.outage_limit(),
             deadline=until,
-            carry={
-                "deadline": deadline,
-                "task": TaskXComs.of(context["ti"]).to_json(),
-                "progress": replace(record, requests={}, failure=failure).to_json(),
-            },
+            carry=asdict(carry),
         )
-        if self.deferrable:
-            limit = timedelta(seconds=max(0, until - time.time()) + _DEFERRAL_GRACE) if until else None
-            self.defer(trigger=trigger, method_name="execute_complete", timeout=limit)
-        return WaitEvent.from_json(run_on_worker(trigger))
+        return self._wait_on(trigger)
+
+    def on_kill(self) -> None:
+        # The worker has seconds left, and AWS cannot cancel a change.
+        if warning := getattr(self, "_if_killed", None):
+            self.log.warning("%s", warning)
 
     def _show(self, context: Context, procedure: Procedure[Any], state: State, note: str) -> None:
         try:
@@ -217,13 +179,8 @@ class DeploymentOperator(AwsOperator):
         except Exception as error:
             self.log.warning("Could not update the deployment's panel: %r", error)
 
-    def _limits(self) -> tuple[float, float | None]:
-        interval = rendered.seconds("poll_interval", self.poll_interval) or 5
-        return interval, rendered.seconds("wait_timeout", self.wait_timeout)
-
-    @property
-    def _retry_seconds(self) -> float:
-        return min(WORKER_RETRY_SECONDS, reporting.outage_limit())
+    def _wait_seconds(self) -> float | None:
+        return rendered.seconds("wait_timeout", self.wait_timeout)
 
 
 class DeployOperator(DeploymentOperator):
@@ -298,7 +255,7 @@ class DeployOperator(DeploymentOperator):
         hold_back_if_rejected(context, record.release.package)
         if not rendered.flag("plan_only", self.plan_only):
             return
-        retry_transient(procedure.look, self._retry_seconds)  # Refuses a name that is not ours, as a real run would.
+        retry_transient(procedure.look, self._retry_seconds())  # Refuses a name that is not ours, as a real run would.
         plan = record.requests | ({"components": record.release.components} if record.release.components else {})
         context["ti"].xcom_push("plan", plan)
         self.log.info("The requests would be:\n%s", json.dumps(plan, indent=2))

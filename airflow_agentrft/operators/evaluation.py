@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -15,8 +14,7 @@ from airflow_agentrft.jobs.requests.evaluation import agent_evaluation_step_args
 from airflow_agentrft.jobs.requests.reuse import evaluation_label, find_reusable, label_of
 from airflow_agentrft.jobs.requests.step_args import StepArgs
 from airflow_agentrft.jobs.results.output import evaluation_is_readable
-from airflow_agentrft.jobs.submission.events import TryState
-from airflow_agentrft.jobs.submission.submit import Plan, Work
+from airflow_agentrft.jobs.submission.submit import Plan
 from airflow_agentrft.operators.model_job import Dict, ModelJobOperator, Text
 from airflow_agentrft.rendered import is_empty
 from airflow_agentrft.runtime.kinds import TaskKind
@@ -160,10 +158,7 @@ class ModelEvaluationOperator(EvaluationOperator):
     def build(self, context: Context, earlier: list[Job]) -> Plan:
         return self._planned(partial(model_evaluation_step_args, answers=earlier[0] if earlier else None))
 
-    def _work(self, context: Context, state: TryState) -> Work:
-        def is_outdated(earlier: list[Job]) -> bool:
-            """A label is a digest of the request and the data. Without one on both sides, the answers are kept."""
-            then = label_of(earlier[0])
-            return bool(then) and self.build(context, []).label not in ("", then)
-
-        return replace(super()._work(context, state), is_outdated=is_outdated)
+    def data_changed_since(self, earlier: list[Job]) -> bool:
+        """A label is a digest of the request and the data. Without one on both sides, the answers are kept."""
+        then = label_of(earlier[0])
+        return bool(then) and self.build(self._run_context, []).label not in ("", then)

@@ -198,5 +198,5 @@ class AgentRFTOperator(TrainingOperator):
         self.bedrock_agentcore_qualifier = bedrock_agentcore_qualifier
         self.resume = resume
 
-    def _resumes_after_clear(self) -> bool:
+    def resumes_after_clear(self) -> bool:
         return rendered.flag("resume", self.resume)

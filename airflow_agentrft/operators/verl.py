@@ -118,7 +118,7 @@ class VERLOperator(ModelJobOperator):
     def build(self, context: Context, earlier: list[Job]) -> Plan:
         # A retry keeps the checkpoints and the MLflow run, and so resumes. A clear or a change starts afresh.
         work, old_work = (
-            rendered.digest([arguments, self.hook.aws.region, self._submission.generation])
+            rendered.digest([arguments, self.hook.aws.region, self._lifecycle.submission.generation])
             for arguments in (self.arguments(context), self._old_arguments(context))
         )
 

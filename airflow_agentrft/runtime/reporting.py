@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from logging.handlers import BufferingHandler
 from sys import maxsize
@@ -13,19 +14,19 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import Asset, AssetAlias, conf
 from botocore.exceptions import ClientError
 
-from airflow_agentrft.errors import AgentRFTError
+from airflow_agentrft.errors import AgentRFTError, CostCapError, InvalidInputError
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.results.history import HistoryReader
 from airflow_agentrft.jobs.results.metrics import format_table
+from airflow_agentrft.runtime import upstream
+from airflow_agentrft.runtime.openlineage import ReportsLineage
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.runtime.tries import TRIES_KEY, TriedJob, Tries
 from airflow_agentrft.stopping import StopCondition
 
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator, Context
-
-    from airflow_agentrft.operators.aws import AwsOperator
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +105,7 @@ def push_final_status(
         log.info("Metrics:\n%s", table)
 
 
-def push_model(context: Context, task: AwsOperator, job: Job) -> None:
+def push_model(context: Context, task: ReportsLineage, job: Job) -> None:
     """Publish the package of a job that has succeeded."""
     task._lineage_job = job
     if not job.makes_model:
@@ -125,3 +126,40 @@ def pretty(step_args: dict[str, Any]) -> str:
     if "JobConfigDocument" in request:
         request["JobConfigDocument"] = json.loads(request["JobConfigDocument"])
     return json.dumps({**step_args, "request": request}, indent=2, default=str)
+
+
+def use_form_words(error: Exception, task: BaseOperator) -> None:
+    """Name arguments by their titles in the DAG's trigger form. Errors that quote AWS or a log stay as they are."""
+    if isinstance(error, InvalidInputError | CostCapError) and (titles := _titles(task)):
+        error.args = (reworded(str(error), titles),)
+        if isinstance(error, InvalidInputError):
+            error.problems = [reworded(problem, titles) for problem in error.problems]
+
+
+def reworded(message: str, titles: Mapping[str, str]) -> str:
+    """A name within quotes or a path is the user's own text. A name such as `model` is a plain word in mid-sentence."""
+
+    def title(match: re.Match[str]) -> str:
+        name = match["name"]
+        if name not in titles or not ("_" in name or match["start"] is not None):
+            return match[0]
+        if match["switch"]:
+            return f'{"Turn" if match["switch"] == "Set " else "turn"} on "{titles[name]}"'
+        return f'{match["start"] or ""}"{titles[name]}"'
+
+    opening = r"(?:(?P<switch>[Ss]et )(?=\w+=True)|(?P<start>^(?:- )?)|(?<= ))"
+    return re.sub(opening + r"(?P<name>\w+)(?(switch)=True|(?=[.,:]?(?:\s|$)))", title, message, flags=re.M)
+
+
+def _titles(task: BaseOperator) -> dict[str, str]:
+    """By the name of each Param, and of each argument whose template reads just that one."""
+    if not task.has_dag():
+        return {}
+    params = task.dag.params
+    titles = {name: title for name in params if (title := params.get_param(name).schema.get("title"))}
+    for argument in task.template_fields if titles else ():
+        template = upstream.argument(task, argument)
+        read = set(re.findall(r"\bparams\.(\w+)", template)) if isinstance(template, str) else set()
+        if len(read) == 1 and (name := read.pop()) in titles:
+            titles.setdefault(argument, titles[name])
+    return titles

@@ -13,7 +13,7 @@ from airflow_agentrft.jobs.apis.serving import IMPORTS
 from airflow_agentrft.rendered import digest
 from airflow_agentrft.serving import ledger, names
 from airflow_agentrft.serving.calls import BedrockCalls, Json
-from airflow_agentrft.serving.procedure import DeploymentRecord, LookAgain, Procedure, Wait, failure_from_aws
+from airflow_agentrft.serving.procedure import Busy, DeploymentRecord, LookAgain, Procedure, failure_from_aws
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class Import(Procedure[list[ImportedModel]]):
     def look(self) -> list[ImportedModel]:
         return imported_models(self._calls, self.record.name)
 
-    def go_forward(self, seen: list[ImportedModel]) -> Wait | Json:
+    def go_forward(self, seen: list[ImportedModel]) -> Busy | Json:
         model, started_at = self._own(seen), self.record.started_at
         if seen and model is not seen[0] and (seen[0].passed_at or 0) >= started_at:
             raise DeploymentFailedError(f"A later run has taken {self.record.name} over.")
@@ -107,11 +107,11 @@ class Import(Procedure[list[ImportedModel]]):
     def _own(self, seen: list[ImportedModel]) -> ImportedModel | None:
         return next((model for model in seen if model.name == self._model_name), None)
 
-    def _import(self, seen: list[ImportedModel]) -> Wait:
+    def _import(self, seen: list[ImportedModel]) -> Busy:
         for name in self.record.requested:
             job = IMPORTS.describe(self._calls, name)
             if not job.finished:
-                return Wait.on(job)
+                return Busy.on(job)
             if job.status == "Failed":
                 raise failure_from_aws(f"The import {name} failed", job.failure_reason)
             if self.look() != seen:
@@ -120,13 +120,13 @@ class Import(Procedure[list[ImportedModel]]):
         jobs = self._jobs(nameContains=self._model_name)
         if running := next((job["jobName"] for job in jobs if job["status"] == "InProgress"), None):
             self.note_request(running)
-            return Wait(IMPORTS.kind, running, f"Waiting for the import {running}.")
+            return Busy(IMPORTS.kind, running, f"Waiting for the import {running}.")
         if self.look() != seen:  # An import of this package ended between the two listings.
             raise LookAgain
         # Bedrock keeps an import job for good, so importing a package again needs a new name.
         return self._create(f"{self._model_name}-{len(jobs) + 1}", seen)
 
-    def _create(self, name: str, seen: list[ImportedModel]) -> Wait:
+    def _create(self, name: str, seen: list[ImportedModel]) -> Busy:
         (request,) = self.record.requests["create_model_import_job"]
         # Looked at before the call, so that an import which ends just after a refusal still explains it.
         ahead = self._jobs(statusEquals="InProgress")
@@ -137,7 +137,7 @@ class Import(Procedure[list[ImportedModel]]):
                 raise
             if ahead := ahead or self._jobs(statusEquals="InProgress"):
                 other = ahead[0]["jobName"]
-                return Wait(IMPORTS.kind, other, f"Waiting for a slot of the account's quota, which {other} holds.")
+                return Busy(IMPORTS.kind, other, f"Waiting for a slot of the account's quota, which {other} holds.")
             if self._prune(seen, max(1, self._keep - 1)):
                 raise LookAgain from None
             raise DeploymentFailedError(
@@ -145,7 +145,7 @@ class Import(Procedure[list[ImportedModel]]):
                 f"or raise the quota {MODELS_QUOTA} in Service Quotas."
             ) from error
         self.note_request(name)
-        return Wait(IMPORTS.kind, name, f"Importing {self._package} as {self._model_name}.")
+        return Busy(IMPORTS.kind, name, f"Importing {self._package} as {self._model_name}.")
 
     def _jobs(self, **filters: str) -> list[Json]:
         return self._calls.listing("list_model_import_jobs", "modelImportJobSummaries", **filters)

@@ -14,7 +14,7 @@ from airflow_agentrft.rendered import digest
 from airflow_agentrft.serving import ledger, names
 from airflow_agentrft.serving.calls import BedrockCalls, Json
 from airflow_agentrft.serving.ledger import Ledger, Release
-from airflow_agentrft.serving.procedure import DeploymentRecord, Wait, failure_from_aws
+from airflow_agentrft.serving.procedure import Busy, DeploymentRecord, failure_from_aws
 from airflow_agentrft.serving.rollout import Change, Live, Rollout
 
 log = logging.getLogger(__name__)
@@ -67,19 +67,19 @@ class NovaRollout(Rollout[LiveDeployment]):
     def tag(self, live: LiveDeployment, tags: Mapping[str, str]) -> None:
         self._calls("tag_resource", resourceARN=live.resources[0].arn, tags=self._calls.tag_list(tags))
 
-    def prepare(self) -> Wait | None:
+    def prepare(self) -> Busy | None:
         (request,) = self.record.requests["create_custom_model"]
         name = request["modelName"]
         model, key = CUSTOM_MODELS.describe(self._calls, name), f"set {CUSTOM_MODELS.kind} {name}"
         if model.arn and model.status != "Failed":
-            return None if model.finished else Wait.on(model)
+            return None if model.finished else Busy.on(model)
         if key in self.record.requested:
             raise failure_from_aws(f"The custom model {name} is {model.secondary_status}", model.failure_reason)
         if model.arn:
             self._calls("delete_custom_model", modelIdentifier=model.arn)
         self._calls("create_custom_model", **request, clientRequestToken=self._token(name))
         self.note_request(key)
-        return Wait(CUSTOM_MODELS.kind, name, f"Creating the custom model {name}.")
+        return Busy(CUSTOM_MODELS.kind, name, f"Creating the custom model {name}.")
 
     def next_change(self, live: LiveDeployment, goal: Release | None) -> Change | None:
         change = partial(Change, kind=CUSTOM_DEPLOYMENTS.kind, name=self.name)

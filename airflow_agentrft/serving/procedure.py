@@ -9,14 +9,16 @@ import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, TypeVar
 
 from airflow_agentrft.aws.errors import error_code, is_transient
 from airflow_agentrft.errors import DeploymentError, DeploymentFailedError, SmokeTestError
 from airflow_agentrft.formats import Stored
+from airflow_agentrft.jobs.clears import TryCounters
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.outcome import CONTAINER_LOG_HEADING
+from airflow_agentrft.rendered import digest
 from airflow_agentrft.serving.calls import Json
 from airflow_agentrft.serving.ledger import Release
 
@@ -49,7 +51,7 @@ class DeploymentRecord(Stored):
     release: Release | None
     #: The create requests that the release needs, by boto3's method.
     requests: dict[str, list[Json]] = field(default_factory=dict)
-    #: A digest of the task's arguments and of how often it was cleared. A retry goes on only if it is the same.
+    #: A digest of the task's arguments and of `counters`. A retry goes on only if the arguments are the same.
     fingerprint: str = ""
     started_at: float = 0.0
     run: str = ""
@@ -61,18 +63,34 @@ class DeploymentRecord(Stored):
     passed: bool = False
     failure: tuple[Cause, str] | None = None
     withdrawn: bool = False
+    #: Airflow's counters in the latest try. Release 0.2 kept none.
+    counters: TryCounters | None = None
+    #: The limit that ends the current wait, if any does. Release 0.2 kept none.
+    limit: Literal["execution_timeout", "wait_timeout"] | None = None
+
+    def is_for(self, arguments: Json, region: str, now: TryCounters) -> bool:
+        """Whether a try may go on with this record: the task was not cleared, and asks for the same."""
+        then = self.counters or now
+        return not now.follows_a_clear(then) and self.fingerprint == _fingerprint(arguments, region, then)
+
+    def taken_up(self, arguments: Json, region: str, now: TryCounters) -> DeploymentRecord:
+        return replace(self, fingerprint=_fingerprint(arguments, region, now), counters=now)
+
+
+def _fingerprint(arguments: Json, region: str, counters: TryCounters) -> str:
+    return digest([arguments, region, (counters.max_tries, counters.run_clears)])
 
 
 @dataclass(frozen=True)
-class Wait:
-    """Come back when AWS has stopped changing this resource."""
+class Busy:
+    """A resource that AWS is changing. The procedure goes on when it has come to rest."""
 
     kind: str
     name: str
     note: str
 
     @classmethod
-    def on(cls, busy: Job) -> Wait:
+    def on(cls, busy: Job) -> Busy:
         return cls(busy.kind, busy.name, f"Waiting for {busy.name}, which is {busy.secondary_status}.")
 
 
@@ -97,11 +115,11 @@ class Procedure(ABC, Generic[Seen]):
     def look(self) -> Seen: ...
 
     @abstractmethod
-    def go_forward(self, seen: Seen) -> Wait | Json:
+    def go_forward(self, seen: Seen) -> Busy | Json:
         """A wait, or the task's result. Raises a `DeploymentError` to turn round."""
 
     @abstractmethod
-    def go_back(self, seen: Seen) -> Wait | str:
+    def go_back(self, seen: Seen) -> Busy | str:
         """A wait, or a sentence on what serves now."""
 
     @property
@@ -109,21 +127,21 @@ class Procedure(ABC, Generic[Seen]):
     def unfinished(self) -> str:
         """What to tell the user if the task must end half-way."""
 
-    def advance(self) -> Wait | Json:
+    def advance(self) -> Busy | Json:
         """Work until there is something to wait for, or a result. A failure is raised once the way back is taken."""
         if self.record.failure is None:
             try:
-                step: Wait | Json = self._act(self.go_forward)
+                step: Busy | Json = self._act(self.go_forward)
             except DeploymentError as error:
                 self.fail(error)
             else:
-                self.ended = not isinstance(step, Wait)
+                self.ended = not isinstance(step, Busy)
                 return step
         try:
             outcome = self._act(self.go_back)
         except DeploymentError as error:
             raise self._stranded(error) from error
-        if isinstance(outcome, Wait):
+        if isinstance(outcome, Busy):
             return outcome
         assert self.record.failure
         cause, reason = self.record.failure

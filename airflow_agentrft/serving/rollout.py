@@ -14,7 +14,7 @@ from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.serving import ledger
 from airflow_agentrft.serving.calls import Json
 from airflow_agentrft.serving.ledger import Ledger, Release
-from airflow_agentrft.serving.procedure import DeploymentRecord, LookAgain, Procedure, Wait
+from airflow_agentrft.serving.procedure import Busy, DeploymentRecord, LookAgain, Procedure
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class Rollout(Procedure[SomeLive]):
         self.name = record.name
 
     @abstractmethod
-    def prepare(self) -> Wait | None:
+    def prepare(self) -> Busy | None:
         """Create the models that the new release needs, if they do not exist."""
 
     @abstractmethod
@@ -105,7 +105,7 @@ class Rollout(Procedure[SomeLive]):
     def claim(self) -> dict[str, str]:
         return ledger.claim_tags(self.target, self.record.started_at, self.record.run)
 
-    def go_forward(self, seen: SomeLive) -> Wait | Json:
+    def go_forward(self, seen: SomeLive) -> Busy | Json:
         goal = self.record.release
         if self.record.passed and goal:
             return self._commit(seen, goal)
@@ -124,7 +124,7 @@ class Rollout(Procedure[SomeLive]):
         self.save()
         raise LookAgain
 
-    def go_back(self, seen: SomeLive) -> Wait | str:
+    def go_back(self, seen: SomeLive) -> Busy | str:
         if self.record.release is None:
             return self.unfinished
         earlier = seen.ledger.last_passed if seen.ledger else None
@@ -148,16 +148,16 @@ class Rollout(Procedure[SomeLive]):
             return f"{self.name} serves a later run's package, {earlier.package}."
         return f"{self.name} serves the earlier package, {earlier.package}."
 
-    def _move(self, live: SomeLive, goal: Release | None) -> Wait | None:
+    def _move(self, live: SomeLive, goal: Release | None) -> Busy | None:
         if live.busy:
-            return Wait.on(live.busy)
+            return Busy.on(live.busy)
         if (change := self.next_change(live, goal)) is None:
             return None
         if change.is_undone(self.record.requested):
             raise self.explain(live, change)
         change.send()
         self.note_request(change.key)
-        return Wait(change.kind, change.name, f"{change.verb} {change.name}.")
+        return Busy(change.kind, change.name, f"{change.verb} {change.name}.")
 
     def _test(self, live: SomeLive, goal: Release) -> None:
         """A verdict counts only if the deployment did not change meanwhile, or it might be about another package."""

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from dataclasses import dataclass
 from typing import Any
 
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import DeploymentError, DeploymentFailedError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.submission.events import TryState, Wait
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.runtime import task_states
-from airflow_agentrft.runtime.compat import task_sdk
+from airflow_agentrft.runtime.compat.task_sdk import push_xcom
 from airflow_agentrft.serving.bedrock_nova import NovaRollout
 from airflow_agentrft.serving.endpoint import EndpointRollout
-from airflow_agentrft.serving.procedure import DeploymentRecord, Wait
+from airflow_agentrft.serving.procedure import Busy, DeploymentRecord
 from airflow_agentrft.serving.status import STATUS_KEY, DeploymentStatus, failed_state, status_of
-from airflow_agentrft.triggers.job import JobTrigger
+from airflow_agentrft.triggers.job import JobTrigger, outlast_cancellation
 
 log = logging.getLogger(__name__)
 
@@ -25,62 +28,76 @@ log = logging.getLogger(__name__)
 _GIVEN_UP = {"failed", "skipped", "upstream_failed", "removed"}
 _ROLLOUTS: dict[str, type[EndpointRollout | NovaRollout]] = {"endpoint": EndpointRollout, "nova": NovaRollout}
 
-#: The event loop holds its tasks only weakly.
-_going_back: set[asyncio.Task[None]] = set()
+
+@dataclass(kw_only=True)
+class DeploymentTry(TryState):
+    """Also holds what the trigger needs in order to go back without a worker."""
+
+    #: From `TaskInstanceId.to_json()`.
+    task: Json
+    #: From `DeploymentRecord.to_json()`.
+    progress: Json
 
 
-def outline(wait: Wait) -> dict[str, Any]:
+@dataclass(frozen=True, kw_only=True)
+class DeploymentWait(Wait):
+    carry: DeploymentTry
+
+
+def outline(wait: Busy) -> dict[str, Any]:
     return Job(wait.name, wait.kind, arn="", status="InProgress").outline()
 
 
 class DeploymentTrigger(JobTrigger):
-    """Waits for one resource to come to rest. `carry` also holds the `task` and its `progress`.
+    """Waits for one resource to come to rest.
 
     No worker runs a task that is marked failed, so the way back is then taken from here.
     """
+
+    wait_type = DeploymentWait
+    wait: DeploymentWait
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         return "airflow_agentrft.triggers.deployment.DeploymentTrigger", super().serialize()[1]
 
     async def on_kill(self) -> None:
-        # Airflow cancels this after 30 s, and AWS takes minutes.
-        work = asyncio.create_task(self._go_back_if_given_up())
-        _going_back.add(work)
-        work.add_done_callback(_going_back.discard)
-        await asyncio.shield(work)
+        await outlast_cancellation(self._go_back_if_given_up())
 
     async def _go_back_if_given_up(self) -> None:
-        assert self.carry
-        task, record = TaskInstanceId.from_json(self.carry["task"]), DeploymentRecord.from_json(self.carry["progress"])
+        task = TaskInstanceId.from_json(self.wait.carry.task)
+        record = DeploymentRecord.from_json(self.wait.carry.progress)
         # Airflow also cancels a trigger after a failover.
         if await asyncio.to_thread(task_states.read_state, task) not in _GIVEN_UP:
             return
         if record.kind not in _ROLLOUTS or record.release is None:
-            log.warning("The task was marked while it waited for %s, which AWS cannot stop.", self.job["name"])
+            log.warning("The task was marked while it waited for %s, which AWS cannot stop.", self.wait.job["name"])
             return
         rollout = await asyncio.to_thread(
-            lambda: _ROLLOUTS[record.kind](CustomizationHook.from_settings(self.aws).aws, record, lambda _: None)
+            lambda: _ROLLOUTS[record.kind](CustomizationHook.from_settings(self.wait.aws).aws, record, lambda _: None)
         )
         if not record.failure:
             rollout.fail(DeploymentFailedError(f"The task was marked while it deployed to {record.name}."))
         try:
             while isinstance(
-                wait := await asyncio.to_thread(retry_transient, rollout.advance, self.outage_limit), Wait
+                wait := await asyncio.to_thread(retry_transient, rollout.advance, self.wait.outage_limit), Busy
             ):
-                await asyncio.to_thread(_show, task, status_of(rollout, self.aws, "going_back", wait.note))
-                limits: dict[str, Any] = {"poll_interval": self.poll_interval, "outage_limit": self.outage_limit}
-                await anext(JobTrigger(aws=self.aws, job=outline(wait), **limits).run())
+                await asyncio.to_thread(_show, task, status_of(rollout, self.wait.aws, "going_back", wait.note))
+                limits: dict[str, Any] = {
+                    "poll_interval": self.wait.poll_interval,
+                    "outage_limit": self.wait.outage_limit,
+                }
+                await anext(JobTrigger(aws=self.wait.aws, job=outline(wait), **limits).run())
         except Exception as error:
             note = str(error) if isinstance(error, DeploymentError) else repr(error)
             note = note if rollout.ended else f"{note}\n{rollout.unfinished}"
             log.warning("%s", note)
-            await asyncio.to_thread(_show, task, status_of(rollout, self.aws, failed_state(rollout, error), note))
+            await asyncio.to_thread(_show, task, status_of(rollout, self.wait.aws, failed_state(rollout, error), note))
 
 
 def _show(task: TaskInstanceId, status: DeploymentStatus) -> None:
     """Unless the task has been cleared since, and a new try writes the status."""
     try:
         if task_states.read_state(task) in _GIVEN_UP:
-            task_sdk.push_xcom(task, STATUS_KEY, status.to_json())
+            push_xcom(task, STATUS_KEY, status.to_json())
     except Exception as error:
         log.warning("Could not update the deployment's panel: %r", error)

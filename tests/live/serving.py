@@ -13,7 +13,7 @@ from airflow_agentrft.serving.endpoint import EndpointRollout
 from airflow_agentrft.serving.endpoint_plan import EndpointPlan
 from airflow_agentrft.serving.endpoint_state import look_at_endpoint
 from airflow_agentrft.serving.packages import TrainedModel
-from airflow_agentrft.serving.procedure import DeploymentRecord, Wait
+from airflow_agentrft.serving.procedure import Busy, DeploymentRecord
 from airflow_agentrft.serving.smoke_test import prompts_check, run_smoke_test
 from tests.live.account import HOUR, eventually
 
@@ -66,7 +66,7 @@ class Deployments:
         return EndpointPlan(self.name, model, self.settings["role_arn"], instances).build(self.look())
 
     def _finish(self, procedure):
-        while isinstance(step := retry_transient(procedure.advance, 300), Wait):
+        while isinstance(step := retry_transient(procedure.advance, 300), Busy):
             print(f"\n{step.note}")
             eventually(partial(self._is_at_rest, step), 2 * HOUR)
         return step

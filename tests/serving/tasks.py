@@ -45,6 +45,7 @@ class Task:
             operator = self.operator(task_id="task", **self.arguments)
         operator.hook, self.instance = self.hook, operator
         ti = SimpleNamespace(
+            id=1,
             dag_id="serve",
             run_id=self.run_id,
             task_id="task",

@@ -21,7 +21,7 @@ from greenlet import getcurrent, greenlet
 from airflow_agentrft import CustomizationHook
 from airflow_agentrft.jobs.polling import shared_poller
 from airflow_agentrft.jobs.submission import decision, lifecycle
-from airflow_agentrft.operators import base
+from airflow_agentrft.operators import base, deferring
 from airflow_agentrft.runtime import installation
 from airflow_agentrft.triggers import job as triggers
 
@@ -92,10 +92,10 @@ class SteppedAirflow:
             monotonic=time.monotonic,
             sleep=lambda _: getcurrent().task.linger(),
         )
-        for module in (base, decision, lifecycle, triggers):
+        for module in (base, deferring, decision, lifecycle, triggers):
             patch.setattr(module, "time", clock)
         patch.setattr(CustomizationHook, "aws", aws)
-        patch.setattr(base, "run_on_worker", lambda trigger: getcurrent().task.block(trigger))
+        patch.setattr(deferring, "run_on_worker", lambda trigger: getcurrent().task.block(trigger))
         patch.setattr(XCom, "set", lambda key, value, **ids: self._task(**ids).xcom.set(key, value))
         patch.setattr(XCom, "get_one", lambda key, **ids: self._task(**ids).xcom.get(key))
         self.variables = Table({f"{installation.KEY_PREFIX}stepped": ""})
@@ -236,7 +236,7 @@ class SteppedTask:
 
     def context(self):
         own = {name: getattr(self, name) for name in ("task_id", "map_index", "max_tries", "try_number")}
-        ti = SimpleNamespace(dag_id="dag", run_id="run", xcom_push=self.xcom.set, **own)
+        ti = SimpleNamespace(id=self.try_number, dag_id="dag", run_id="run", xcom_push=self.xcom.set, **own)
         run = SimpleNamespace(clear_number=self.airflow.run_clears)
         return {"ti": ti, "dag_run": run, "run_id": "run", "task": self.operator, "task_state_store": self.store}
 

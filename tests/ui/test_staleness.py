@@ -17,7 +17,7 @@ from airflow_agentrft.jobs.job import Progress, Transition
 from airflow_agentrft.jobs.polling.watched_job import WatchedJob
 from airflow_agentrft.jobs.progress_log import ProgressLog
 from airflow_agentrft.testing import Outcome
-from airflow_agentrft.triggers import heartbeat
+from airflow_agentrft.triggers import live_reporter
 
 until = Retrying(retry=retry_if_not_result(bool), stop=stop_after_delay(120), wait=wait_fixed(0.1))
 
@@ -184,9 +184,9 @@ def test_the_log_times_a_resumed_job_by_the_steps_that_it_saw():
 
 
 def test_heartbeats_are_spaced_out_and_tell_of_silence(monkeypatch):
-    monkeypatch.setattr(heartbeat, "_timetable", heartbeat._Timetable())
-    monkeypatch.setattr(heartbeat, "HEARTBEAT_SECONDS", 0)
-    monkeypatch.setattr(heartbeat, "_SLACK_SECONDS", 0)
+    monkeypatch.setattr(live_reporter, "_timetable", live_reporter._Timetable())
+    monkeypatch.setattr(live_reporter, "HEARTBEAT_SECONDS", 0)
+    monkeypatch.setattr(live_reporter, "_SLACK_SECONDS", 0)
     job, beats = Job("job", "AgentRFT", "arn", "InProgress"), {}
     watches = {interval: WatchedJob(job, interval, outage_limit=3600, seen=True) for interval in (0, 3600)}
 
@@ -200,5 +200,5 @@ def test_heartbeats_are_spaced_out_and_tell_of_silence(monkeypatch):
 
     asyncio.run(one_beat_each())
     assert {interval: beat["lost_contact"] for interval, beat in beats.items()} == {0: True, 3600: False}
-    booked = [heartbeat._timetable.book() for _ in range(1001)]
-    assert booked[-1] - booked[0] >= 1000 / heartbeat.MAX_BEATS_PER_SECOND - 0.001
+    booked = [live_reporter._timetable.book() for _ in range(1001)]
+    assert booked[-1] - booked[0] >= 1000 / live_reporter.MAX_BEATS_PER_SECOND - 0.001

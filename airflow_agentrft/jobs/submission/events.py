@@ -7,9 +7,9 @@ from enum import StrEnum
 from typing import Literal
 
 from airflow_agentrft.errors import AgentRFTError, ConnectionMissingError, JobNotFoundError, LostContactError
-from airflow_agentrft.formats import Stored
+from airflow_agentrft.formats import Json, Stored
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.jobs.submission.fingerprint import FROM_TEMPLATE_FIELDS
+from airflow_agentrft.jobs.submission.record import FROM_TEMPLATE_FIELDS
 
 
 class WaitOutcome(StrEnum):
@@ -38,6 +38,45 @@ class TryState:
     fingerprint_scheme: int = FROM_TEMPLATE_FIELDS
     #: The quota's words when it last refused the job.
     refusal: str | None = None
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A task's place in the queue of those that wait to create a job."""
+
+    #: When it first queued, in epoch seconds.
+    since: float
+    #: Whether another job holds the quota, so that it is pointless to try before one ends.
+    refused: bool
+    #: Which of the API's quotas the job counts against. Release 0.1 stored none.
+    quota: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wait(Stored):
+    """What a trigger waits for. These are its kwargs."""
+
+    stored_name = "trigger"
+
+    #: From `CustomizationHook.settings()`.
+    aws: Json
+    #: From `Job.outline()`. With `slot`, only the name and kind.
+    job: Json
+    poll_interval: float
+    outage_limit: float
+    #: When to stop waiting, in epoch seconds.
+    deadline: float | None = None
+    #: The task whose panel shows the job, from `TaskInstanceId.to_json()`.
+    task: Json | None = None
+    #: Stop the job at the deadline, and when the task is marked or cleared.
+    owns_job: bool = False
+    #: From `stopping.to_json()`.
+    stop_when: Json | None = None
+    #: Stop the job at this cost cap, from `CapGuard.to_json()`.
+    cap: Json | None = None
+    #: Wait for a turn to create the job, not for its end.
+    slot: Slot | None = None
+    carry: TryState | None = None
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,24 @@
-"""One try of a job task, from event to event. It decides; `operators/base.py` tells Airflow."""
+"""One try of a job task, from event to event. It decides, and saves the record. `JobOperator` tells Airflow."""
 
 from __future__ import annotations
 
+import logging
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from airflow_agentrft import errors
+from airflow_agentrft.aws.errors import error_message, is_denied
 from airflow_agentrft.jobs.client import JobClient
-from airflow_agentrft.jobs.job import Job, JobKind
+from airflow_agentrft.jobs.job import KINDS, Job, JobKind
 from airflow_agentrft.jobs.outcome import failure_of
+from airflow_agentrft.jobs.owner import owner_of
 from airflow_agentrft.jobs.submission import quota
-from airflow_agentrft.jobs.submission.events import TryState, WaitEvent, WaitOutcome
-from airflow_agentrft.jobs.submission.submit import Draining, NeedsSlot, Submission, Work
+from airflow_agentrft.jobs.submission.events import Slot, TryState, WaitEvent, WaitOutcome
+from airflow_agentrft.jobs.submission.record import FROM_REQUEST_FIELDS, FROM_TEMPLATE_FIELDS, Fingerprint, Record
+from airflow_agentrft.jobs.submission.submit import Draining, NeedsSlot, Submission
+
+log = logging.getLogger(__name__)
 
 #: One refusal while nothing runs may only mean that the slot's last job had just ended.
 MAX_IDLE_REFUSALS = 2
@@ -36,14 +42,10 @@ class Queued:
 
     name: str
     kind: JobKind
-    #: Which of the API's quotas the job counts against.
-    quota: str
-    since: float
+    slot: Slot
     deadline: float | None
     #: The quota's own words. None if the task has not been refused and only awaits its turn.
     refusal: str | None
-    #: Whether another job holds the slot, so that it is pointless to try before one ends.
-    quota_is_full: bool
 
 
 @dataclass(frozen=True)
@@ -58,67 +60,156 @@ Step = Started | Ended | Draining | Queued | TimeUp
 class Lifecycle:
     submission: Submission
     state: TryState
-    #: Called only when a job may have to be made, so that an argument gone bad cannot block a finished job's result.
-    work: Callable[[], Work]
-    has_execution_timeout: bool
+    #: Whether a trigger will watch the job, and so stop it if the task is marked or cleared.
+    defers: bool
+
+    @property
+    def record(self) -> Record:
+        return self.submission.current
+
+    @property
+    def open_job_name(self) -> str | None:
+        """The job whose outcome the task has yet to act on. It may not have been created."""
+        record = self.submission.record
+        return record.name if record and record.phase != "done" else None
+
+    def begin(self) -> None:
+        """Stop the job of a cleared task. This comes first in a try, since the try may fail before it plans a job.
+
+        The trigger stops it too, but not if no triggerer runs, or if the task restarts before it is cancelled.
+        """
+        submission = self.submission
+        if submission.record is None and submission.counters.run_clears:
+            self._recover_lost_record()
+        if submission.record and self.record.phase == "deferred" and submission.cleared:
+            job = submission.recorded_job()
+            if job and job.status == "InProgress":
+                log.info("The task was cleared. Stopping job %s.", job.name)
+                submission.abandon()
 
     def next_step(self, event: WaitEvent | None) -> Step:
         """`event` is None at the start of a try, and of each stage."""
         if event and event.job and self.state.waits_for == "job":
-            return Ended(event.job)
+            return self._ended(event.job)
         if event and event.outcome is WaitOutcome.DEADLINE:
             return self._time_up()
         if event and event.error_type:
             self._lose_contact(event)
 
-        work = self.work()
-        step = self.submission.advance(work, has_turn=bool(event and event.outcome is WaitOutcome.TURN))
+        has_turn = event is not None and event.outcome is WaitOutcome.TURN
+        step = self.submission.advance(self._fingerprint(), has_turn=has_turn)
         if isinstance(step, NeedsSlot):
-            return self._queue(step, work.quota_timeout())
+            return self._queue(step)
         if isinstance(step, Draining):
             self.state.waits_for = "predecessor"
             return step
         self.state.waits_for, self.state.queued_at = "job", None
+        by_trigger = self.defers and not step.finished
+        self.submission.save(self.record.watched(by_trigger=by_trigger, deadline=self.state.deadline))
         return Started(step)
 
-    def starts_next_stage(self, finished: Job, stages: int) -> bool:
-        if len(self.submission.current.earlier) + 1 >= stages or failure_of(finished):
+    def starts_next_stage(self, finished: Job) -> bool:
+        if len(self.record.earlier) + 1 >= self.submission.task.stages() or failure_of(finished):
             return False
-        self.submission.start_next_stage(finished, self.work())
+        self.submission.start_next_stage(finished, self._fingerprint())
         return True
 
-    def _queue(self, step: NeedsSlot, quota_timeout: float | None) -> Queued:
-        state, record = self.state, self.submission.current
+    def note_stop_reason(self, reason: str | None) -> None:
+        self.submission.save(self.record.stopped_for(reason))
+
+    def finish(self) -> None:
+        """The task has acted on the job's outcome, or does not wait for it. A clear now asks for a new job."""
+        self.submission.save(self.record.done())
+
+    def leave_for_next_try(self) -> None:
+        """The try ends without the job's result. The next one adopts the job, even after a clear."""
+        self.submission.save(self.record.unwatched())
+
+    def abandon(self) -> None:
+        """Stop the job, so that a retry starts another."""
+        self.submission.abandon()
+
+    def stop(self) -> None:
+        """Stop the job and write nothing, since Airflow refuses the writes of a task that was cleared."""
+        self.submission.stop()
+
+    def _fingerprint(self) -> Fingerprint:
+        """Called only when a job may have to be made, so that a bad argument cannot block a finished job's result."""
+        state, task, record = self.state, self.submission.task, self.submission.record
+        task.check_options()
+        if state.arguments is None:
+            new = task.fingerprint(FROM_REQUEST_FIELDS)
+            state.arguments, state.fingerprint_scheme = new.arguments, new.scheme
+            if record and record.fingerprint_scheme == FROM_TEMPLATE_FIELDS:
+                self.submission.save(record.with_new_fingerprint(task.fingerprint(FROM_TEMPLATE_FIELDS), new))
+        return Fingerprint(state.arguments, state.fingerprint_scheme)
+
+    def _recover_lost_record(self) -> None:
+        """On Airflow 3.4 a clear can take the record with it. A job that still runs is then found by its tags.
+
+        Its arguments are unknown, so it is never adopted: it is recorded as a cleared task's, and so is stopped.
+        """
+        submission = self.submission
+        owner = submission.task.job_owner()
+        if submission.counters.try_number == 1 and not (owner.task.is_mapped or owner.task.in_loop):
+            return  # It has never run. Only mapped tasks and iterations are replaced by instances that start at 1.
+        for kind in KINDS:
+            if job := submission.retrying(partial(self._running_job, kind)):
+                log.warning("A clear has deleted this task's record of job %s, which still runs.", job.name)
+                generation, region = submission.generation - 1, submission.aws.region
+                record = Record(job.name, kind, "", generation, region, submission.aws_conn_id, phase="deferred")
+                submission.save(record.charged(record.charge))
+                return
+
+    def _running_job(self, kind: JobKind) -> Job | None:
+        aws, ours = self.submission.aws, self.submission.task.job_owner()
+        try:
+            for job in JobClient(aws.client).list(kind, status="InProgress"):
+                owner = owner_of(aws, job)
+                if (
+                    owner
+                    and owner.installation == ours.installation
+                    and replace(owner.task, trajectory=ours.task.trajectory) == ours.task
+                ):
+                    return job
+        except Exception as error:
+            if not (is_denied(error) or isinstance(error, errors.InvalidInputError)):
+                raise
+            log.warning("Cannot tell whether a %s from before the clear still runs: %s", kind, error_message(error))
+        return None
+
+    def _ended(self, job: Job) -> Ended:
+        if self.record.phase in {"named", "done"}:  # The try did not see the job start, or Airflow resumed it twice.
+            self.submission.save(self.record.adopted(self.submission.generation))
+        return Ended(job)
+
+    def _queue(self, step: NeedsSlot) -> Queued:
+        state, step_args = self.state, step.step_args
+        stored = None if step_args.may_hold_secrets else step_args.to_json()
+        record = self.submission.save(self.record.queued(stored, state.deadline))
         state.waits_for, state.queued_at = "slot", state.queued_at or time.time()
         if step.refusal:
             state.refusal = step.refusal
             if quota.can_never_fit(step.refusal):
                 raise errors.NoQuotaError(
-                    f"The account's quota is too small for this job: {step.refusal} "
-                    + quota.how_to_raise(step.step_args)
+                    f"The account's quota is too small for this job: {step.refusal} {quota.how_to_raise(step_args)}"
                 )
-            idle = quota.nothing_runs(JobClient(self.submission.aws.client), step.step_args, step.refusal)
+            idle = quota.nothing_runs(JobClient(self.submission.aws.client), step_args, step.refusal)
             state.idle_refusals = state.idle_refusals + 1 if idle else 0
             if state.idle_refusals >= MAX_IDLE_REFUSALS:
                 raise errors.NoQuotaError(
                     f"SageMaker refuses the job although none is running: {step.refusal} "
-                    + quota.how_to_raise(step.step_args)
+                    + quota.how_to_raise(step_args)
                 )
-        deadlines = [state.deadline, quota_timeout and state.queued_at + quota_timeout]
-        return Queued(
-            record.name,
-            record.kind,
-            quota=quota.name_of(step.step_args),
-            since=state.queued_at,
-            deadline=min(filter(None, deadlines), default=None),
-            refusal=step.refusal,
-            quota_is_full=bool(step.refusal) and not state.idle_refusals,
-        )
+        quota_seconds = self.submission.task.quota_seconds()
+        deadline = min(filter(None, [state.deadline, quota_seconds and state.queued_at + quota_seconds]), default=None)
+        slot = Slot(state.queued_at, bool(step.refusal) and not state.idle_refusals, quota.name_of(step_args))
+        return Queued(record.name, record.kind, slot, deadline, step.refusal)
 
     def _time_up(self) -> Ended | TimeUp:
-        record = self.submission.record
-        time_left = self.state.deadline is None or time.time() < self.state.deadline
-        if record and record.phase == "named" and (time_left or not self.has_execution_timeout):
+        record, deadline = self.submission.record, self.state.deadline
+        # After Airflow's own deferral timeout, only the record still knows the try's deadline.
+        if record and record.phase == "named" and (deadline is None or time.time() < (record.deadline or deadline)):
             refusal = f"SageMaker said: {self.state.refusal} " if self.state.refusal else ""
             raise errors.QuotaTimeoutError(
                 f"No slot came free within quota_timeout, and no job was created. {refusal}"
@@ -126,7 +217,7 @@ class Lifecycle:
             )
         job = self.submission.recorded_job()
         if job and record and job.status == "Completed" and record.phase != "done" and not record.abandoned:
-            return Ended(job)
+            return self._ended(job)
         return TimeUp()
 
     def _lose_contact(self, event: WaitEvent) -> None:
@@ -140,7 +231,7 @@ class Lifecycle:
             else:
                 raise errors.JobNotFoundError(f"The job was deleted while the task waited. {message}")
         if record and record.phase == "deferred" and not record.abandoned:
-            self.submission.save(record.unwatched())
+            self.leave_for_next_try()
         no_connection = event.outcome is WaitOutcome.NO_CONNECTION
         error = errors.ConnectionMissingError if no_connection else errors.LostContactError
         name = record.name if record else "the job"

@@ -1,21 +1,38 @@
-"""What a task remembers about its job between tries. Each method is one transition of the table in architecture.md."""
+"""What a task remembers about its job between tries. Each transition checks the phase that it starts from."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
+from airflow_agentrft.errors import AgentRFTError
 from airflow_agentrft.formats import Stored
+from airflow_agentrft.jobs.clears import TryCounters
 from airflow_agentrft.jobs.cost.charges import Charge
 from airflow_agentrft.jobs.job import Job, JobKind
-from airflow_agentrft.jobs.submission.fingerprint import FROM_TEMPLATE_FIELDS, Fingerprint
-from airflow_agentrft.jobs.submission.generation import TryCounters
+from airflow_agentrft.rendered import digest
 
 STATE_KEY = "agentrft_job"
 
 #: named: the job may or may not exist. deferred: a trigger watches it. running: it exists and only a worker, or
 #: nobody, watches it. done: the task has acted on its outcome.
 Phase = Literal["named", "deferred", "running", "done"]
+
+#: Which arguments a fingerprint covers. Release 0.1 took the template fields.
+FROM_TEMPLATE_FIELDS = 1
+FROM_REQUEST_FIELDS = 2
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Tells whether two tries of a task ask for the same job."""
+
+    #: A digest of the arguments that describe the job.
+    arguments: str
+    scheme: int = FROM_REQUEST_FIELDS
+
+    def in_region(self, region: str) -> str:
+        return digest([self.arguments, region])
 
 
 @dataclass(frozen=True)
@@ -61,44 +78,71 @@ class Record(Stored):
         by_name = {each.name: each for each in (*self.charges, charge)}
         return replace(self, charges=list(by_name.values()))
 
-    def name_kept(self, generation: int) -> Record:
-        """A later try will create the job that an earlier one only named."""
-        return replace(self, generation=generation, abandoned=False, step_args=None)
-
     def seen_at(self, counters: TryCounters) -> Record:
         return replace(self, counters=counters)
 
-    def queued(self, step_args: dict[str, Any] | None) -> Record:
-        return replace(self, step_args=step_args)
+    def name_kept(self, generation: int) -> Record:
+        """A later try will create the job that an earlier one only named."""
+        return replace(self._in("named"), generation=generation, abandoned=False, step_args=None)
+
+    def queued(self, step_args: dict[str, Any] | None, deadline: float | None) -> Record:
+        return replace(self._in("named"), step_args=step_args, deadline=deadline)
 
     def creating(self, aws_conn_id: str | None) -> Record:
         """The connection may have been corrected since the name was chosen."""
-        return replace(self, aws_conn_id=aws_conn_id)
+        return replace(self._in("named"), aws_conn_id=aws_conn_id)
 
     def without_checkpoint(self) -> Record:
-        return replace(self, checkpoint=None).charged(replace(self.charge, steps_before=0))
+        return replace(self._in("named"), checkpoint=None).charged(replace(self.charge, steps_before=0))
 
     def adopted(self, generation: int) -> Record:
+        """From any phase: this try takes the recorded job as its own."""
         return replace(self, generation=generation, phase="running", abandoned=False, step_args=None)
 
-    def watched(self, *, by_trigger: bool, deadline: float | None) -> Record:
-        return replace(self, phase="deferred" if by_trigger else "running", deadline=deadline, step_args=None)
-
-    def unwatched(self) -> Record:
-        """The try ends without the job's result, so the next one must adopt the job even after a clear."""
+    def left_running(self) -> Record:
+        """From any phase: the job's replacement was refused, so the next try must be able to adopt the job."""
         return replace(self, phase="running")
 
     def abandoning(self) -> Record:
+        """From any phase: we are about to stop the job, and do not want its result."""
         return replace(self, abandoned=True)
 
-    def kept(self, stop_reason: str | None) -> Record:
-        return replace(self, stop_reason=stop_reason)
+    def watched(self, *, by_trigger: bool, deadline: float | None) -> Record:
+        phase: Phase = "deferred" if by_trigger else "running"
+        return replace(self._in("named", "running"), phase=phase, deadline=deadline, step_args=None)
+
+    def unwatched(self) -> Record:
+        """The try ends without the job's result, so the next one must adopt the job even after a clear."""
+        return replace(self._in("deferred", "running"), phase="running")
+
+    def stopped_for(self, stop_reason: str | None) -> Record:
+        return replace(self._in("deferred", "running"), stop_reason=stop_reason)
 
     def done(self) -> Record:
-        return replace(self, phase="done")
+        return replace(self._in("deferred", "running"), phase="done")
 
-    def refingerprinted(self, fingerprint: Fingerprint) -> Record:
-        return replace(self, fingerprint=fingerprint.of_work_in(self.region), fingerprint_scheme=fingerprint.scheme)
+    def _in(self, *phases: Phase) -> Record:
+        if self.phase not in phases:
+            raise AgentRFTError(
+                f"The record of job {self.name} is in phase {self.phase!r}, but this step needs "
+                f"{' or '.join(map(repr, phases))}. If the task state {STATE_KEY!r} was not edited, report this as a "
+                "bug. A retry finds the job again."
+            )
+        return self
+
+    # Reading what earlier releases stored.
+
+    def generation_at(self, now: TryCounters) -> int:
+        """The task's generation in this try. Release 0.1 kept no counters, and used max_tries as the generation."""
+        if self.counters is None:
+            return now.max_tries
+        return max(self.generation + 1, now.max_tries) if now.follows_a_clear(self.counters) else self.generation
+
+    def with_new_fingerprint(self, old: Fingerprint, new: Fingerprint) -> Record:
+        """Replace a fingerprint that release 0.1 took, if the arguments still match it."""
+        if self.fingerprint != old.in_region(self.region):
+            return self
+        return replace(self, fingerprint=new.in_region(self.region), fingerprint_scheme=new.scheme)
 
     @classmethod
     def from_json(cls, stored: Any) -> Self:

@@ -11,17 +11,15 @@ from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_code, error_message, is_denied, is_transient
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import AgentRFTError, JobNotFoundError, LostContactError, RequestRefusedError
+from airflow_agentrft.jobs.clears import TryCounters
 from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.cost.charges import Charge
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.owner import DETACHED_TAG, Owner
 from airflow_agentrft.jobs.requests.step_args import StepArgs, new_job_name
 from airflow_agentrft.jobs.requests.workload import Workload
-from airflow_agentrft.jobs.submission.checkpoints import checkpoint_to_resume
-from airflow_agentrft.jobs.submission.decision import Decision, decide
-from airflow_agentrft.jobs.submission.fingerprint import FROM_TEMPLATE_FIELDS, Fingerprint
-from airflow_agentrft.jobs.submission.generation import TryCounters, generation_now
-from airflow_agentrft.jobs.submission.record import STATE_KEY, Record
+from airflow_agentrft.jobs.submission.decision import Decision, checkpoint_to_resume, decide
+from airflow_agentrft.jobs.submission.record import STATE_KEY, Fingerprint, Record
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -44,27 +42,44 @@ class Plan:
     charge: Charge | None = None
 
 
-@dataclass(frozen=True)
-class Work:
-    """What a task wants to run."""
+class JobTask(Protocol):
+    """What the lifecycle asks of a task. `JobOperator` implements it."""
 
-    fingerprint: Fingerprint
-    #: Looks up and checks the request, given the finished stages. It changes nothing.
-    plan: Callable[[list[Job]], Plan]
-    #: The side effects that a checked request needs, such as an upload. It may be repeated.
-    prepare: Callable[[Plan], Plan]
-    name_prefix: str
-    owner: Callable[[], Owner]
-    #: Queue before the first create call too, as the many instances of a mapped task must.
-    take_turns: bool = False
-    #: Read only once `plan` has reported a bad value together with the other mistakes.
-    quota_timeout: Callable[[], float | None] = lambda: None
-    #: After a clear of a failed job, go on from its checkpoint.
-    resume: bool = False
-    #: Called before each create call. It holds the request to the cost caps, or raises.
-    admit: Callable[[StepArgs], StepArgs] = lambda step_args: step_args
-    #: Whether these finished stages read data that has been replaced since.
-    is_outdated: Callable[[list[Job]], bool] = lambda earlier: False
+    def check_options(self) -> None:
+        """Raise on a bad value of an option that is read only after the job exists."""
+
+    def fingerprint(self, scheme: int) -> Fingerprint: ...
+
+    def stages(self) -> int:
+        """How many jobs the task runs in a row."""
+
+    def plan_job(self, earlier: list[Job]) -> Plan:
+        """Look up, check and price the request, given the finished stages. It changes nothing."""
+
+    def prepare_job(self, plan: Plan) -> Plan:
+        """Make the changes that a checked request needs, such as an upload. It may be repeated."""
+
+    def admit_job(self, step_args: StepArgs) -> StepArgs:
+        """Called before each create call. Returns the request as held to the cost caps, or raises."""
+
+    def job_name_prefix(self) -> str: ...
+
+    def job_owner(self) -> Owner: ...
+
+    def queues_first(self) -> bool:
+        """Whether it waits for a turn even before its first create call, as the instances of a mapped task must."""
+
+    def quota_seconds(self) -> float | None:
+        """How long it may wait for a slot."""
+
+    def resumes_after_clear(self) -> bool:
+        """Whether a clear after a failed job goes on from that job's checkpoint."""
+
+    def data_changed_since(self, earlier: list[Job]) -> bool:
+        """Whether these finished stages read data that has been replaced since."""
+
+    def clients_of(self, record: Record) -> AwsClients:
+        """Clients for the connection and region of an earlier try, which the arguments may no longer name."""
 
 
 @dataclass(frozen=True)
@@ -103,11 +118,12 @@ def _charged(record: Record, plan: Plan, steps_before: int = 0) -> Record:
 
 @dataclass
 class Submission:
+    """Holds a task's record, and takes it to a running job. Only `Lifecycle` drives it."""
+
+    task: JobTask
     store: Store
     aws: AwsClients
     aws_conn_id: str | None
-    #: Clients for the connection and region of an earlier try, which the arguments may no longer name.
-    connect: Callable[[Record], AwsClients]
     counters: TryCounters
     #: Seconds to keep trying through throttling and outages.
     retry_seconds: float
@@ -118,9 +134,7 @@ class Submission:
     def __post_init__(self) -> None:
         stored = self.store.get(STATE_KEY)
         self.record = record = Record.from_json(stored) if stored else None
-        self.generation = (
-            generation_now(self.counters, record.generation, record.counters) if record else self.counters.max_tries
-        )
+        self.generation = record.generation_at(self.counters) if record else self.counters.max_tries
 
     @property
     def current(self) -> Record:
@@ -144,74 +158,55 @@ class Submission:
     def save_charge(self, charge: Charge) -> None:
         self.save(self.current.charged(charge))
 
-    def upgrade_fingerprint(self, old: Callable[[], Fingerprint], new: Fingerprint) -> None:
-        """If the record's fingerprint is of the old scheme, and the arguments still match it, give it the new one."""
-        record = self.record
-        is_old = record is not None and record.fingerprint_scheme == FROM_TEMPLATE_FIELDS
-        if record and is_old and record.fingerprint == old().of_work_in(record.region):
-            self.save(record.refingerprinted(new))
-
-    def advance(self, work: Work, *, has_turn: bool = False) -> Job | Draining | NeedsSlot:
+    def advance(self, fingerprint: Fingerprint, *, has_turn: bool) -> Job | Draining | NeedsSlot:
         """Adopt the recorded job or create one. `has_turn` means that the task just woke from waiting for a slot."""
         record, old = self.record, self.recorded_job()
-        decision = self._decide(old, work)
+        decision = self._decide(old, fingerprint)
         if old and decision is Decision.ADOPT:
             log.info("Adopting job %s (%s), which this task started earlier.", old.name, old.status)
             self.save(self.current.adopted(self.generation))
-            if not old.finished and work.owner().detached:
+            if not old.finished and self.task.job_owner().detached:
                 self._mark_detached(old)
             return old
         earlier = record.earlier if record and decision is not Decision.RESTART_TASK else []
         if old and not old.finished:
-            self._check_replacement(old, lambda: work.plan(earlier))
+            self._check_replacement(old, earlier)
             return self._drain(old)
         if record and decision is Decision.CREATE and has_turn and record.step_args:
-            return self._create(StepArgs.from_json(record.step_args), work)
+            return self._create(StepArgs.from_json(record.step_args))
 
         starts_again = decision is Decision.RESTART_STAGE or self.cleared
-        if earlier and starts_again and self._retrying(lambda: work.is_outdated(earlier)):
+        if earlier and starts_again and self.retrying(lambda: self.task.data_changed_since(earlier)):
             log.warning("The data has changed since job %s read it, so the task starts over.", earlier[0].name)
             earlier = []
-        plan = self._retrying(lambda: work.prepare(work.plan(earlier)))
+        plan = self.retrying(lambda: self.task.prepare_job(self.task.plan_job(earlier)))
         # The data may have changed since the name was chosen, and a name must not vouch for other data.
         if record and decision is Decision.CREATE and record.label == plan.label and not plan.reused:
             self.save(_charged(self.current.name_kept(self.generation), plan))
         else:
-            self._name(plan, work, earlier, self._checkpoint(decision, old, plan, work), old)
+            self._name(plan, fingerprint, earlier, self._checkpoint(decision, old, plan), old)
         if plan.reused:
             log.info("Reusing job %s, which had the same request and the same data.", plan.reused.name)
             return plan.reused
-        if work.take_turns and not has_turn:
-            return self._wait_for_slot(plan.step_args)
-        return self._create(plan.step_args, work)
+        if self.task.queues_first() and not has_turn:
+            return NeedsSlot(plan.step_args)
+        return self._create(plan.step_args)
 
-    def start_next_stage(self, finished: Job, work: Work) -> None:
+    def start_next_stage(self, finished: Job, fingerprint: Fingerprint) -> None:
         """Name the next job of a task that runs several in a row. `advance` then creates it."""
         earlier = [*self.current.earlier, finished]
-        self._name(self._retrying(lambda: work.plan(earlier)), work, earlier, None)
+        self._name(self.retrying(lambda: self.task.plan_job(earlier)), fingerprint, earlier, None)
 
     def recorded_job(self) -> Job | None:
         record = self.record
         if record is None:
             return None
         try:
-            return self._retrying(lambda: self._api_of(record).find(record.name, record.kind))
+            return self.retrying(lambda: self._api_of(record).find(record.name, record.kind))
         except Exception as error:
             if is_denied(error):
                 raise LostContactError(out_of_reach(record, f"is denied: {error_message(error)}")) from error
             raise
-
-    def abandon_if_cleared(self) -> None:
-        """If a cleared task restarts before its trigger is cancelled, the trigger leaves the job running.
-
-        Stop it here, first in a try, since the try may fail before it gets to `advance`.
-        """
-        record = self.record
-        if record and record.phase == "deferred" and self.cleared:
-            job = self.recorded_job()
-            if job and job.status == "InProgress":
-                log.info("The task was cleared. Stopping job %s.", job.name)
-                self.abandon()
 
     def abandon(self) -> None:
         """Stop the recorded job, noting first that the stop is ours."""
@@ -221,24 +216,33 @@ class Submission:
     def stop(self) -> None:
         record = self.current
         try:
-            self._retrying(lambda: self._api_of(record).stop(record.name, record.kind))
+            self.retrying(lambda: self._api_of(record).stop(record.name, record.kind))
         except JobNotFoundError:
             log.info("Job %s does not exist, so there is nothing to stop.", record.name)
 
-    def _decide(self, old: Job | None, work: Work) -> Decision:
+    def retrying(self, call: Callable[[], T]) -> T:
+        return retry_transient(call, self.retry_seconds)
+
+    def _decide(self, old: Job | None, fingerprint: Fingerprint) -> Decision:
         if self.record is None:
             return Decision.RESTART_TASK
-        same_arguments = self.record.fingerprint == work.fingerprint.of_work_in(self.aws.region)
-        return decide(self.record, old, same_arguments=same_arguments, cleared=self.cleared, resume=work.resume)
+        same_arguments = self.record.fingerprint == fingerprint.in_region(self.aws.region)
+        return decide(
+            self.record,
+            old,
+            same_arguments=same_arguments,
+            cleared=self.cleared,
+            resume=self.task.resumes_after_clear(),
+        )
 
-    def _check_replacement(self, old: Job, plan: Callable[[], Plan]) -> None:
+    def _check_replacement(self, old: Job, earlier: list[Job]) -> None:
         """A request that cannot start a job is no cause to stop one."""
         if old.status != "InProgress" or self.current.abandoned:
             return
         try:
-            self._retrying(plan)
+            self.retrying(lambda: self.task.plan_job(earlier))
         except Exception as error:
-            self.save(self.current.unwatched())
+            self.save(self.current.left_running())
             if isinstance(error, AgentRFTError):
                 note = f"Job {old.name} from an earlier try still runs. Undo the change and clear the task to adopt it."
                 error.args = (f"{error}\n{note}",)
@@ -248,7 +252,7 @@ class Submission:
         """The try that created the job may have meant to wait for it. Left so, the job would pass for an orphan."""
         request = {"ResourceArn": job.arn, "Tags": [{"Key": DETACHED_TAG, "Value": "true"}]}
         try:
-            self._retrying(lambda: self._aws_of(self.current).client("sagemaker").add_tags(**request))
+            self.retrying(lambda: self._aws_of(self.current).client("sagemaker").add_tags(**request))
         except Exception as error:
             log.warning("Could not tag job %s as detached: %s", job.name, error_message(error))
 
@@ -259,12 +263,14 @@ class Submission:
             self.stop()
         return Draining(old, noted)
 
-    def _name(self, plan: Plan, work: Work, earlier: list[Job], checkpoint: str | None, old: Job | None = None) -> None:
+    def _name(
+        self, plan: Plan, fingerprint: Fingerprint, earlier: list[Job], checkpoint: str | None, old: Job | None = None
+    ) -> None:
         record = Record(
-            name=plan.reused.name if plan.reused else new_job_name(work.name_prefix, plan.label),
+            name=plan.reused.name if plan.reused else new_job_name(self.task.job_name_prefix(), plan.label),
             kind=plan.step_args.kind,
-            fingerprint=work.fingerprint.of_work_in(self.aws.region),
-            fingerprint_scheme=work.fingerprint.scheme,
+            fingerprint=fingerprint.in_region(self.aws.region),
+            fingerprint_scheme=fingerprint.scheme,
             generation=self.generation,
             region=self.aws.region,
             aws_conn_id=self.aws_conn_id,
@@ -279,17 +285,17 @@ class Submission:
         record = _charged(record, plan, max(reported, self.current.charge.steps_before) if checkpoint else 0)
         self.save(record.adopted(self.generation) if plan.reused else record)
 
-    def _create(self, step_args: StepArgs, work: Work) -> Job | NeedsSlot:
-        admitted = work.admit(step_args)
+    def _create(self, step_args: StepArgs) -> Job | NeedsSlot:
+        admitted = self.task.admit_job(step_args)
         record = self.save(self.current.creating(self.aws_conn_id))
         api = JobClient(self.aws.client)
-        tags = work.owner().tags(beside=[tag["Key"] for tag in step_args.request.get("Tags", ())])
+        tags = self.task.job_owner().tags(beside=[tag["Key"] for tag in step_args.request.get("Tags", ())])
         request = admitted.wire_request(record.name, tags, record.checkpoint)
         try:
-            arn = self._retrying(lambda: api.create(record.kind, request))
+            arn = self.retrying(lambda: api.create(record.kind, request))
         except Exception as error:
             # After a lost reply, the repeat is refused because of the job that the first call made.
-            return self.recorded_job() or self._refused(error, step_args, work)
+            return self.recorded_job() or self._refused(error, step_args)
         log.info("Created job %s", arn)
         try:
             return api.describe(record.name, record.kind)
@@ -297,28 +303,24 @@ class Submission:
             log.info("The new job cannot be described yet: %s", error)
             return Job(record.name, record.kind, arn, "InProgress", created_at=api.now())
 
-    def _refused(self, error: Exception, step_args: StepArgs, work: Work) -> Job | NeedsSlot:
+    def _refused(self, error: Exception, step_args: StepArgs) -> Job | NeedsSlot:
         code = error_code(error)
         if code == "ResourceLimitExceeded":
-            return self._wait_for_slot(step_args, error_message(error))
+            return NeedsSlot(step_args, error_message(error))
         if not code or code == "ResourceInUse" or is_transient(error):
             raise error
         if self.current.checkpoint and code == "ValidationException":
             log.warning("SageMaker refused to resume (%s). Training starts over.", error_message(error))
             self.save(self.current.without_checkpoint())
-            return self._create(step_args, work)
+            return self._create(step_args)
         raise RequestRefusedError(
             f"SageMaker refused job {self.current.name}: {code}: {error_message(error)}"
         ) from error
 
-    def _wait_for_slot(self, step_args: StepArgs, refusal: str | None = None) -> NeedsSlot:
-        self.save(self.current.queued(None if step_args.may_hold_secrets else step_args.to_json()))
-        return NeedsSlot(step_args, refusal)
-
-    def _checkpoint(self, decision: Decision, old: Job | None, plan: Plan, work: Work) -> str | None:
+    def _checkpoint(self, decision: Decision, old: Job | None, plan: Plan) -> str | None:
         if self.record is None or plan.reused:
             return None
-        options = {"cleared": self.cleared, "resume": work.resume}
+        options = {"cleared": self.cleared, "resume": self.task.resumes_after_clear()}
         return checkpoint_to_resume(self.record, old, decision, label=plan.label, **options)
 
     def _api_of(self, record: Record) -> JobClient:
@@ -326,7 +328,4 @@ class Submission:
 
     def _aws_of(self, record: Record) -> AwsClients:
         same = (record.aws_conn_id, record.region) == (self.aws_conn_id, self.aws.region)
-        return self.aws if same else self.connect(record)
-
-    def _retrying(self, call: Callable[[], T]) -> T:
-        return retry_transient(call, self.retry_seconds)
+        return self.aws if same else self.task.clients_of(record)

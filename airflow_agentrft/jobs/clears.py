@@ -13,18 +13,16 @@ class TryCounters:
     retries: int
     #: How often any task of the run has been cleared.
     run_clears: int
+    #: Airflow's id for this try. Releases before 0.3 did not record it.
+    try_id: str | None = None
 
     def follows_a_clear(self, earlier: TryCounters) -> bool:
         if self.max_tries != earlier.max_tries:
             return True
+        if self.try_number <= earlier.try_number:
+            # Airflow 3.4 may replace a cleared task instance with one that counts its tries from 1 again.
+            return None not in (self.try_id, earlier.try_id) and self.try_id != earlier.try_id
         # If `retries` was lowered first, a clear can arrive at the same max_tries. The run's counter has then moved,
         # and max_tries, less the new retries, is the number of a try that has run since `earlier`.
         cleared_after = self.max_tries - self.retries
         return self.run_clears != earlier.run_clears and earlier.try_number <= cleared_after < self.try_number
-
-
-def generation_now(now: TryCounters, recorded: int, recorded_at: TryCounters | None) -> int:
-    """A number that changes when the task is cleared. Release 0.1 recorded max_tries as such, and no counters."""
-    if recorded_at is None:
-        return now.max_tries
-    return max(recorded + 1, now.max_tries) if now.follows_a_clear(recorded_at) else recorded
