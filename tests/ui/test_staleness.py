@@ -194,7 +194,7 @@ def test_heartbeats_are_spaced_out_and_tell_of_silence(monkeypatch):
         def xcoms(interval):
             return SimpleNamespace(beat=lambda job, **beat: beats.setdefault(interval, beat))
 
-        beating = [asyncio.create_task(heartbeat.keep_beating(each, xcoms(key))) for key, each in watches.items()]
+        beating = [asyncio.create_task(live_reporter._keep_beating(each, xcoms(key))) for key, each in watches.items()]
         while len(beats) < len(beating):  # noqa: ASYNC110
             await asyncio.sleep(0.01)
 
