@@ -335,7 +335,8 @@ class JobOperator(DeferringOperator):
         return self._account.admit(step_args)
 
     def job_name_prefix(self) -> str:
-        return rendered.text("base_job_name", self.base_job_name) or f"{self.dag_id}-{self.task_id}"
+        prefix = rendered.text("base_job_name", self.base_job_name) or f"{self.dag_id}-{self.task_id}"
+        return f"{prefix}-{self._id.iteration}" if self._id.in_loop else prefix
 
     def job_owner(self) -> Owner:
         return Owner(self._id, installation.name_for_new_jobs(), detached=not self.wait_for_completion)

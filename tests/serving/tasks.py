@@ -34,35 +34,39 @@ class Task:
         self.hook, self.run_id, self.operator, self.arguments = hook, run_id, operator, arguments
         self.store, self.xcom, self.max_tries = Store(), Store(), 2
         self.trigger = self.output = None
+        self.try_number = self.run_clears = 0
 
     @property
     def status(self):
         return self.xcom[STATUS_KEY]
 
-    def step(self, outcome=WaitOutcome.ENDED):
+    def step(self, outcome=WaitOutcome.ENDED, no_triggerer=False):
         """Start a try, or resume it, and run it until it defers or ends."""
         with DAG("serve"):
-            operator = self.operator(task_id="task", **self.arguments)
+            operator = self.operator(task_id="task", **{"retries": 2} | self.arguments)
+        self.try_number += not self.trigger
         operator.hook, self.instance = self.hook, operator
         ti = SimpleNamespace(
-            id=1,
+            id=self.try_number,
             dag_id="serve",
             run_id=self.run_id,
             task_id="task",
             map_index=-1,
             max_tries=self.max_tries,
-            try_number=1,
+            try_number=self.try_number,
             xcom_push=self.xcom.set,
         )
         context = {
             "ti": ti,
             "task": operator,
-            "dag_run": SimpleNamespace(clear_number=0),
+            "dag_run": SimpleNamespace(clear_number=self.run_clears),
             "task_state_store": self.store,
         }
         trigger, self.trigger = self.trigger, None
         try:
-            if trigger:
+            if no_triggerer:
+                self.output = operator.resume_execution("__fail__", {"error": "Trigger timeout"}, context)
+            elif trigger:
                 self.output = operator.execute_complete(
                     context, WaitEvent(outcome).to_json() | {"carry": trigger["carry"]}
                 )

@@ -98,3 +98,31 @@ def test_the_way_back_is_taken_even_after_execution_timeout(service, tasks):
     with pytest.raises(errors.DeploymentError, match=f"(?s)execution_timeout.*the earlier package, {earlier}"):
         task.run()
     assert service.endpoints["support"].serves == [earlier]
+
+
+@pytest.mark.parametrize(
+    ("execution", "wait", "blamed"), [(60, 3600, "execution_timeout"), (3600, 60, "wait_timeout")]
+)
+def test_airflows_own_deferral_timeout_blames_the_limit_that_passed(service, tasks, execution, wait, blamed):
+    """That timeout fires when no triggerer runs, and brings no event."""
+    task = tasks.endpoint(service.add_package(), execution_timeout=timedelta(seconds=execution), wait_timeout=wait)
+    task.step()
+
+    with pytest.raises(errors.DeploymentError, match=blamed):
+        task.step(no_triggerer=True).run()
+
+
+def test_the_clear_of_another_task_does_not_start_a_deployment_over(service, tasks):
+    asked = []
+    task = tasks.endpoint(service.add_package(), smoke_test=lambda chat: bool(asked.append(chat)))
+    with pytest.raises(errors.SmokeTestError):
+        task.run()
+
+    task.run_clears += 1
+    with pytest.raises(errors.SmokeTestError):
+        task.run()
+    assert len(asked) == 1
+
+    with pytest.raises(errors.SmokeTestError):
+        task.clear().run()
+    assert len(asked) == 2

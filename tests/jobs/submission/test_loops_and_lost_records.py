@@ -1,0 +1,99 @@
+"""Airflow 3.4's loops, and clears that take a task's record with them."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+from airflow.sdk import DAG, task_group
+
+from airflow_agentrft import errors
+from airflow_agentrft.jobs.submission.record import STATE_KEY, Record
+from airflow_agentrft.local.service import Outcome
+from airflow_agentrft.runtime.compat import HAS_LOOPS
+from tests.support.stepped_airflow import SteppedTask, pausing_clients
+from tests.support.tasks import trainer
+
+pytestmark = pytest.mark.usefixtures("unpaced")
+
+
+def deferred(service, monkeypatch, airflow=None, map_index=-1, **options):
+    service.default_outcome = Outcome(hold=True)
+    task = SteppedTask(
+        monkeypatch, pausing_clients(), lambda: trainer(service, aws_conn_id=None, **options), airflow, "train", map_index
+    )
+    work(task)
+    return task
+
+
+def work(task):
+    task.start()
+    task.step()
+    if task.trigger and task.trigger["slot"] and not task.trigger["slot"]["refused"]:
+        task.poll()
+        work(task)
+
+
+@pytest.mark.skipif(not HAS_LOOPS, reason="Loops came with Airflow 3.4.")
+def test_each_iteration_trains_the_model_of_the_one_before(run_dag, service):
+    @task_group
+    def rounds():
+        trainer(service, model="{{ loop.previous or params.base }}")
+
+    with DAG("loop", params={"base": service.model}) as dag:
+        rounds.loop(max_iterations=2)
+
+    first, second = run_dag(dag).check().iterations("rounds.train")
+
+    assert second.xcom["job"]["source_model"] == first.output != second.output
+    assert [each.store[STATE_KEY]["name"] for each in (first, second)] == [job.name for job in service.jobs]
+    assert [job.name.rpartition("-")[0].rpartition("-")[0] for job in service.jobs] == [
+        "loop-rounds-train-1",
+        "loop-rounds-train-2",
+    ]
+
+
+@pytest.mark.parametrize("map_index", [-1, 0], ids=["state deleted", "mapped task replaced"])
+def test_a_job_whose_record_went_with_a_clear_is_stopped_before_the_next_starts(service, monkeypatch, map_index):
+    task = deferred(service, monkeypatch, map_index=map_index)
+    deferred(service, monkeypatch, task.airflow, map_index=1)
+    old, siblings = service.jobs
+
+    task.clear(signal_in_time=False)  # No triggerer cancels the trigger.
+    task.store.clear()
+    if map_index >= 0:
+        task.try_number, task.max_tries = 0, task.retries
+    work(task)
+
+    assert (len(service.jobs), task.trigger["job"]["name"]) == (2, old.name)
+    task.poll()
+    work(task)
+    assert [job.status for job in service.jobs] == ["Stopped", "InProgress", "InProgress"]
+    assert [charge["name"] for charge in task.store[STATE_KEY]["charges"]] == [old.name, service.jobs[2].name]
+    assert siblings.status == "InProgress"
+
+
+def test_airflows_own_timeout_in_the_queue_blames_the_limit_that_passed(service, monkeypatch):
+    service.quotas["customization"] = 1
+    service.default_outcome = Outcome(hold=True)
+    service.add_jobs(1)
+    task = deferred(service, monkeypatch, quota_timeout=60, execution_timeout=timedelta(hours=1))
+
+    with pytest.raises(errors.QuotaTimeoutError):
+        task.operator.resume_execution("__fail__", {"error": "Trigger timeout"}, task.context())
+
+
+@pytest.mark.parametrize(
+    ("phase", "transition"),
+    [
+        ("named", Record.done),
+        ("done", Record.unwatched),
+        ("deferred", lambda record: record.creating(None)),
+        ("running", lambda record: record.queued(None, None)),
+        ("done", lambda record: record.watched(by_trigger=True, deadline=None)),
+    ],
+)
+def test_a_transition_from_the_wrong_phase_is_refused(phase, transition):
+    record = replace(Record("job", "TrainingJob", "", 0, "us-west-2"), phase=phase)
+
+    with pytest.raises(errors.AgentRFTError, match=f"is in phase '{phase}'"):
+        transition(record)
