@@ -30,7 +30,7 @@ from airflow_agentrft.jobs.submission.record import FROM_TEMPLATE_FIELDS, Finger
 from airflow_agentrft.jobs.submission.submit import Draining, Plan, Submission, out_of_reach
 from airflow_agentrft.links import JOB_LINKS
 from airflow_agentrft.operators.deferring import DeferringOperator
-from airflow_agentrft.runtime import installation, reporting
+from airflow_agentrft.runtime import installation, reporting, task_states
 from airflow_agentrft.runtime.compat.task_sdk import identify
 from airflow_agentrft.runtime.cost import open_account, push_cost
 from airflow_agentrft.runtime.kinds import TaskKind
@@ -208,7 +208,7 @@ class JobOperator(DeferringOperator):
         push_cost(context, self._account, job)
         note_origins(context, self, job, self._lifecycle.record.earlier)
         # A mark or clear during the create call found no job to stop, and would cancel no trigger. So look last.
-        if not job.finished and self._xcoms.given_up():
+        if not job.finished and task_states.given_up(self._id):
             raise errors.JobStoppedError(f"The task was marked or cleared while it started job {job.name}.")
 
     def _wait_for_slot(self, step: Queued) -> WaitEvent:
@@ -295,7 +295,7 @@ class JobOperator(DeferringOperator):
             threading.Thread(target=self._stop_if_given_up).start()
 
     def _stop_if_given_up(self) -> bool:
-        if (name := self._lifecycle.open_job_name) is None or not self._xcoms.given_up():
+        if (name := self._lifecycle.open_job_name) is None or not task_states.given_up(self._id):
             return False
         self.log.info("The task was marked or cleared. Stopping job %s.", name)
         self._lifecycle.stop()

@@ -23,9 +23,10 @@ from airflow_agentrft.links.deployment import DEPLOYMENT_LINKS
 from airflow_agentrft.operators.deferring import DeferringOperator
 from airflow_agentrft.registry.packages import model_in_use
 from airflow_agentrft.registry.verdict import LOOKUP_KEY, Lookup
-from airflow_agentrft.runtime import comparison, reporting, upstream
+from airflow_agentrft.runtime import comparison, reporting
 from airflow_agentrft.runtime.compat.task_sdk import identify, redact
 from airflow_agentrft.runtime.kinds import TaskKind
+from airflow_agentrft.runtime.upstream import RunReader
 from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
 from airflow_agentrft.serving.calls import Json
 from airflow_agentrft.serving.packages import package_arn
@@ -239,8 +240,8 @@ class DeployOperator(DeploymentOperator):
     def _before_plan(self, context: Context, arguments: Json) -> None:
         """A task that starts late, or is cleared in an old run, would serve what was in use at its run's lookup."""
         for lookup in comparison.producers(self, "model", TaskKind.LOOKUP):
-            index = upstream.sole_index(context, lookup)
-            stored = None if index is None else upstream.pull(context, lookup, index, LOOKUP_KEY)
+            instance = RunReader(context).sole(lookup)
+            stored = instance and instance.pull(LOOKUP_KEY)
             if not stored or (found := Lookup.from_json(stored)).package != arguments["model"]:
                 continue
             if (in_use := model_in_use(self.hook.client("sagemaker"), str(found.group))) != found.package:

@@ -19,7 +19,7 @@ from airflow_agentrft.operators.model_job import Dict, ModelJobOperator, Text
 from airflow_agentrft.rendered import is_empty
 from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.scores import push_scores
-from airflow_agentrft.runtime.unrendered import unless_misplaced
+from airflow_agentrft.runtime.template_fields import unless_misplaced
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

@@ -9,7 +9,7 @@ from airflow.sdk import XComArg
 
 from airflow_agentrft.jobs.requests.arguments import Arguments, normal_form
 from airflow_agentrft.operators.base import JobOperator
-from airflow_agentrft.runtime.request_fields import counted_values, declared
+from airflow_agentrft.runtime.template_fields import counted_values, declared
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

@@ -13,7 +13,7 @@ from airflow_agentrft.jobs.requests.reuse import find_reusable, work_label
 from airflow_agentrft.jobs.requests.training import training_step_args
 from airflow_agentrft.jobs.submission.submit import Plan
 from airflow_agentrft.operators.model_job import Dict, ModelJobOperator, Text
-from airflow_agentrft.runtime.unrendered import unless_misplaced
+from airflow_agentrft.runtime.template_fields import unless_misplaced
 from airflow_agentrft.stopping import StopCondition
 from airflow_agentrft.techniques import technique_named
 

@@ -21,7 +21,7 @@ from airflow_agentrft.jobs.results.metrics import MetricsUnavailableError
 from airflow_agentrft.jobs.submission.submit import Plan
 from airflow_agentrft.operators.model_job import Dict, ModelJobOperator, Text
 from airflow_agentrft.runtime import reporting
-from airflow_agentrft.runtime.hidden_values import HiddenValues
+from airflow_agentrft.runtime.template_fields import HiddenValues
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

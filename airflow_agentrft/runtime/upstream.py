@@ -12,8 +12,8 @@ from airflow.sdk import XComArg
 
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.runtime.compat import task_sdk
-from airflow_agentrft.runtime.hidden_values import HiddenValues
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
+from airflow_agentrft.runtime.template_fields import HiddenValues
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

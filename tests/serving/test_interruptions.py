@@ -100,9 +100,7 @@ def test_the_way_back_is_taken_even_after_execution_timeout(service, tasks):
     assert service.endpoints["support"].serves == [earlier]
 
 
-@pytest.mark.parametrize(
-    ("execution", "wait", "blamed"), [(60, 3600, "execution_timeout"), (3600, 60, "wait_timeout")]
-)
+@pytest.mark.parametrize(("execution", "wait", "blamed"), [(60, 3600, "execution_timeout"), (3600, 60, "wait_timeout")])
 def test_airflows_own_deferral_timeout_blames_the_limit_that_passed(service, tasks, execution, wait, blamed):
     """That timeout fires when no triggerer runs, and brings no event."""
     task = tasks.endpoint(service.add_package(), execution_timeout=timedelta(seconds=execution), wait_timeout=wait)

@@ -18,12 +18,6 @@ from airflow_agentrft.jobs.job import Job, JobKind
 from airflow_agentrft.jobs.polling.listing import Listing
 from airflow_agentrft.jobs.polling.paced_client import PacedClient
 from airflow_agentrft.jobs.polling.periodic_task import PeriodicTask
-import logging
-import time
-from collections.abc import Iterable
-from airflow_agentrft.jobs.polling.paced_client import PacedClient
-from airflow_agentrft.jobs.polling.periodic_task import PeriodicTask
-from airflow_agentrft.jobs.polling.watched_job import WatchedJob
 from airflow_agentrft.jobs.polling.watched_job import WatchedJob
 
 log = logging.getLogger(__name__)
@@ -38,6 +32,12 @@ OVERLAP = timedelta(seconds=20)
 SWEEP_EVERY = 600.0
 _ASK_AGAIN_AFTER_DENIAL = 600.0
 MAX_FAILURES_PER_POLL = 3
+
+UPLOAD_LOOKS_PER_POLL = 5
+#: At the default interval these take half of the Describes that a poller may make. Any more jobs wait for the rounds.
+MAX_UPLOADING_JOBS = 2
+#: An upload that takes longer gives no hint of when it will end.
+MAX_UPLOAD_SECONDS = 120.0
 
 
 @dataclass
@@ -206,15 +206,12 @@ class StatusPoller(PeriodicTask):
         await asyncio.gather(work(), work())
 
 
-
-LOOKS_PER_POLL = 5
-#: At the default interval these take half of the Describes that a poller may make. Any more jobs wait for the rounds.
-MAX_JOBS = 2
-#: An upload that takes longer gives no hint of when it will end.
-MAX_UPLOAD_SECONDS = 120.0
-
-
 class UploadPoller(PeriodicTask):
+    """Looks more often at a job that is uploading its model, so that the next task starts soon after it ends.
+
+    In the recorded replies of real jobs, the upload is the last 8 to 39 seconds.
+    """
+
     def __init__(self, client: PacedClient) -> None:
         self._client = client
         self._uploading_since: dict[WatchedJob, float] = {}
@@ -232,7 +229,7 @@ class UploadPoller(PeriodicTask):
         self._uploading_since.pop(watch, None)
 
     def interval(self) -> float | None:
-        return min((watch.interval / LOOKS_PER_POLL for watch in self._chosen()), default=None)
+        return min((watch.interval / UPLOAD_LOOKS_PER_POLL for watch in self._chosen()), default=None)
 
     async def poll(self) -> None:
         for watch in self._chosen():
@@ -247,4 +244,4 @@ class UploadPoller(PeriodicTask):
     def _chosen(self) -> list[WatchedJob]:
         earliest = time.monotonic() - MAX_UPLOAD_SECONDS
         recent = [watch for watch, since in self._uploading_since.items() if since > earliest and not watch.settled]
-        return recent[:MAX_JOBS]
+        return recent[:MAX_UPLOADING_JOBS]

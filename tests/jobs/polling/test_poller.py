@@ -7,7 +7,7 @@ import json
 import pytest
 
 from airflow_agentrft import CustomizationHook
-from airflow_agentrft.jobs.polling import create_queue, status_poller, upload_poller
+from airflow_agentrft.jobs.polling import create_queue, status_poller
 from airflow_agentrft.triggers.job import JobTrigger
 from benchmarks.throttling import ENDS, simulate
 from tests.jobs.polling.triggers import all_end_well, in_a_loop, more_calls, until, waiting
@@ -204,7 +204,7 @@ def test_one_call_in_ten_throttled_loses_no_job_and_hides_no_end():
 
 @in_a_loop
 async def test_the_end_of_an_upload_is_seen_between_rounds(service, unpaced, monkeypatch):
-    monkeypatch.setattr(upload_poller, "LOOKS_PER_POLL", 10_000)
+    monkeypatch.setattr(status_poller, "UPLOAD_LOOKS_PER_POLL", 10_000)
     uploading, training = service.add_jobs(2)
     uploading._enter("Uploading")
     async with waiting([uploading, training], poll_interval=600) as events:
@@ -217,13 +217,13 @@ async def test_the_end_of_an_upload_is_seen_between_rounds(service, unpaced, mon
 @pytest.mark.parametrize("trouble", ["slow", "throttled"])
 @in_a_loop
 async def test_a_troubled_upload_is_left_to_the_rounds(service, unpaced, monkeypatch, trouble):
-    monkeypatch.setattr(upload_poller, "LOOKS_PER_POLL", 100_000)
+    monkeypatch.setattr(status_poller, "UPLOAD_LOOKS_PER_POLL", 100_000)
     [job] = service.add_jobs(1)
     job._enter("Uploading")
     async with waiting([job], poll_interval=600):
         await more_calls(service, "Describe*", 3)
         if trouble == "slow":
-            monkeypatch.setattr(upload_poller, "MAX_UPLOAD_SECONDS", 0)
+            monkeypatch.setattr(status_poller, "MAX_UPLOAD_SECONDS", 0)
         else:
             service.inject("throttle", "Describe*")
         service.calls.clear()

@@ -16,7 +16,7 @@ from airflow_agentrft.jobs.requests.evaluation import model_evaluation_step_args
 from airflow_agentrft.jobs.requests.step_args import StepArgs
 from airflow_agentrft.jobs.requests.training import training_step_args
 from airflow_agentrft.local.service.catalog.judges import FoundationModels, judge_list
-from airflow_agentrft.runtime.unrendered import unless_misplaced
+from airflow_agentrft.runtime.template_fields import unless_misplaced
 from tests.support.tasks import arguments, one_task
 
 NOVA = "nova-textgeneration-lite-v2"

@@ -19,7 +19,12 @@ pytestmark = pytest.mark.usefixtures("unpaced")
 def deferred(service, monkeypatch, airflow=None, map_index=-1, **options):
     service.default_outcome = Outcome(hold=True)
     task = SteppedTask(
-        monkeypatch, pausing_clients(), lambda: trainer(service, aws_conn_id=None, **options), airflow, "train", map_index
+        monkeypatch,
+        pausing_clients(),
+        lambda: trainer(service, aws_conn_id=None, **options),
+        airflow,
+        "train",
+        map_index,
     )
     work(task)
     return task
