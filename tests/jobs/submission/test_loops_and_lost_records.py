@@ -69,6 +69,7 @@ def test_a_job_whose_record_went_with_a_clear_is_stopped_before_the_next_starts(
         task.try_number, task.max_tries = 0, task.retries
     work(task)
 
+    assert task.error is None
     assert (len(service.jobs), task.trigger["job"]["name"]) == (2, old.name)
     task.poll()
     work(task)
