@@ -35,6 +35,7 @@ from airflow_agentrft.runtime.compat.task_sdk import identify
 from airflow_agentrft.runtime.cost import open_account, push_cost
 from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.origins import note_origins
+from airflow_agentrft.runtime.task_store import TaskStore
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.stopping.conditions import cautions, direction_notes
 from airflow_agentrft.triggers.job import JobTrigger
@@ -150,7 +151,7 @@ class JobOperator(DeferringOperator):
         self._run_context, self._id, self._xcoms = context, identify(context["ti"]), TaskXComs.of(context["ti"])
         submission = Submission(
             task=self,
-            store=context["task_state_store"],
+            store=TaskStore(context),
             aws=hook.aws,
             aws_conn_id=hook.aws_conn_id if hook.connection else None,
             counters=self._counters(context),

@@ -145,7 +145,7 @@ class Lifecycle:
         return Fingerprint(state.arguments, state.fingerprint_scheme)
 
     def _recover_lost_record(self) -> None:
-        """On Airflow 3.4 a clear can take the record with it. A job that still runs is then found by its tags.
+        """Find a running job by its tags, after Airflow 3.4 cleared away a record of which 0.2 kept no copy.
 
         Its arguments are unknown, so it is never adopted: it is recorded as a cleared task's, and so is stopped.
         """

@@ -9,6 +9,7 @@ from airflow.sdk import DAG, task_group
 from airflow_agentrft import errors
 from airflow_agentrft.jobs.submission.record import STATE_KEY, Record
 from airflow_agentrft.local.service import Outcome
+from airflow_agentrft.runtime import task_store
 from airflow_agentrft.runtime.compat import HAS_LOOPS
 from tests.support.stepped_airflow import SteppedTask, pausing_clients
 from tests.support.tasks import trainer
@@ -57,14 +58,20 @@ def test_each_iteration_trains_the_model_of_the_one_before(run_dag, service):
     ]
 
 
+@pytest.mark.parametrize("has_copy", [True, False], ids=["from its copy", "by its tags"])
 @pytest.mark.parametrize("map_index", [-1, 0], ids=["state deleted", "mapped task replaced"])
-def test_a_job_whose_record_went_with_a_clear_is_stopped_before_the_next_starts(service, monkeypatch, map_index):
+def test_a_job_whose_record_went_with_a_clear_is_stopped_before_the_next_starts(
+    service, monkeypatch, map_index, has_copy
+):
     task = deferred(service, monkeypatch, map_index=map_index)
     deferred(service, monkeypatch, task.airflow, map_index=1)
     old, siblings = service.jobs
 
     task.clear(signal_in_time=False)  # No triggerer cancels the trigger.
     task.store.clear()
+    if not has_copy:  # Release 0.2 kept none.
+        for key in [key for key in task.airflow.variables if key.startswith(task_store.KEY_PREFIX)]:
+            del task.airflow.variables[key]
     if map_index >= 0:
         task.try_number, task.max_tries = 0, task.retries
     work(task)
