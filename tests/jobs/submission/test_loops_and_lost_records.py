@@ -58,6 +58,21 @@ def test_each_iteration_trains_the_model_of_the_one_before(run_dag, service):
     ]
 
 
+@pytest.mark.skipif(not HAS_LOOPS, reason="Loops came with Airflow 3.4.")
+def test_an_iteration_that_replaces_another_gets_one_new_job(run_dag, service):
+    @task_group
+    def rounds():
+        trainer(service)
+
+    with DAG("loop") as dag:
+        rounds.loop(max_iterations=2)
+
+    again = run_dag(dag).check().iteration(1).clear("rounds.__loop_gate").check()
+
+    first, _, replacement = service.jobs
+    assert [each.xcom["job"]["name"] for each in again.iterations("rounds.train")] == [first.name, replacement.name]
+
+
 @pytest.mark.parametrize("has_copy", [True, False], ids=["from its copy", "by its tags"])
 @pytest.mark.parametrize("map_index", [-1, 0], ids=["state deleted", "mapped task replaced"])
 def test_a_job_whose_record_went_with_a_clear_is_stopped_before_the_next_starts(
