@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+#: The states in which a task instance, or a DAG run, will not run again unless it is cleared.
+ENDED_STATES = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
+
 
 @dataclass(frozen=True, slots=True, order=True)
 class TaskInstanceId:

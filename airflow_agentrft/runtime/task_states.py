@@ -6,7 +6,7 @@ import logging
 import time
 
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.jobs.task_instance import TaskInstanceId
+from airflow_agentrft.jobs.task_instance import ENDED_STATES, TaskInstanceId
 from airflow_agentrft.runtime.compat import task_sdk
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 #: Stands for the state of a loop's iteration that has not ended, which Airflow tells only for the latest iteration.
 UNFINISHED = "unfinished"
 #: States that only a person's action leaves a task in while its job runs. None is a cleared task.
-_GIVEN_UP = {None, "failed", "success", "skipped", "upstream_failed", "removed", "restarting"}
+_GIVEN_UP = {*ENDED_STATES, None, "restarting"}
 #: A new try starts without XComs and then adopts its job. This many looks, a poll apart, give it time to.
 _LOOKS_FOR_ADOPTION = 6
 

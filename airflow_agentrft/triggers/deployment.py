@@ -13,7 +13,7 @@ from airflow_agentrft.formats import Json
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.submission.events import TryState, Wait
-from airflow_agentrft.jobs.task_instance import TaskInstanceId
+from airflow_agentrft.jobs.task_instance import ENDED_STATES, TaskInstanceId
 from airflow_agentrft.runtime import task_states
 from airflow_agentrft.runtime.compat.task_sdk import push_xcom
 from airflow_agentrft.serving.bedrock_nova import NovaRollout
@@ -25,7 +25,7 @@ from airflow_agentrft.triggers.job import JobTrigger, outlast_cancellation
 log = logging.getLogger(__name__)
 
 #: A cleared task goes on with its deployment, and a mark of success says to leave it as it is.
-_GIVEN_UP = {"failed", "skipped", "upstream_failed", "removed"}
+_GIVEN_UP = ENDED_STATES - {"success"}
 _ROLLOUTS: dict[str, type[EndpointRollout | NovaRollout]] = {"endpoint": EndpointRollout, "nova": NovaRollout}
 
 

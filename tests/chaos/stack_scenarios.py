@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import contextmanager
 from math import inf
 
-from airflow_agentrft.local.airflow.client import ENDED
+from airflow_agentrft.jobs.task_instance import ENDED_STATES
 from airflow_agentrft.local.service import Outcome
 from tests.chaos.trial import APIS, scenario, trainer
 
@@ -192,7 +192,7 @@ def quota(trial):
         if codes[-1:] == ["ResourceLimitExceeded"] or len(trial.jobs) == MAPPED:
             for job in [job for job in trial.service.running if job.started]:
                 job.complete()
-        return all(task.state in ENDED for task in trial.tasks())
+        return all(task.state in ENDED_STATES for task in trial.tasks())
 
     trial.start()
     trial.until(has_ended, "the sweep to end", timeout=1800)

@@ -7,7 +7,7 @@ from itertools import product
 
 import psutil
 
-from airflow_agentrft.local.airflow.client import ENDED
+from airflow_agentrft.jobs.task_instance import ENDED_STATES
 from tests.chaos.trial import APIS, DUPLICATES, ORPHANS, RETRIES, SCENARIOS, STOPPED, scenario, trainer
 
 OUTAGE_SECONDS = 40
@@ -220,7 +220,7 @@ def outage(trial, api, mode, kind):
         trial.lasts(OUTAGE_SECONDS / 2)
         trial.job().complete()
         trial.lasts(OUTAGE_SECONDS / 2)
-        assert trial.task().state not in ENDED
+        assert trial.task().state not in ENDED_STATES
     trial.succeeds_with(trial.job(), tries=1)
 
 

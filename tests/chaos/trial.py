@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import psutil
 from sqlalchemy import text
 
-from airflow_agentrft.local.airflow.client import ENDED
+from airflow_agentrft.jobs.task_instance import ENDED_STATES
 
 APIS = ("training", "agent")
 RETRY_SECONDS = 420
@@ -155,7 +155,7 @@ class Trial:
         def exists():
             task = self.task(task_id)
             jobs = [job for job in self.jobs if job.started and job.tags.get("airflow:task-id", "job") == task_id]
-            assert len(jobs) >= number or task.state not in ENDED, f"{task} ended without job {number}"
+            assert len(jobs) >= number or task.state not in ENDED_STATES, f"{task} ended without job {number}"
             return jobs[number - 1 :]
 
         return self.until(exists, f"job {number} of {task_id}")[0]
@@ -165,7 +165,7 @@ class Trial:
 
         def is_watching():
             task = self.task(task_id)
-            assert task.state not in ENDED, f"{task} ended instead of waiting"
+            assert task.state not in ENDED_STATES, f"{task} ended instead of waiting"
             if task.try_number - task.raced < tries or not task.has_job:
                 return False
             if self.scenario.options.get("mode", "deferred") != "deferred":
@@ -175,7 +175,7 @@ class Trial:
         self.until(is_watching, f"try {tries} of {task_id} to wait for its job")
 
     def ended(self, task_id="job"):
-        self.until(lambda: self.task(task_id).state in ENDED, f"{task_id} to end")
+        self.until(lambda: self.task(task_id).state in ENDED_STATES, f"{task_id} to end")
         return self.task(task_id)
 
     def succeeds_with(self, job, *, tries, task_id="job"):
@@ -242,7 +242,7 @@ class Trial:
     def settle(self):
         """Wait until Airflow is done with the run. The scheduler overwrites a clear that comes as it ends a run."""
         pid = self.task().pid
-        self.until(lambda: self.run.state() in ENDED, "the run to end")
+        self.until(lambda: self.run.state() in ENDED_STATES, "the run to end")
         self.until(lambda: pid not in {p.pid for p in self.stack.processes.members("scheduler")}, "the worker to exit")
 
     def lasts(self, seconds):

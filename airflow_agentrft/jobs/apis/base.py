@@ -46,6 +46,8 @@ class JobApi(ABC):
     statuses: ClassVar[Mapping[str, str]] = {}
     #: Whether a new job can go on from the checkpoint that a failed one names.
     resumes_from_checkpoints: ClassVar[bool] = False
+    #: Whether an evaluation's scores are in its output folder. Otherwise they are in its MLflow run.
+    writes_scores_to_s3: ClassVar[bool] = False
     #: Whether AWS stops a job at a runtime limit that the request sets.
     has_runtime_limit: ClassVar[bool] = False
     #: Whether a job that is stopped still leaves a model, from its last checkpoint.

@@ -20,6 +20,7 @@ class TrainingJobs(SageMakerJobApi):
     noun = rate_group = TRAINING_JOB
     method_noun = "training_job"
     create_operation = "CreateTrainingJob"
+    writes_scores_to_s3 = True
     has_runtime_limit = True
     quotas: ClassVar[Mapping[str, Quota]] = {
         "training": Quota("concurrent serverless customization jobs", "L-92BDBBEF"),

@@ -23,7 +23,7 @@ from airflow_agentrft.formats import Stored
 from airflow_agentrft.jobs.cost.charges import Charge
 from airflow_agentrft.jobs.cost.prices import dollars
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.jobs.task_instance import TaskInstanceId
+from airflow_agentrft.jobs.task_instance import ENDED_STATES, TaskInstanceId
 from airflow_agentrft.jobs.variables import Variables, delete_expired, key_without_date, run_prefix
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,6 @@ _CLAIM_SECONDS = 60.0
 #: A task claims right before each create call, and gives up on that call well within this time.
 CREATE_SECONDS = 300.0
 _ROUNDING = 1e-9
-_ENDED = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
 
 #: Describes a charge's job on AWS. Returns the updated charge, and the job if it exists.
 LookUp = Callable[[Charge], tuple[Charge, Job | None]]
@@ -155,7 +154,7 @@ class RunBudget:
         entries = list(self._entries(run_prefix(KEY_PREFIX, self.task), but=self._key(but) if but else None))
         # Read the states before asking AWS: a task that has ended by now cannot create a job that we would miss.
         states = self.states(sorted({self.task.task_id, *parallel_tasks, *(entry.task_id for entry in entries)}))
-        unfinished = {position for position, state in states.items() if state not in _ENDED}
+        unfinished = {position for position, state in states.items() if state not in ENDED_STATES}
         usage, served = Usage(), {(self.task.task_id, self.task.map_index)}
         for entry in entries:
             spent, reserved = self._spent_and_reserved(entry.charge, may_be_created=entry.may_create_job(unfinished))

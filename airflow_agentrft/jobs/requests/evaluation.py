@@ -14,7 +14,7 @@ from typing import Any
 from airflow_agentrft import rendered
 from airflow_agentrft.aws.arns import parse_arn
 from airflow_agentrft.aws.clients import AwsClients
-from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.job import EVALUATION, Job
 from airflow_agentrft.jobs.requests import hyperparameters, judges, lookups
 from airflow_agentrft.jobs.requests.arguments import Arguments, listed_name
 from airflow_agentrft.jobs.requests.benchmarks import BENCHMARKS, Benchmark
@@ -105,7 +105,7 @@ def model_evaluation_step_args(aws: AwsClients, arguments: Arguments, answers: J
         "ServerlessJobConfig": {
             "BaseModelArn": model.arn,
             "AcceptEula": accept_eula,
-            "JobType": "Evaluation",
+            "JobType": EVALUATION,
             "EvaluationType": work.evaluation_type,
             "EvaluatorArn": work.evaluator_arn,
         },
@@ -235,7 +235,7 @@ def _spec(aws: AwsClients, arguments: Arguments, model: Model, evaluation_type: 
     if model.document is None:
         return None
     for entry in model.document.get("RecipeCollection", ()):
-        if (entry.get("Type"), entry.get("EvaluationType")) == ("Evaluation", evaluation_type):
+        if (entry.get("Type"), entry.get("EvaluationType")) == (EVALUATION, evaluation_type):
             return read_spec(aws, entry)
     arguments.problems.append(f"{model.hub_id} has no {evaluation_type} recipe in {aws.region}. Use another model.")
     return None

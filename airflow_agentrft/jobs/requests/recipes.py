@@ -12,6 +12,7 @@ from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_code, is_transient
 from airflow_agentrft.aws.s3 import is_s3_uri, split_s3_uri
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.jobs.job import EVALUATION
 from airflow_agentrft.jobs.requests.lookups import Model, unless_denied
 from airflow_agentrft.techniques import technique_named, technique_of_hub_alias
 
@@ -70,7 +71,7 @@ def find_recipe(aws: AwsClients, model: Model, technique: str, *, lora: bool, se
 
 
 def _hub_alias(entry: dict[str, Any]) -> str | None:
-    return None if entry.get("Type") == "Evaluation" else entry.get("CustomizationTechnique")
+    return None if entry.get("Type") == EVALUATION else entry.get("CustomizationTechnique")
 
 
 def _our_name(alias: str) -> str:

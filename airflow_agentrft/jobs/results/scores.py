@@ -12,7 +12,8 @@ from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.aws.s3 import split_s3_uri
 from airflow_agentrft.errors import MissingScoresError
-from airflow_agentrft.jobs.job import TRAINING_JOB, Job
+from airflow_agentrft.jobs.apis import api_of
+from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.results.metrics import MetricsUnavailableError, MlflowClient
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ def read_scores(aws: AwsClients, job: Job) -> dict[str, float] | None:
     """A completed job's scores. None for a job that is not meant to have any, such as a training job."""
     if not job.is_evaluation or job.hyperparameters.get("task") == "inference_only":
         return None
-    if job.kind == TRAINING_JOB:
+    if api_of(job.kind).writes_scores_to_s3:
         return retry_transient(lambda: _model_scores(aws.client("s3"), job), RETRY_SECONDS)
     if not (job.mlflow and job.mlflow.resource_arn and job.mlflow.run_id):
         raise MissingScoresError(f"Job {job.name} names no MLflow run, and its scores are kept nowhere else.")

@@ -14,14 +14,13 @@ from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.job import Job, split_job_arn
 from airflow_agentrft.jobs.owner import Owner, owner_of
 from airflow_agentrft.jobs.submission.quota import MAX_JOB_AGE
-from airflow_agentrft.jobs.task_instance import TaskInstanceId
+from airflow_agentrft.jobs.task_instance import ENDED_STATES, TaskInstanceId
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 DEFAULT_GRACE = 600.0
 RETRY_SECONDS = 120.0
-_ENDED = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
 AT_WORK = frozenset({"running", "deferred"})
 
 
@@ -59,13 +58,13 @@ class Orphan:
 def reason_orphaned(job: Job, task: TaskStatus | None) -> str | None:
     if task is None:
         return "that task no longer exists"
-    if task.state in _ENDED:
+    if task.state in ENDED_STATES:
         return f"that task has ended as {task.state}"
     if task.state in AT_WORK:
         # This happens when a run is deleted and made again under the same id.
         has_other_job = split_job_arn(task.job_arn) and task.job_arn != job.arn
         return "that task now has another job" if has_other_job else None
-    if task.run_state in _ENDED:
+    if task.run_state in ENDED_STATES:
         return f"that run has ended as {task.run_state}, so the task will not run again"
     return None
 

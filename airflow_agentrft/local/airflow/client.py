@@ -11,7 +11,6 @@ import httpx
 
 from airflow_agentrft.local.airflow.processes import StackError
 
-ENDED = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
 _TRIES = 8
 _PAGE = 100
 

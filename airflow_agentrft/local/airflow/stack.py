@@ -13,8 +13,9 @@ from typing import Any, Self
 import httpx
 
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.jobs.task_instance import ENDED_STATES
 from airflow_agentrft.local.airflow import servers
-from airflow_agentrft.local.airflow.client import ENDED, AirflowClient, Run
+from airflow_agentrft.local.airflow.client import AirflowClient, Run
 from airflow_agentrft.local.airflow.database import copy_database
 from airflow_agentrft.local.airflow.processes import HOST, ProcessGroup, StackError, free_port
 from airflow_agentrft.local.airflow.settings import airflow_settings, as_environment, isolated_environment
@@ -181,7 +182,9 @@ class AirflowStack:
 
     def wait(self, run: Run, timeout: float = 300) -> str:
         """Wait for a run to end, and return its state."""
-        return self.processes.wait_for(lambda: {run.state()} & ENDED, f"{run.run_id} to end", timeout, every=1).pop()
+        return self.processes.wait_for(
+            lambda: {run.state()} & ENDED_STATES, f"{run.run_id} to end", timeout, every=1
+        ).pop()
 
     def task_log(self, run: Run, task_id: str, map_index: int = -1, iteration: int = 0) -> str:
         """What every try of a task, and its triggers, logged. Read from disk, since no log server runs."""

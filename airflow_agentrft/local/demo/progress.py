@@ -8,7 +8,8 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from airflow_agentrft.local.airflow.client import ENDED, Run
+from airflow_agentrft.jobs.task_instance import ENDED_STATES
+from airflow_agentrft.local.airflow.client import Run
 from airflow_agentrft.local.airflow.stack import AirflowStack
 from airflow_agentrft.local.service import LocalService
 
@@ -66,7 +67,7 @@ def follow(run: Run, stack: AirflowStack, service: LocalService, console: Consol
                 line = f"{stage.task_id:10} {stage.state:10} {stage.job_status:12} {stage.steps:12} {stage.metric}"
                 console.print(line.rstrip())
         shown[:] = stages
-        return all(stage.state in ENDED for stage in stages) and run.state() in ENDED
+        return all(stage.state in ENDED_STATES for stage in stages) and run.state() in ENDED_STATES
 
     with Live(console=console, auto_refresh=False) as live:
         stack.processes.wait_for(ended, f"{run.dag_id} to end", timeout, every=1)
