@@ -61,7 +61,7 @@ def test_a_task_sees_its_own_iteration_and_a_loop_from_outside(run_dag):
         return {each.label: [each.state, each.pull()] for each in instances}
 
     @task
-    def trial(number, loop=None):
+    def trial(number, *, loop):
         if (loop.index, number) == (1, 1):
             raise AirflowSkipException
         return 10 * loop.index + number

@@ -7,6 +7,9 @@ from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any
 
+#: `agentrft doctor` checks that each exists.
+PRIVATE_NAMES = {"boto3:Session()._session": (), "botocore.loaders:create_loader": ()}
+
 
 class AwsClients:
     """Makes each service's client once. Safe to share between threads."""

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Set
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import botocore
 from botocore.exceptions import NoCredentialsError, NoRegionError
@@ -12,8 +12,9 @@ from botocore.exceptions import NoCredentialsError, NoRegionError
 from airflow_agentrft.aws import roles
 from airflow_agentrft.aws.arns import check_arn, parse_arn
 from airflow_agentrft.aws.clients import AwsClients
-from airflow_agentrft.aws.errors import error_code, error_message, is_absent, is_denied
-from airflow_agentrft.cli.mistakes import explain
+from airflow_agentrft.aws.errors import error_code, is_absent
+from airflow_agentrft.cli import internals
+from airflow_agentrft.cli.findings import Finding, Verdict, run_check
 from airflow_agentrft.cli.schemas import objections
 from airflow_agentrft.cli.serving_checks import ServingCheckup
 from airflow_agentrft.errors import InvalidInputError
@@ -26,9 +27,6 @@ from airflow_agentrft.jobs.requests.step_args import StepArgs
 from airflow_agentrft.jobs.requests.training import JOB_SCHEMA_VERSION, sequence_length_problem
 from airflow_agentrft.jobs.submission import quota
 
-Status = Literal["ok", "warn", "fail", "skip"]
-Verdict = tuple[Status, str]
-
 _AGENT_KINDS: tuple[JobKind, ...] = ("AgentRFT", "AgentRFTEvaluation")
 _KEY_ACTIONS = ("kms:Decrypt", "kms:Encrypt", "kms:GenerateDataKey")
 _BEDROCK = "bedrock.amazonaws.com"
@@ -38,13 +36,6 @@ _WORK: dict[str, StepArgs] = {
     "evaluation": StepArgs.training_job({"ServerlessJobConfig": {"JobType": "Evaluation"}}),
     **{str(kind): StepArgs("CreateJob", {"JobCategory": kind}) for kind in _AGENT_KINDS},
 }
-
-
-@dataclass(frozen=True)
-class Finding:
-    check: str
-    status: Status
-    message: str
 
 
 class Checkup:
@@ -65,13 +56,14 @@ class Checkup:
         self._kinds = {*kinds, *(_AGENT_KINDS if self._agents else ())}
 
     def findings(self) -> Iterator[Finding]:
+        yield run_check("libraries", _libraries)
         basics = {"region": self._region, "credentials": self._credentials, "botocore": self._botocore}
         blocked = False
         for name, check in basics.items():
-            yield (finding := _run(name, check))
+            yield (finding := run_check(name, check))
             blocked |= finding.status == "fail"
         for name, check in self._account_checks():
-            yield Finding(name, "skip", "Fix the failures above first.") if blocked else _run(name, check)
+            yield Finding(name, "skip", "Fix the failures above first.") if blocked else run_check(name, check)
 
     def _account_checks(self) -> Iterator[tuple[str, Callable[[], Verdict]]]:
         yield "role", self._role
@@ -243,18 +235,13 @@ class Checkup:
         return "ok", f"Our documents fit version {JOB_SCHEMA_VERSION}."
 
 
-def _run(name: str, check: Callable[[], Verdict]) -> Finding:
-    try:
-        return Finding(name, *check())
-    except Exception as error:
-        if is_denied(error):
-            return Finding(name, "warn", f"Not checked: {error_message(error).rstrip('.')}. Allow it, and run again.")
-        if (explained := explain(error)) is None:
-            raise
-        prefix = (
-            "" if isinstance(error, InvalidInputError | NoRegionError) or name == "credentials" else "Not checked: "
+def _libraries() -> Verdict:
+    if missing := internals.missing_in_this_installation():
+        return "fail", (
+            f"The provider needs what the installed versions lack: {'; '.join(missing)}. "
+            "Upgrade airflow-agentrft, or go back to the versions that it was released with."
         )
-        return Finding(name, "fail", prefix + explained[1])
+    return "ok", "Airflow and the AWS libraries have every private name that the provider uses."
 
 
 def _missing_trust(role: Mapping[str, Any], needed: Mapping[str, list[str]]) -> str | None:

@@ -5,17 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
 
 from airflow_agentrft.aws.clients import AwsClients
+from airflow_agentrft.cli.findings import Verdict
 from airflow_agentrft.serving import names
 from airflow_agentrft.serving.bedrock_import import MODELS_QUOTA
 from airflow_agentrft.serving.bedrock_plan import IMPORT_REGIONS, NOVA_REGION
 from airflow_agentrft.serving.calls import BedrockCalls, Calls, Json, SageMakerCalls
 from airflow_agentrft.serving.endpoint_state import look_at_endpoint
-
-if TYPE_CHECKING:
-    from airflow_agentrft.cli.checks import Verdict
 
 
 @dataclass

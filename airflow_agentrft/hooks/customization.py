@@ -24,6 +24,7 @@ from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.outcome import raise_unless_succeeded
 from airflow_agentrft.jobs.progress_log import ProgressLog
 from airflow_agentrft.runtime import installation
+from airflow_agentrft.runtime.compat import amazon
 
 if TYPE_CHECKING:
     from airflow.sdk import Connection
@@ -71,19 +72,14 @@ class CustomizationHook(BaseHook):
 
     @cached_property
     def aws(self) -> AwsClients:
-        from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
-        from airflow.providers.amazon.aws.utils.connection_wrapper import AwsConnectionWrapper
         from botocore.config import Config
 
-        # Handed over ready-made: on a failed lookup of its own, the hook would fall back to another identity.
-        hook = AwsBaseHook(aws_conn_id=None, client_type="sagemaker")
-        settings = hook.conn_config = AwsConnectionWrapper(
-            conn=self.connection,
+        session, settings = amazon.session_and_settings(
+            self.connection,
             region_name=self.region_name,
             verify=self.verify,
             botocore_config=Config(**self.botocore_config) if self.botocore_config else None,
         )
-        session = hook.get_session(region_name=settings.region_name)
         if not session.region_name:
             raise InvalidInputError("No AWS region is set. Pass region_name, or add it to the connection's extra.")
         share_service_models(session)

@@ -3,7 +3,10 @@ import re
 
 import pytest
 
+from airflow_agentrft.cli import internals
 from airflow_agentrft.local.service.apis.job_schemas import SCHEMAS
+
+pytestmark = pytest.mark.usefixtures("libraries_unchecked")
 
 KEY = "1234abcd-12ab-34cd-56ef-1234567890ab"
 
@@ -28,6 +31,12 @@ def test_a_ready_account_passes_and_is_only_read(doctor, local_sagemaker):
     operations = {call.operation for call in local_sagemaker.calls}
     assert {"GetRole", "GetServiceQuota", "DescribeJobSchemaVersion"} <= operations
     assert all(name.startswith(("Get", "List", "Describe")) for name in operations)
+
+
+def test_a_missing_private_name_fails_the_checkup(doctor, monkeypatch):
+    monkeypatch.setattr(internals, "missing_in_this_installation", lambda: ["airflow.sdk.log:redact"])
+    [(check, text)] = doctor().items()
+    assert (check, text[:4], "airflow.sdk.log:redact" in text) == ("libraries", "fail", True)
 
 
 def test_the_table_says_what_was_not_checked(agentrft):

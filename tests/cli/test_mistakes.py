@@ -2,6 +2,8 @@ import socket
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("libraries_unchecked")
+
 COMMANDS = [("list",), *((name, "demo") for name in ("show", "watch", "logs", "metrics", "stop", "delete"))]
 each_command = pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[0])
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import boto3
 import pytest
 from airflow.sdk import DAG
-from airflow_agentrft.runtime.xcom_values import JobStatus
 
 import airflow_agentrft as rft
 from airflow_agentrft.agents.search.tracking import tracking
@@ -18,9 +17,12 @@ from airflow_agentrft.jobs.apis import api_of
 from airflow_agentrft.jobs.job import KINDS
 from airflow_agentrft.local.service import Outcome
 from airflow_agentrft.local.service.catalog import recipes
+from airflow_agentrft.runtime.xcom_values import JobStatus
 from airflow_agentrft.ui import actions
 from airflow_agentrft.ui.task_view import TaskView
 from tests.support.tasks import trainer
+
+pytestmark = pytest.mark.usefixtures("libraries_unchecked")
 
 ROOT = Path(__file__).parents[2]
 GUIDE = (ROOT / "docs/aws.md").read_text()

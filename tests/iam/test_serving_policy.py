@@ -14,6 +14,8 @@ from airflow_agentrft.local.service import DeploymentOutcome
 from airflow_agentrft.serving.inventory import deployments_of
 from tests.serving.tasks import NOVA, QWEN, Tasks, silent
 
+pytestmark = pytest.mark.usefixtures("libraries_unchecked")
+
 PAGE = (Path(__file__).parents[2] / "docs/serving.md").read_text()
 DEPLOY, INSPECT = map(json.loads, re.findall(r"```json\n(.*?)```", PAGE, re.DOTALL))
 

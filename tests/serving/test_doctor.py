@@ -6,6 +6,8 @@ from airflow_agentrft.cli import run as agentrft
 from airflow_agentrft.local.service import DeploymentOutcome
 from tests.serving.tasks import QWEN, changes
 
+pytestmark = pytest.mark.usefixtures("libraries_unchecked")
+
 
 @pytest.fixture
 def doctor(service, capsys):

@@ -52,3 +52,9 @@ def dag_of(service, operator, arguments):
     with DAG("one_task", default_args=shared) as dag:
         operator(task_id="task", **arguments)
     return dag
+
+
+@pytest.fixture
+def libraries_unchecked(monkeypatch):
+    """Spares `agentrft doctor` the process that imports Airflow. tests/cli/test_internals.py runs that check."""
+    monkeypatch.setattr("airflow_agentrft.cli.internals.missing_in_this_installation", list)

@@ -5,11 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from airflow_agentrft.agents.tasks import Task
-from airflow_agentrft.local.demo.chats import add_day_of_chats
 from airflow_agentrft.local.sandbox import Boxes
 from airflow_agentrft.local.service import Call, LocalService, Outcome
 
 POOLS = [{"name": "agentrft_jobs", "slots": 2, "include_deferred": True}]
+CHATS_A_DAY = 60
+_EXCHANGES = (
+    ("Where is order {}?", "Order {} is on its way."),
+    ("Please cancel order {}.", "Order {} is cancelled."),
+    ("Order {} arrived broken.", "We are sending order {} again."),
+)
 _FIRST_DAYS = 3
 _WEEKLY_JOBS = "weekly-retraining-sft"
 
@@ -49,6 +54,15 @@ def seed_examples(service: LocalService) -> dict[str, str]:
         "agentrft_reward_model_id": "openai.gpt-oss-120b-1:0",
         "agentrft_verl_image": f"{service.account_id}.dkr.ecr.{service.region}.amazonaws.com/verl:0.9.1",
     }
+
+
+def add_day_of_chats(service: LocalService, day: int) -> None:
+    """Made-up support chats, one file a day, for the weekly example to train on."""
+    rows = []
+    for order in range(1000 + day * CHATS_A_DAY, 1000 + (day + 1) * CHATS_A_DAY):
+        question, answer = _EXCHANGES[order % len(_EXCHANGES)]
+        rows.append({"prompt": question.format(order), "completion": answer.format(order)})
+    service.put(f"s3://{service.bucket}/chats/day-{day:03}.jsonl", rows)
 
 
 def script_weekly_runs(service: LocalService) -> None:

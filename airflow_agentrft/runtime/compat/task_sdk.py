@@ -17,6 +17,21 @@ from airflow_agentrft.runtime.compat import HAS_LOOPS
 
 T = TypeVar("T")
 
+_XCOM = "airflow.sdk.execution_time.xcom:XCom"
+_TASK = "airflow.sdk.execution_time.task_runner:RuntimeTaskInstance"
+_IDS = ("dag_id", "run_id", "task_id")
+#: `agentrft doctor` checks that each exists, and takes these keyword arguments.
+PRIVATE_NAMES: dict[str, tuple[str, ...]] = {
+    f"{_XCOM}.get_one": (*_IDS, "key", "map_index", *(["_previous_iteration"] if HAS_LOOPS else [])),
+    f"{_XCOM}.get_all": (*_IDS, "key"),
+    f"{_XCOM}.set": (*_IDS, "map_index"),
+    f"{_TASK}.get_task_states": ("map_index", "task_ids", "run_ids"),
+    f"{_TASK}.get_task_breadcrumbs": (),
+    "airflow.sdk.log:redact": (),
+}
+if HAS_LOOPS:
+    PRIVATE_NAMES |= {f"{_TASK}.loop": (), "airflow.sdk.definitions._internal.loop:get_enclosing_loop": ()}
+
 
 def identify(ti: Any) -> TaskInstanceId:
     """`ti` is a worker's `context["ti"]`. A trigger's own task instance does not know its iteration."""

@@ -1,15 +1,17 @@
 """The sweep, over real task instances in Airflow's database."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from airflow.models import DagRun, TaskInstance, Variable
-from airflow.sdk import DAG
+from airflow.sdk import DAG, task_group
+from airflow.sdk import task as python_task
 from airflow.utils.session import create_session
 from sqlalchemy import delete, update
 from typer.testing import CliRunner
 
-from airflow_agentrft import StopOrphanedJobsOperator, errors
+from airflow_agentrft import CustomizationHook, StopOrphanedJobsOperator, errors
 from airflow_agentrft.cli import airflow_database, build_app
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.job import Job
@@ -20,6 +22,7 @@ from airflow_agentrft.jobs.submission.orphans import Sweep, TaskStatus, reason_o
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.local.service import Outcome
 from airflow_agentrft.runtime import installation
+from airflow_agentrft.runtime.compat import HAS_LOOPS, task_sdk
 from tests.support.stepped_airflow import SteppedTask, pausing_clients
 from tests.support.tasks import both_apis, one_task, started, trainer
 
@@ -118,7 +121,7 @@ def test_a_job_is_marked_when_a_later_try_detaches_it(service, monkeypatch):
         task.start()
         task.step()
 
-    assert (task.state, [job.tags[DETACHED_TAG] for job in service.jobs]) == ("success", ["true"])
+    assert (task.state, [job.tags[DETACHED_TAG] for job in service.jobs]) == ("success", ["true"]), task.error
 
 
 def test_a_run_id_that_no_tag_can_hold_is_not_taken_for_a_deleted_run(orphan, sweep, monkeypatch):
@@ -223,3 +226,36 @@ def test_the_tags_name_an_airflow_only_if_they_name_the_task_exactly(run_id, use
 
     assert (Owner.from_tags(tags) == owner) is certain
     assert (tags.keys() == set(OWN_TAGS)) is not certain
+
+
+@pytest.mark.skipif(not HAS_LOOPS, reason="Task loops came with Airflow 3.4.")
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_only_the_job_of_an_iteration_that_has_ended_is_an_orphan(run_dag, local_sagemaker, is_mapped):
+    service, hook, found = local_sagemaker, CustomizationHook(None), []
+
+    @python_task
+    def start(name, *, loop, ti=None):
+        """Leaves its job running, and then sweeps while it is still at work itself."""
+        service.script(Outcome(hold=True))
+        tags = Owner(task_sdk.identify(ti), installation.name_for_new_jobs()).tags()
+        request = service.sample_request("SFT", f"{name}-{loop.index}")
+        request["Tags"] = [{"Key": key, "Value": tag_value(value)} for key, value in tags.items()]
+        hook.client("sagemaker").create_training_job(**request)
+        found.append(StopOrphanedJobsOperator(task_id="sweep", aws_conn_id=None).execute({"ti": ti}))
+
+    @task_group
+    def rounds():
+        _ = start.expand(name=["job"]) if is_mapped else start("job")
+
+    with DAG("rounds") as dag:
+        rounds.loop(max_iterations=2)
+
+    run = run_dag(dag).check()
+
+    assert found == [[], [service.jobs[0].arn]]
+    assert [job.tags["airflow:iteration"] for job in service.jobs] == ["1", "2"]
+    # The command reads the database.
+    tasks = [Owner.from_tags(job.tags).task for job in service.jobs]
+    assert [airflow_database.status_of(each).state for each in tasks] == ["success", "success"]
+    assert airflow_database.status_of(replace(tasks[1], trajectory=2)) is None
+    assert [each.run_id for each in tasks] == [run.run_id] * 2

@@ -15,6 +15,11 @@ from airflow_agentrft.errors import AgentRFTError, InvalidInputError, MissingExt
 from airflow_agentrft.jobs.requests.sdk.names import GeneratedNames
 from airflow_agentrft.jobs.requests.sdk.session import bound_session, confined
 
+#: `agentrft doctor` checks that each exists.
+PRIVATE_NAMES = {
+    "sagemaker.core.workflow.pipeline_context:_StepArguments": ("caller_name",),
+    "sagemaker.core.workflow.utilities:execute_job_functions": (),
+}
 _OPERATIONS = {"train": "CreateTrainingJob", "create_job": "CreateJob"}
 _USAGE = "Build the trainer with sagemaker_session=session, and return trainer.train()."
 

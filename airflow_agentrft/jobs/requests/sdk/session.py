@@ -20,6 +20,13 @@ from unittest.mock import patch
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.errors import InvalidInputError
 
+#: `agentrft doctor` checks that each exists.
+PRIVATE_NAMES = {
+    "botocore.client:BaseClient._make_api_call": (),
+    "sagemaker.ai_registry.air_hub:AIRHub._sagemaker_client": (),
+    "sagemaker.ai_registry.air_hub:AIRHub._s3_client": (),
+    "sagemaker.core.utils.utils:SageMakerClient.reset": (),
+}
 _LAUNCHES = {
     "CreateHyperParameterTuningJob",
     "CreateJob",
