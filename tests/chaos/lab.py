@@ -11,9 +11,9 @@ from pathlib import Path
 from sqlalchemy import create_engine
 
 from airflow_agentrft.local.airflow.processes import StackError
-from airflow_agentrft.local.airflow.stack import AirflowStack
 from airflow_agentrft.local.demo.examples import seed_examples
 from airflow_agentrft.local.service import LocalService, Outcome
+from tests.chaos.cluster import Cluster
 from tests.chaos.stack_scenarios import CHAIN, QUOTA
 from tests.chaos.trial import APIS, Trial
 
@@ -35,9 +35,8 @@ def stack_for(kind, trials, folder, service, small_account):
     if kind == "celery":
         shutil.copy(HERE / f"{CHAIN}.py", dags)
     worker_only = {f"AIRFLOW_CONN_WORKER_ONLY_{api.upper()}": f"aws://worker_only_{api}:testing@" for api in APIS}
-    return AirflowStack(
+    return Cluster(
         dags,
-        postgres=True,
         python=str(RELEASE_0_2) if kind == "upgrade" else sys.executable,
         triggerers=2 if kind in ("main", "failover") else 1,
         celery_workers=2 if kind == "celery" else 0,

@@ -2,7 +2,6 @@
 
 import json
 import secrets
-import shutil
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -14,7 +13,6 @@ import httpx
 
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.task_instance import ENDED_STATES
-from airflow_agentrft.local.airflow import servers
 from airflow_agentrft.local.airflow.client import AirflowClient, Run
 from airflow_agentrft.local.airflow.database import copy_database
 from airflow_agentrft.local.airflow.processes import HOST, ProcessGroup, StackError, free_port
@@ -30,36 +28,27 @@ _API_LOCK_WAIT = 15
 class AirflowStack:
     """Use it in a `with` block, which begins once every component is healthy.
 
-    The components are `api-server`, `scheduler`, `dag-processor`, `triggerer-1`... and, with Celery, `worker-1`...
+    The components are `api-server`, `scheduler`, `dag-processor` and `triggerer-1`, on SQLite.
 
     :param dags: a folder of DAG files, or one file.
-    :param env: added to every component's environment; `component_env` is for one alone.
+    :param env: added to every component's environment.
     :param settings: Airflow options, as `section.key`.
     :param connections: for each connection id, the fields of Airflow's JSON form.
     :param template_database: a migrated SQLite file to start from, which saves the migration.
-    :param celery_workers: run CeleryExecutor on Redis, each worker with a home and a copy of the DAGs of its own.
-    :param python: the interpreter whose Airflow runs.
     """
 
     dags: Path
     _: KW_ONLY
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
-    component_env: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)
     settings: Mapping[str, object] = field(default_factory=dict)
     variables: Mapping[str, Any] = field(default_factory=dict, repr=False)
     connections: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)
     template_database: Path | None = None
-    postgres: bool = False
-    triggerers: int = 1
-    celery_workers: int = 0
     parallelism: int = 4
-    python: str = sys.executable
 
     def __enter__(self) -> Self:
         if not self.dags.exists():
             raise InvalidInputError(f"There are no DAGs at {self.dags}.")
-        if not self.postgres and (self.triggerers > 1 or self.celery_workers):
-            raise InvalidInputError("Several triggerers, and Celery, need row locks. Pass postgres=True.")
         with ExitStack() as undo:
             self._launch(undo)
             self.processes.wait_for(self.is_healthy, "Airflow to start")
@@ -72,15 +61,7 @@ class AirflowStack:
 
     def _launch(self, undo: ExitStack) -> None:
         port = free_port()
-        settings = airflow_settings(port, self.parallelism)
-        if self.postgres:
-            settings["database.sql_alchemy_conn"] = undo.enter_context(servers.postgres())
-        if self.celery_workers:
-            settings["core.executor"] = "CeleryExecutor"
-            settings["celery.broker_url"] = settings["celery.result_backend"] = undo.enter_context(servers.redis())
-            settings["celery.sync_parallelism"] = 1
-            settings["celery.operation_timeout"] = 60
-            settings["celery.worker_concurrency"] = max(1, self.parallelism // self.celery_workers)
+        settings = airflow_settings(port, self.parallelism) | self._start_servers(undo)
         self.processes = undo.enter_context(ProcessGroup("agentrft-airflow-"))
         self.url = f"http://{HOST}:{port}"
         self.home = self.processes.directory / "home"
@@ -93,18 +74,22 @@ class AirflowStack:
         undo.callback(self.admin.close)
         undo.callback(self.viewer.close)
 
-        if self.template_database and not self.postgres:
+        if self.template_database:
             copy_database(self.template_database, self.home / "airflow.db")
         else:
             self.migrate()
-        numbered = [f"triggerer-{n + 1}" for n in range(self.triggerers)]
-        numbered += [f"worker-{n + 1}" for n in range(self.celery_workers)]
-        for name in ["api-server", "dag-processor", "scheduler", *numbered]:
+        for name in self.components():
             self.start(name)
 
+    def _start_servers(self, undo: ExitStack) -> dict[str, object]:
+        """For a subclass with a database server or a broker. Returns the settings that point Airflow at them."""
+        return {}
+
+    def components(self) -> list[str]:
+        return ["api-server", "dag-processor", "scheduler", "triggerer-1"]
+
     def migrate(self) -> None:
-        """Bring the database to the schema of the Airflow that `python` has."""
-        self.processes.start("migration", [self.python, "-m", "airflow", "db", "migrate"], self.environment())
+        self.start("migration")
         self.processes.finish("migration")
 
     def environment(self) -> dict[str, str]:
@@ -114,38 +99,25 @@ class AirflowStack:
 
     def start(self, name: str) -> None:
         """Start a component, or start it again after `processes.stop(name)`."""
-        env = self.environment()
-        if name.startswith("worker-"):
-            env |= self._worker_home(name)
-            command = ["celery", "worker", "--skip-serve-logs", "--without-mingle", "--without-gossip", "-H", name]
-        elif name.startswith("triggerer-"):
-            command = ["triggerer", "--skip-serve-logs"]
-        else:
-            command = [name, "--skip-serve-logs"] if name == "scheduler" else [name]
-        if not self.postgres:
-            wait = _API_LOCK_WAIT if name == "api-server" else _LOCK_WAIT
-            env |= as_environment({"database.sql_alchemy_conn": f"sqlite:///{self.home}/airflow.db?timeout={wait}"})
-        env |= self.component_env.get(name, {})
-        self.processes.start(name, [self.python, "-m", "airflow", *command], env)
+        self.processes.start(name, self._command(name), self.environment() | self._own_environment(name))
 
-    def _worker_home(self, name: str) -> dict[str, str]:
-        home = self.processes.directory / name
-        dags = home / "dags"
-        dags.mkdir(parents=True, exist_ok=True)
-        if self.dags.is_dir():
-            shutil.copytree(self.dags, dags, dirs_exist_ok=True)
-        else:
-            dags = Path(shutil.copy(self.dags, dags))
-        return {"AIRFLOW_HOME": str(home), "TMPDIR": str(home), "AIRFLOW__CORE__DAGS_FOLDER": str(dags)}
+    def _command(self, name: str) -> list[str]:
+        program = "triggerer" if name.startswith("triggerer-") else name
+        arguments = ["db", "migrate"] if name == "migration" else [program]
+        options = ["--skip-serve-logs"] if program in ("scheduler", "triggerer") else []
+        return [sys.executable, "-m", "airflow", *arguments, *options]
+
+    def _own_environment(self, name: str) -> dict[str, str]:
+        wait = _API_LOCK_WAIT if name == "api-server" else _LOCK_WAIT
+        return as_environment({"database.sql_alchemy_conn": f"sqlite:///{self.home}/airflow.db?timeout={wait}"})
 
     def is_healthy(self) -> bool:
         try:
             health = httpx.get(f"{self.url}/api/v2/monitor/health", trust_env=False).raise_for_status().json()
         except httpx.HTTPError:
             return False
-        parts = ["metadatabase", "scheduler", "dag_processor", *["triggerer"][: self.triggerers]]
-        workers_ready = all(" ready." in self.processes.log(f"worker-{n + 1}") for n in range(self.celery_workers))
-        return workers_ready and all(health[part]["status"] == "healthy" for part in parts)
+        parts = ("metadatabase", "scheduler", "dag_processor", "triggerer")
+        return all(health[part]["status"] == "healthy" for part in parts)
 
     def configure(
         self, variables: Mapping[str, Any] | None = None, connections: Mapping[str, Mapping[str, Any]] | None = None

@@ -13,7 +13,6 @@ from typer.testing import CliRunner
 
 from airflow_agentrft import CustomizationHook, StopOrphanedJobsOperator, errors
 from airflow_agentrft.cli import airflow_database, build_app
-from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.owner import DETACHED_TAG, INSTALLATION_TAG, Owner
 from airflow_agentrft.jobs.requests.step_args import OWN_TAGS, tag_value

@@ -12,11 +12,12 @@ import pytest
 from tenacity import retry, stop_after_delay, wait_fixed
 
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.local.airflow import reaper, servers
+from airflow_agentrft.local.airflow import reaper
 from airflow_agentrft.local.airflow.client import AirflowClient
 from airflow_agentrft.local.airflow.processes import ProcessGroup, StackError
 from airflow_agentrft.local.airflow.settings import isolated_environment
 from airflow_agentrft.local.airflow.stack import AirflowStack
+from tests.chaos import servers
 
 # A child that ignores SIGTERM, with an orphan in its session and a child in another session.
 OWNER = """
@@ -80,10 +81,8 @@ def test_the_users_accounts_are_out_of_reach(monkeypatch):
     assert env["AWS_SHARED_CREDENTIALS_FILE"] == env["AWS_CONFIG_FILE"] == os.devnull
 
 
-def test_impossible_stacks_are_refused(tmp_path):
+def test_a_stack_without_dags_is_refused(tmp_path):
     with pytest.raises(InvalidInputError, match="no DAGs at"), AirflowStack(tmp_path / "absent"):
-        pass
-    with pytest.raises(InvalidInputError, match="postgres=True"), AirflowStack(tmp_path, triggerers=2):
         pass
 
 
