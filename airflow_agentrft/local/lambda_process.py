@@ -20,7 +20,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from airflow_agentrft.evaluators.package import RUNTIME_MODULES
+#: What Lambda's Python runtime has installed: boto3 and its dependencies.
+_LAMBDA_PACKAGES = ("boto3", "botocore", "s3transfer", "jmespath", "dateutil", "six", "urllib3")
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class LambdaProcesses:
         self._runtime.mkdir()
         with zipfile.ZipFile(io.BytesIO(code)) as archive:
             archive.extractall(self._task)
-        for spec in filter(None, map(find_spec, RUNTIME_MODULES)):
+        for spec in filter(None, map(find_spec, _LAMBDA_PACKAGES)):
             origin = Path(str(spec.origin))
             target = origin.parent if spec.submodule_search_locations else origin
             (self._runtime / target.name).symlink_to(target)

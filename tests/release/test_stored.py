@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from airflow_agentrft.runtime.xcom_values import JobStatus
 
 from airflow_agentrft import AgentRFTOperator, MaxSteps, StopFile, Timeout, errors
+from airflow_agentrft.runtime.xcom_values import JobStatus
 from airflow_agentrft.triggers.job import JobTrigger
 from airflow_agentrft.triggers.sandbox import SandboxTrigger
 from tests.agents.test_prompt_search import Stars, search

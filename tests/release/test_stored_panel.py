@@ -3,10 +3,9 @@
 import json
 from pathlib import Path
 
-from airflow_agentrft.runtime.xcom_values import DroppedJob, Failure, Heartbeat, Warnings
-
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.runtime.tries import TRIES_KEY, Tries
+from airflow_agentrft.runtime.xcom_values import DroppedJob, Failure, Heartbeat, Warnings
 
 SAMPLE = json.loads((Path(__file__).with_name("stored") / "panel-1.json").read_text())
 

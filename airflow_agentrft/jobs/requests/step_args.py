@@ -14,9 +14,9 @@ from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.apis import TRAINING_JOBS, api_of_request
 from airflow_agentrft.jobs.apis.sagemaker import SageMakerJobApi
 from airflow_agentrft.jobs.job import JobKind
-from airflow_agentrft.jobs.requests import coerce
 from airflow_agentrft.rendered import Problems, is_empty, literal, mapping
 
+_SCALARS = {"integer": (int,), "long": (int,), "float": (int, float), "double": (int, float), "boolean": (bool,)}
 _OUTSIDE_TAGS = re.compile(r"[^\w .:/=+@-]")
 MAX_TAGS = 50
 _HIDDEN = "***"
@@ -107,7 +107,7 @@ class StepArgs:
 
     def coerced(self, sagemaker: Any) -> StepArgs:
         """With the types that the API asks for, whatever rendering made of the values."""
-        return StepArgs(self.operation, coerce.coerced(self.request, self._shape(sagemaker)))
+        return StepArgs(self.operation, _coerced(self.request, self._shape(sagemaker)))
 
     def _shape(self, sagemaker: Any) -> Any:
         return sagemaker.meta.service_model.operation_model(self.operation).input_shape
@@ -188,3 +188,20 @@ def _merged(base: Any, changes: Any) -> Any:
         return changes
     merged = {**base, **{key: _merged(base.get(key), change) for key, change in changes.items()}}
     return {key: value for key, value in merged.items() if value is not None}
+
+
+def _coerced(value: Any, shape: Any) -> Any:
+    """Jinja makes text of a count, and native rendering makes a number of "3". What fits no type is left as it is."""
+    kind = shape.type_name if shape else None
+    if kind == "string":
+        return json.dumps(value) if isinstance(value, dict | list) else str(value)
+    parsed = literal(value)
+    if kind == "list" and isinstance(parsed, list | tuple):
+        return [_coerced(entry, shape.member) for entry in parsed]
+    if kind in ("structure", "map") and isinstance(parsed, dict):
+        return {
+            key: _coerced(entry, shape.value if kind == "map" else shape.members.get(key))
+            for key, entry in parsed.items()
+            if entry is not None
+        }
+    return parsed if type(parsed) in _SCALARS.get(str(kind), ()) else value

@@ -15,9 +15,9 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from airflow_agentrft.agents.errors import ModelError
 from airflow_agentrft.agents.messages import Message, text_of
-from airflow_agentrft.evaluators.protocol import Invoke, RewardError, scores_of
 from airflow_agentrft.local.rehearsal.rows import Example
 from airflow_agentrft.local.service import JobContext, JobFailed
+from airflow_agentrft.local.service.jobs.reward_calls import Invoke, RewardFailed, read_results
 from airflow_agentrft.local.service.jobs.rewards import evaluation_scores, training_rewards
 
 Answers = Sequence[tuple[Example, str]]
@@ -143,8 +143,8 @@ class Rewards:
             except Exception as error:
                 raise JobFailed(f"ClientError: The reward function {arn} raised {error!r}") from error
             try:
-                return [score.reward for score in scores_of(reply, event)]
-            except RewardError as error:
+                return [reward for reward, _ in read_results(reply, event)]
+            except RewardFailed as error:
                 raise JobFailed(f"ClientError: {error}") from error
 
         return reward

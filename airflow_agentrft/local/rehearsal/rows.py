@@ -7,7 +7,7 @@ from airflow_agentrft.agents.messages import Message, as_action, text_of
 from airflow_agentrft.datasets.rules.rows import Rules
 from airflow_agentrft.datasets.schema import RowError, Schema
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.evaluators.handler import ground_truth, question
+from airflow_agentrft.local.service.jobs.reward_calls import prompt_of, reference_of
 
 Row = Mapping[str, Any]
 Example = dict[str, Any]
@@ -74,5 +74,5 @@ def _preference(row: Row) -> list[Example]:
 
 def _question(row: Row) -> list[Example]:
     """From an RL row, or from any of the forms that an evaluation takes."""
-    reference = row["reference_answer"] if "reference_answer" in row else ground_truth(dict(row))
-    return [{"prompt": plain_chat(question(dict(row))), "reference": reference, "row": row}]
+    reference = row["reference_answer"] if "reference_answer" in row else reference_of(dict(row))
+    return [{"prompt": plain_chat(prompt_of(dict(row))), "reference": reference, "row": row}]

@@ -2,6 +2,10 @@
 
 It is written from AWS's documentation and SDK, apart from the provider's own reading of them, and has not been
 compared with a live account. Comments that start with `Guess:` mark what those sources leave open.
+
+`service.py` is what a test holds. A request enters through `http/`, which hands it to an operation in `apis/` or
+`serving/`; `served_apis.py` lists them. `jobs/` runs the jobs, and `catalog/` says what may be asked for. One region's
+state is in `account.py`, and what all regions share is in `cloud.py`, `storage.py` and `mlflow_server.py`.
 """
 
 from airflow_agentrft.local.service.errors import JobFailed

@@ -1,14 +1,21 @@
 """The settings and machinery that all regions share."""
 
+import heapq
+import itertools
+import logging
+import math
 import secrets
 import threading
+import time
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from airflow_agentrft.local.service.clock import Timers
 from airflow_agentrft.local.service.jobs.outcomes import Outcome
 from airflow_agentrft.local.service.mlflow_server import MlflowServer
 from airflow_agentrft.local.service.serving.outcomes import DeploymentOutcome, PendingChange
 from airflow_agentrft.local.service.storage import Storage
+
+log = logging.getLogger(__name__)
 
 Scripted = TypeVar("Scripted")
 
@@ -29,6 +36,48 @@ class Script(Generic[Scripted]):
                 del self._queued[position]
                 return outcome
         return self.default
+
+
+class Timers:
+    """Delayed work on one thread, so that a waiting job needs no thread of its own."""
+
+    def __init__(self) -> None:
+        self._due: list[tuple[float, int, Callable[[], object]]] = []
+        self._order = itertools.count()
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+
+    def after(self, seconds: float, action: Callable[[], object]) -> None:
+        if math.isinf(seconds):
+            return
+        with self._changed:
+            heapq.heappush(self._due, (time.monotonic() + seconds, next(self._order), action))
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="local-service-timers", daemon=True)
+                self._thread.start()
+            self._changed.notify()
+
+    def clear(self) -> None:
+        with self._changed:
+            self._due.clear()
+            self._changed.notify()
+
+    def _run(self) -> None:
+        while action := self._next():
+            try:
+                action()
+            except Exception:
+                log.exception("A timer of the local service failed")
+
+    def _next(self) -> Callable[[], object] | None:
+        with self._changed:
+            while self._due:
+                remaining = self._due[0][0] - time.monotonic()
+                if remaining <= 0:
+                    return heapq.heappop(self._due)[2]
+                self._changed.wait(min(remaining, 3600))
+            self._thread = None
+            return None
 
 
 class Cloud:

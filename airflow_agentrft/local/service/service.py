@@ -10,7 +10,6 @@ from urllib.request import getproxies, proxy_bypass
 import botocore.session
 from botocore.config import Config
 
-from airflow_agentrft.aws.s3 import split_s3_uri
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.local.service.account import SomeApi
 from airflow_agentrft.local.service.apis.job_table import JobTable
@@ -32,7 +31,7 @@ from airflow_agentrft.local.service.samples import Samples, as_jsonl, sample_dat
 from airflow_agentrft.local.service.served_apis import REGISTERED, Apis, ServedAccount
 from airflow_agentrft.local.service.serving.catalog import serving_files
 from airflow_agentrft.local.service.serving.outcomes import DeploymentOutcome, check_deployment_kind
-from airflow_agentrft.local.service.storage import Storage, check_s3_uri
+from airflow_agentrft.local.service.storage import Storage, bucket_and_key
 
 _BULK_GROUP = "local-bulk"
 _JOIN_SECONDS = 30
@@ -207,7 +206,7 @@ class LocalService(Cloud, Samples, Apis):
 
     def add_dataset(self, name: str, uri: str) -> str:
         """Register S3 data in the hub, as the SageMaker SDK does. Returns the dataset's ARN."""
-        bucket, key = split_s3_uri(check_s3_uri(uri))
+        bucket, key = bucket_and_key(uri)
         return self._register("DataSet", name, {"DatasetS3Bucket": bucket, "DatasetS3Prefix": key})
 
     def add_evaluator(self, name: str, reference: str) -> str:

@@ -7,11 +7,10 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from fnmatch import fnmatchcase
 from typing import Any
 from urllib.parse import unquote
 
-from airflow_agentrft.aws.roles import trusts
-from airflow_agentrft.aws.s3 import is_s3_uri, split_s3_uri
 from airflow_agentrft.errors import InvalidInputError, MissingExtraError
 from airflow_agentrft.local.service.http.wire import Request, Response
 
@@ -23,10 +22,32 @@ _LOCK = threading.RLock()
 _RUN_CODE = ("awslambda", "lambda", "batch", "cloudformation")
 
 
-def check_s3_uri(uri: str) -> str:
-    if not is_s3_uri(uri):
+def bucket_and_key(uri: str) -> tuple[str, str]:
+    if not uri.startswith("s3://"):
         raise InvalidInputError(f"{uri!r} is not an S3 URI. Write it as s3://bucket/key.")
-    return uri
+    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    return bucket, key
+
+
+def _trusts(policy: dict[str, Any], service: str, action: str) -> bool:
+    """Conditions are not evaluated: an Allow always counts, and a Deny only if it has none."""
+
+    def listed(value: Any) -> list[Any]:
+        return value if isinstance(value, list) else [value]
+
+    allowed = False
+    for statement in listed(policy.get("Statement", [])):
+        principal = statement.get("Principal", {})
+        if principal != "*" and service not in listed(principal.get("Service")):
+            continue
+        patterns = listed(statement.get("Action", statement.get("NotAction", [])))
+        if any(fnmatchcase(action.lower(), pattern.lower()) for pattern in patterns) != ("Action" in statement):
+            continue
+        if statement["Effect"] == "Allow":
+            allowed = True
+        elif "Condition" not in statement:
+            return False
+    return allowed
 
 
 def _guarded(name: str, app: Any) -> Any:
@@ -93,11 +114,11 @@ class Storage:
         return self._backends["s3"][ACCOUNT]["aws"]
 
     def has_bucket(self, uri: str) -> bool:
-        return is_s3_uri(uri) and split_s3_uri(uri)[0] in self._s3.buckets
+        return uri.startswith("s3://") and bucket_and_key(uri)[0] in self._s3.buckets
 
     def put(self, uri: str, content: bytes) -> None:
         """Write an object, and its bucket if there is none."""
-        bucket, key = split_s3_uri(check_s3_uri(uri))
+        bucket, key = bucket_and_key(uri)
         if not 3 <= len(bucket) <= 63:
             raise InvalidInputError(f"A bucket's name has 3 to 63 characters. Choose another than {bucket!r}.")
         with _LOCK:
@@ -108,14 +129,14 @@ class Storage:
 
     def get(self, uri: str) -> bytes | None:
         with _LOCK:
-            found = self._s3.get_object(*split_s3_uri(uri)) if self.has_bucket(uri) else None
+            found = self._s3.get_object(*bucket_and_key(uri)) if self.has_bucket(uri) else None
             return None if found is None else bytes(found.value)
 
     def under(self, prefix: str) -> list[str]:
         """The URIs of the objects that start with `prefix`, leaving out folder markers."""
         if not self.has_bucket(prefix):
             return []
-        bucket, start = split_s3_uri(prefix)
+        bucket, start = bucket_and_key(prefix)
         with _LOCK:
             keys = [key for key in self._s3.buckets[bucket].keys if key.startswith(start) and not key.endswith("/")]
             return sorted(f"s3://{bucket}/{key}" for key in keys if self._s3.get_object(bucket, key) is not None)
@@ -145,7 +166,7 @@ class Storage:
     def role_trusts(self, arn: str, principal: str, action: str = "sts:AssumeRole") -> bool:
         role = self._role(arn)
         policy = json.loads(role.assume_role_policy_document) if role else {}
-        return trusts({"AssumeRolePolicyDocument": policy}, principal, action)
+        return _trusts(policy, principal, action)
 
     def _role(self, arn: str) -> Any:
         return next(

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import json
 
-from airflow_agentrft.aws.arns import parse_arn
 from airflow_agentrft.local.service.account import Account, Api, operation
 from airflow_agentrft.local.service.catalog.recipes import MODELS, VERSION
 from airflow_agentrft.local.service.errors import ApiError, invalid, not_found
@@ -40,7 +39,7 @@ class Hubs(Api):
 
     def by_arn(self, arn: str, content_type: str) -> Json:
         """Content that a job request names."""
-        parts = parsed.path[1:] if (parsed := parse_arn(arn)) else []
+        parts = arn.split("/")[1:]
         if len(parts) in (3, 4) and parts[1] == content_type and arn.startswith(self._arn(parts[0], "hub-content/")):
             versions = self._versions.get((parts[0], parts[1], parts[2]), {})
             # The service is said to take a model's latest version whatever the ARN says.

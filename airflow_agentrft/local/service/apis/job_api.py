@@ -4,7 +4,6 @@ import json
 
 import jsonschema
 
-from airflow_agentrft.aws.arns import parse_arn
 from airflow_agentrft.local.service.account import Account, Api, operation
 from airflow_agentrft.local.service.apis import admission
 from airflow_agentrft.local.service.apis.job_schemas import SCHEMA_VERSION, SCHEMAS
@@ -159,7 +158,7 @@ def _admit(account: Account, params: Json) -> JobSpec:
     if (channel := "train" if trains else "evaluation") not in spec.channels:
         raise invalid(f"A job of category {kind} needs the channel '{channel}'.")
     runtime = document["AgentConfig"].get("BedrockAgentCoreConfig", {}).get("AgentRuntimeArn")
-    if (parsed := parse_arn(runtime)) and parsed.region != account.region:
+    if runtime and runtime.split(":")[3:4] != [account.region]:
         raise invalid(f"The agent runtime {runtime} is not in {account.region}.")
     if trains:
         _admit_groups(account, spec, packages, nova=recipe.nova)

@@ -2,12 +2,12 @@
 
 import json
 
-from airflow_agentrft.jobs.requests.benchmarks import BENCHMARKS
 from airflow_agentrft.local.service.account import Account, Api, operation
 from airflow_agentrft.local.service.apis import admission
 from airflow_agentrft.local.service.apis.hub import Hubs
 from airflow_agentrft.local.service.apis.job_table import JobTable, epoch_progress
 from airflow_agentrft.local.service.apis.packages import Registry
+from airflow_agentrft.local.service.catalog.benchmarks import BENCHMARKS
 from airflow_agentrft.local.service.errors import invalid
 from airflow_agentrft.local.service.http.wire import Json, present
 from airflow_agentrft.local.service.jobs.job import LocalJob

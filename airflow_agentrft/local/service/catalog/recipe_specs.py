@@ -6,7 +6,7 @@ which AWS builds the hub's specs. Entries that only AWS's own launcher uses, suc
 
 from typing import Any
 
-from airflow_agentrft.jobs.requests.benchmarks import BENCHMARKS
+from airflow_agentrft.local.service.catalog.benchmarks import BENCHMARKS
 from airflow_agentrft.local.service.http.wire import Json, present
 
 Spec = dict[str, Json]

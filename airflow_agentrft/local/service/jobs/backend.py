@@ -4,13 +4,13 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from airflow_agentrft.evaluators.protocol import Invoke, RewardError, reply_of
 from airflow_agentrft.local.service.apis.functions import Functions
 from airflow_agentrft.local.service.errors import ApiError, JobFailed
 from airflow_agentrft.local.service.http.wire import Json
 from airflow_agentrft.local.service.jobs.artifacts import Artifacts, Files
 from airflow_agentrft.local.service.jobs.outcomes import Answers
 from airflow_agentrft.local.service.jobs.result_files import result_file
+from airflow_agentrft.local.service.jobs.reward_calls import Invoke, RewardFailed, read_payload
 from airflow_agentrft.local.service.jobs.rows import read_rows
 from airflow_agentrft.local.service.jobs.state import JobState
 
@@ -64,8 +64,8 @@ class JobContext:
             try:
                 invocation = functions.run(arn, event)
             except ApiError as error:
-                raise RewardError(str(error)) from error
-            return reply_of(invocation.payload, failed=invocation.failed)
+                raise RewardFailed(str(error)) from error
+            return read_payload(invocation.payload, failed=invocation.failed)
 
         return invoke if functions.was_created(arn) else None
 

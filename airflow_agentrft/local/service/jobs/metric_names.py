@@ -3,22 +3,13 @@
 import re
 from collections.abc import Iterable
 
-from airflow_agentrft.evaluators.functions import NAME_PREFIX
+from airflow_agentrft.local.service.catalog.benchmarks import BENCHMARKS
 from airflow_agentrft.local.service.jobs.spec import JobSpec
 
 #: What a scorer's evaluation reports beside the scorer's own metrics, as recorded.
 TEXT_METRICS = ("rouge1", "rouge2", "rougeL", "em", "qem", "f1", "f1_score_quasi", "bleu")
-#: MATH's name is recorded. The next four are in the task code that AWS publishes. Guess: the last three.
-BENCHMARK_METRICS = {
-    "math": "math_exact_match",
-    "mmlu": "mmlu_accuracy",
-    "mmlu_pro": "mmlu_pro_accuracy",
-    "bbh": "bbh_accuracy",
-    "gpqa": "gpqa_accuracy",
-    "mmmu": "mmmu_accuracy",
-    "ifeval": "ifeval_accuracy",
-    "strong_reject": "deflection",
-}
+#: How the names of the reward functions that the provider deploys begin.
+_PROVIDER_FUNCTION = "SageMaker-reward-"
 
 _REWARDS = (
     r"reward/((mean|std|min|max)(_within_groups)?|valid_mean|zero_frac|pass_(at|power)_\d+|(succeeded|failed)_rollouts"
@@ -48,11 +39,12 @@ def _known_names(spec: JobSpec) -> str:
 
 def _known_scores(spec: JobSpec) -> str:
     task = spec.hyperparameters.get("task")
-    if name := BENCHMARK_METRICS.get(task or ""):
+    if benchmark := BENCHMARKS.get(task or ""):
+        name = benchmark.metric
         # The provider also returns `mmlu_accuracy` and its like as `accuracy`.
         return rf"({name}{'|accuracy' if name.endswith('_accuracy') else ''})(_stderr)?"
     if task == "gen_qa" and spec.evaluator is None:
         return rf"({'|'.join(TEXT_METRICS)})(_stderr)?"
     # The user's scorer, or the request to the judge, chooses the names. A function that the provider deployed reports
     # `reward` itself. With any other, that name is a rehearsal's own.
-    return ".+" if NAME_PREFIX in (spec.evaluator or {}).get("Reference", "") else "(?!reward$).+"
+    return ".+" if _PROVIDER_FUNCTION in (spec.evaluator or {}).get("Reference", "") else "(?!reward$).+"

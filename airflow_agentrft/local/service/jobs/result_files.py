@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Mapping
 
-from airflow_agentrft.jobs.requests.benchmarks import BENCHMARKS
+from airflow_agentrft.local.service.catalog.benchmarks import BENCHMARKS
 from airflow_agentrft.local.service.http.wire import Json
 from airflow_agentrft.local.service.jobs.state import JobState
 
@@ -35,9 +35,9 @@ def _task_results(settings: Mapping[str, str], scores: Mapping[str, float]) -> J
     task = f"custom|{settings.get('task')}_{settings.get('strategy')}"
     if (benchmark := BENCHMARKS.get(settings.get("task", ""))) is None:
         return {f"{task}|0": dict(scores)}
-    subtasks = settings["subtask"].split(",") if settings.get("subtask") else benchmark.subtasks or ()
+    subtasks = settings["subtask"].split(",") if settings.get("subtask") else benchmark.subtasks
     # A subtask has its share of the questions, so its error is larger. AWS's total has the mean of those errors.
-    spread = math.sqrt(len(benchmark.subtasks or ()) or 1)
+    spread = math.sqrt(len(benchmark.subtasks) or 1)
     entry = {name: value * spread if name.endswith("_stderr") else value for name, value in scores.items()}
     parts = [*subtasks, "_average"] if len(subtasks) > 1 else subtasks
     return dict.fromkeys([*([f"{task}:{part}|0" for part in parts] or [f"{task}|0"]), "all"], entry)

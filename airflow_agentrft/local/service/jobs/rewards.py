@@ -4,37 +4,36 @@ import statistics
 import zlib
 from collections.abc import Sequence
 
-from airflow_agentrft.evaluators.protocol import (
-    WRONG_ANSWER,
-    Invoke,
-    RewardError,
-    Score,
-    evaluation_sample,
-    right_answer,
-    scores_of,
-    training_sample,
-)
 from airflow_agentrft.local.service.errors import JobFailed
 from airflow_agentrft.local.service.http.wire import Json
 from airflow_agentrft.local.service.jobs.backend import JobContext
+from airflow_agentrft.local.service.jobs.reward_calls import (
+    Invoke,
+    RewardFailed,
+    evaluation_event,
+    read_results,
+    reference_text,
+    training_event,
+)
 
 #: Rows, each with the model's answer.
 Answered = Sequence[tuple[Json, str]]
 
+_WRONG_ANSWER = "I do not know."
 _ROWS_PER_STEP = 32
 _ROWS_PER_EVALUATION = 200
 
 
 def training_rewards(job: JobContext, invoke: Invoke, answered: Answered) -> list[float]:
     """Guess: a function that raises fails the job as one with a malformed reply does."""
-    samples = [training_sample(row, answer, str(number)) for number, (row, answer) in enumerate(answered)]
+    samples = [training_event(row, answer, number) for number, (row, answer) in enumerate(answered)]
     try:
         reply = invoke(samples)
-        rewards = [score.reward for score in scores_of(reply, samples)]
+        rewards = [reward for reward, _ in read_results(reply, samples)]
         if _is_nova(job) and not isinstance(reply, list):
-            raise RewardError("Nova's training takes a bare list of results, not a statusCode and a body.")
+            raise RewardFailed("Nova's training takes a bare list of results, not a statusCode and a body.")
         _check_body(job, reply)
-    except RewardError as error:
+    except RewardFailed as error:
         # A failure reason is cut at 1,024 characters, and a traceback's last lines tell the most.
         job.log(str(error))
         raise JobFailed(f"ClientError: InvalidLambdaResponseException: {str(error)[-900:]}") from error
@@ -43,20 +42,20 @@ def training_rewards(job: JobContext, invoke: Invoke, answered: Answered) -> lis
 
 def evaluation_scores(job: JobContext, invoke: Invoke, answered: Answered) -> dict[str, float]:
     """The mean of each metric. As on AWS, a call that fails is counted and left out, and the job goes on."""
-    make_sample = training_sample if _is_nova(job) else evaluation_sample
-    scores: list[Score] = []
+    make_sample = training_event if _is_nova(job) else evaluation_event
+    scores: list[tuple[float, dict[str, float]]] = []
     for number, (row, answer) in enumerate(answered):
-        samples = [make_sample(row, answer, str(number))]
+        samples = [make_sample(row, answer, number)]
         try:
             reply = invoke(samples)
             _check_body(job, reply)
-            scores += scores_of(reply, samples)
-        except RewardError as error:
+            scores += read_results(reply, samples)
+        except RewardFailed as error:
             job.log(f"The scorer failed on row {number + 1}: {error}")
         if job.stop_requested:
             return {}
     # Guess: the aggregate is reported under this name. AWS's samples read only the names in `metrics_list`.
-    measured = [{"aggregate_reward_score": score.reward, **score.metrics} for score in scores]
+    measured = [{"aggregate_reward_score": reward, **metrics} for reward, metrics in scores]
     names = dict.fromkeys(name for row in measured for name in row)
     means = {name: statistics.fmean(row[name] for row in measured if name in row) for name in names}
     return means | {"byoc_failure_count": len(answered) - len(scores)}
@@ -83,7 +82,7 @@ def _simulated_answers(job: JobContext, rows: Sequence[Json], step: int) -> Answ
     # One order of difficulty for all models, so that a better one gets right whatever a worse one does.
     easiest_first = sorted(range(len(rows)), key=lambda number: zlib.crc32(str(number).encode()))
     known = set(easiest_first[: round(job.simulated_quality(step) * len(rows))])
-    return [(row, (number in known and right_answer(row)) or WRONG_ANSWER) for number, row in enumerate(rows)]
+    return [(row, (number in known and reference_text(row)) or _WRONG_ANSWER) for number, row in enumerate(rows)]
 
 
 def _is_nova(job: JobContext) -> bool:
@@ -92,4 +91,4 @@ def _is_nova(job: JobContext) -> bool:
 
 def _check_body(job: JobContext, reply: object) -> None:
     if not _is_nova(job) and isinstance(reply, dict) and not isinstance(reply.get("body", ""), str):
-        raise RewardError("For an open-weight model, the reply's body must be a JSON string.")
+        raise RewardFailed("For an open-weight model, the reply's body must be a JSON string.")

@@ -4,12 +4,12 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 
-from airflow_agentrft.evaluators.handler import question, text_of
 from airflow_agentrft.local.service.catalog.judges import JUDGES
 from airflow_agentrft.local.service.errors import JobFailed
 from airflow_agentrft.local.service.http.wire import Json
 from airflow_agentrft.local.service.jobs.backend import JobContext
 from airflow_agentrft.local.service.jobs.outcomes import EVALUATIONS, KINDS
+from airflow_agentrft.local.service.jobs.reward_calls import plain_text, prompt_of
 from airflow_agentrft.local.service.jobs.rewards import simulated_reward, simulated_scores
 from airflow_agentrft.local.service.jobs.simulated_scores import (
     agent_scores,
@@ -110,7 +110,7 @@ class SimulatedBackend:
         if job.kind == "Evaluation":  # Guess: it reports its tokens in the field that training uses.
             job.add_tokens(train=(len(rows) or _BENCHMARK_ROWS) * _TOKENS_PER_ROW)
         if job.hyperparameters.get("task") == "inference_only":
-            job.save_inference([{"prompt": text_of(question(row)[-1:]), "inference": self.label} for row in rows])
+            job.save_inference([{"prompt": plain_text(prompt_of(row)[-1:]), "inference": self.label} for row in rows])
             return
         if "inference_data_s3_path" in job.hyperparameters:
             job.read(job.hyperparameters["inference_data_s3_path"])

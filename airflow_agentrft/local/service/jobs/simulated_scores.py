@@ -4,11 +4,9 @@ import json
 import math
 from collections.abc import Mapping
 
-from airflow_agentrft.local.service.jobs.metric_names import BENCHMARK_METRICS, TEXT_METRICS
-
-#: About how many questions each benchmark asks, which sets its standard error.
-_QUESTIONS = {"mmlu": 14042, "mmlu_pro": 12032, "bbh": 6511, "math": 5000, "mmmu": 900, "ifeval": 541}
-_FEW_QUESTIONS = 300
+from airflow_agentrft.local.service.catalog.benchmarks import BENCHMARKS
+from airflow_agentrft.local.service.errors import JobFailed
+from airflow_agentrft.local.service.jobs.metric_names import TEXT_METRICS
 
 
 def binary_rewards(prefix: str, mean: float) -> dict[str, float]:
@@ -19,10 +17,9 @@ def binary_rewards(prefix: str, mean: float) -> dict[str, float]:
 
 
 def benchmark_scores(task: str, quality: float) -> dict[str, float]:
-    name = BENCHMARK_METRICS.get(task, "accuracy")
-    scores = _with_stderr({name: quality}, _QUESTIONS.get(task, _FEW_QUESTIONS))
-    # Tests written against release 0.1 expect `accuracy` of every benchmark. For most, the provider adds it.
-    return scores if name.endswith("accuracy") else scores | {"accuracy": quality}
+    if (benchmark := BENCHMARKS.get(task)) is None:
+        raise JobFailed(f"ClientError: The local service has no benchmark {task!r}. It has {', '.join(BENCHMARKS)}.")
+    return _with_stderr({benchmark.metric: quality}, benchmark.questions)
 
 
 def scorer_scores(quality: float, rows: int, *, custom: bool) -> dict[str, float]:
