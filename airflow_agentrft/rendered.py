@@ -53,6 +53,27 @@ def text(name: str, value: Any) -> str | None:
     return str(value).strip()
 
 
+def required_text(name: str, value: Any) -> str:
+    if not (given := text(name, value)):
+        raise InvalidInputError(f"{name} is empty. Give it a value.")
+    return given
+
+
+def whole_number(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
+    number = literal(value)
+    if type(number) is not int or not least <= number <= most:
+        span = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
+        raise InvalidInputError(f"{name} must be a whole number {span}, not {value!r}.")
+    return number
+
+
+def real_number(name: str, value: Any) -> float:
+    number = literal(value)
+    if isinstance(number, bool) or not isinstance(number, int | float) or not math.isfinite(number):
+        raise InvalidInputError(f"{name} must be a number, not {value!r}.")
+    return float(number)
+
+
 def flag(name: str, value: Any, default: bool = False) -> bool:
     if is_empty(value):
         return default

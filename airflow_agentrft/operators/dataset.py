@@ -10,7 +10,7 @@ from airflow_agentrft.aws.s3 import is_s3_uri
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.requests.lookups import dataset_location
 from airflow_agentrft.operators.aws import AwsOperator
-from airflow_agentrft.rendered import Problems, is_empty, literal, text
+from airflow_agentrft.rendered import Problems, is_empty, text, whole_number
 from airflow_agentrft.runtime.openlineage import keeps_result
 
 if TYPE_CHECKING:
@@ -72,9 +72,10 @@ class ValidateDatasetOperator(AwsOperator):
         from airflow_agentrft.datasets import check_dataset, is_nova
 
         problems = Problems(f"{name} is empty." for name in ("dataset", "technique") if is_empty(getattr(self, name)))
-        batch_size = None if is_empty(self.batch_size) else literal(self.batch_size)
-        if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
-            problems.append(f"batch_size must be a positive whole number, not {self.batch_size!r}.")
+        batch_size = None
+        if not is_empty(self.batch_size):
+            with problems.collect():
+                batch_size = whole_number("batch_size", self.batch_size)
         problems.raise_any()
         dataset, validation = str(self._location("dataset")), self._location("validation_dataset")
         destination = text("destination", self.destination)

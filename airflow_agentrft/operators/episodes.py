@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import timedelta
@@ -14,39 +13,12 @@ from airflow_agentrft.aws.s3 import is_s3_uri, split_s3_uri
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.hooks.sandbox import SandboxHook, chat_endpoint
 from airflow_agentrft.operators.aws import AwsOperator
+from airflow_agentrft.rendered import required_text, whole_number
 
 if TYPE_CHECKING:
     from airflow_agentrft.agents.batch import Player
     from airflow_agentrft.agents.sandbox import SandboxClient
     from airflow_agentrft.agents.tasks import Task
-
-
-def whole_number(name: str, value: Any, least: int = 1) -> int:
-    number = rendered.literal(value)
-    if isinstance(number, bool) or not isinstance(number, int) or number < least:
-        raise InvalidInputError(f"{name} must be a whole number of {least} or more, not {value!r}.")
-    return number
-
-
-def real_number(name: str, value: Any) -> float:
-    number = rendered.literal(value)
-    if isinstance(number, bool) or not isinstance(number, int | float) or not math.isfinite(number):
-        raise InvalidInputError(f"{name} must be a number, not {value!r}.")
-    return float(number)
-
-
-def required_text(name: str, value: Any) -> str:
-    if not (text := rendered.text(name, value)):
-        raise InvalidInputError(f"{name} is empty. Give it a value.")
-    return text
-
-
-def file_uri(name: str, value: Any, suffix: str = "") -> str:
-    uri = required_text(name, value)
-    placed = all(split_s3_uri(uri)) if is_s3_uri(uri) else Path(uri).is_absolute()
-    if not placed or uri.endswith("/") or not uri.endswith(suffix):
-        raise InvalidInputError(f"{name} must name a file, as s3://bucket/name{suffix} or /path/name{suffix}: {uri!r}.")
-    return uri
 
 
 class SandboxOperator(AwsOperator):
@@ -100,6 +72,15 @@ class SandboxOperator(AwsOperator):
             raise InvalidInputError(f"The sandbox has no {env_type} tasks in the split {split!r}. Choose another.")
         chosen = list(in_epochs(ids, seed=seed))[:limit]
         return [Task(env_type, task_id, params, prompts) for task_id in in_epochs(chosen, seed=seed, min_rows=min_rows)]
+
+    def _file_uri(self, name: str, suffix: str = "") -> str:
+        uri = required_text(name, getattr(self, name))
+        placed = all(split_s3_uri(uri)) if is_s3_uri(uri) else Path(uri).is_absolute()
+        if not placed or uri.endswith("/") or not uri.endswith(suffix):
+            raise InvalidInputError(
+                f"{name} must name a file, as s3://bucket/name{suffix} or /path/name{suffix}: {uri!r}."
+            )
+        return uri
 
     def _s3_for(self, uri: str) -> Any:
         return self.hook.client("s3") if is_s3_uri(uri) else None

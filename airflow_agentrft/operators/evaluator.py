@@ -15,7 +15,7 @@ from airflow_agentrft.aws.s3 import is_s3_uri
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.requests.lookups import dataset_location
 from airflow_agentrft.operators.aws import AwsOperator
-from airflow_agentrft.rendered import Problems, digest, is_empty, literal, text
+from airflow_agentrft.rendered import Problems, digest, is_empty, literal, text, whole_number
 from airflow_agentrft.runtime.openlineage import keeps_result
 
 if TYPE_CHECKING:
@@ -125,9 +125,9 @@ class RegisterEvaluatorOperator(AwsOperator):
                 raise InvalidInputError("reward_function needs lambda_role, a role that trusts lambda.amazonaws.com.")
             check_arn("lambda_role", role, aws.region, "role")
         with problems.collect():
-            timeout = _whole_number("lambda_timeout", self.lambda_timeout, 1, 900)
+            timeout = whole_number("lambda_timeout", self.lambda_timeout, 1, 900)
         with problems.collect():
-            memory = _whole_number("lambda_memory", self.lambda_memory, 128, 10240)
+            memory = whole_number("lambda_memory", self.lambda_memory, 128, 10240)
         with problems.collect():
             folder, wanted = text("source_folder", self.source_folder), literal(self.requirements)
             package = pack(
@@ -195,10 +195,3 @@ class RegisterEvaluatorOperator(AwsOperator):
             self.log.info("%s", row)
         for warning in trial.warnings:
             self.log.warning("%s", warning)
-
-
-def _whole_number(name: str, value: Any, least: int, most: int) -> int:
-    number = literal(value)
-    if type(number) is not int or not least <= number <= most:
-        raise InvalidInputError(f"{name} must be a whole number from {least} to {most}, not {value!r}.")
-    return number

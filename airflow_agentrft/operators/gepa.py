@@ -15,7 +15,10 @@ from airflow.sdk import Context, XComArg
 from airflow_agentrft import rendered
 from airflow_agentrft.errors import InvalidInputError, MissingExtraError
 from airflow_agentrft.hooks.sandbox import chat_endpoint
-from airflow_agentrft.operators.episodes import EpisodeOperator, file_uri, required_text, whole_number
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
+from airflow_agentrft.operators.episodes import EpisodeOperator
+from airflow_agentrft.rendered import required_text, whole_number
+from airflow_agentrft.runtime.compat.task_sdk import identify
 from airflow_agentrft.stopping import StopCondition, field_values
 from airflow_agentrft.stopping.conditions import direction_notes
 
@@ -37,7 +40,8 @@ class GEPAOperator(EpisodeOperator):
     :param adapter: A GEPA adapter, or a function that makes one, to use with `trainset` and `valset` in place of a
         sandbox.
     :param state_uri: A file, in S3 or on the worker, saved before each iteration. A later try of the same task resumes
-        from it, unless the inputs have changed. It holds a pickle, so keep it where only you can write.
+        from it, unless the inputs have changed. It holds a pickle, so keep it where only you can write. In an
+        Airflow loop, each round has a file of its own: `.1`, `.2` and so on is added to the name.
     :param gepa_options: Further keywords for `gepa.optimize`.
     :param mlflow_resource_arn: A SageMaker MLflow app to log to. For any other server, give `mlflow_tracking_uri`.
     """
@@ -99,13 +103,12 @@ class GEPAOperator(EpisodeOperator):
             raise InvalidInputError(problems)
         for note in direction_notes(self.stop_when):
             self.log.info("%s", note)
-        ti = context["ti"]
-        identity = {"dag_id": ti.dag_id, "task_id": ti.task_id, "run_id": ti.run_id, "map_index": ti.map_index}
-        with self._problem() as problem, self._tracker(identity) as tracker:
+        instance = identify(context["ti"])
+        with self._problem() as problem, self._tracker(instance) as tracker:
             return Search(
-                replace(problem, inputs={**problem.inputs, **identity}),
+                replace(problem, inputs={**problem.inputs, **instance.to_json()}),
                 self.stop_when,
-                store=self._state_store(),
+                store=self._state_store(instance),
                 tracker=tracker,
                 interrupted=self._killed,
                 s3_client_factory=lambda: self.hook.client("s3"),
@@ -147,13 +150,15 @@ class GEPAOperator(EpisodeOperator):
                 val = train if rendered.is_empty(self.valset) else rendered.literal(self.valset)
             yield Problem(self.prompts, adapter, train, val, reflect, options, inputs)
 
-    def _state_store(self) -> StateStore | None:
+    def _state_store(self, instance: TaskInstanceId) -> StateStore | None:
         from airflow_agentrft.agents.search.state import StateStore
 
         if rendered.is_empty(self.state_uri):
             self.log.info("There is no state_uri, so a retry would start the search again.")
             return None
-        uri = file_uri("state_uri", self.state_uri)
+        uri = self._file_uri("state_uri")
+        if instance.in_loop:
+            uri += f".{instance.iteration}"
 
         def upload(local: Path) -> None:
             self._store(local, uri)
@@ -161,7 +166,7 @@ class GEPAOperator(EpisodeOperator):
         return StateStore(uri, self._s3_for(uri), upload)
 
     @contextmanager
-    def _tracker(self, identity: Mapping[str, Any]) -> Iterator[Tracker | None]:
+    def _tracker(self, instance: TaskInstanceId) -> Iterator[Tracker | None]:
         arn = rendered.text("mlflow_resource_arn", self.mlflow_resource_arn)
         if not (uri := rendered.text("mlflow_tracking_uri", self.mlflow_tracking_uri) or arn):
             yield None
@@ -174,8 +179,8 @@ class GEPAOperator(EpisodeOperator):
             uri,
             session=self.hook.aws.session if uri == arn else None,
             experiment=required_text("mlflow_experiment_name", self.mlflow_experiment_name or self.dag_id),
-            name=self.mlflow_run_name or f"{self.task_id}-{identity['run_id']}",
-            tags={f"airflow.{key}": str(value) for key, value in identity.items()},
+            name=self.mlflow_run_name or f"{instance.label}-{instance.run_id}",
+            tags={f"airflow.{key}": str(value) for key, value in instance.to_json().items()},
         ) as tracker:
             yield tracker
 

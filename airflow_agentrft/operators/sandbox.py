@@ -15,7 +15,8 @@ from airflow.sdk import Context
 from airflow_agentrft import rendered
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.hooks.sandbox import SandboxHook
-from airflow_agentrft.operators.episodes import EpisodeOperator, SandboxOperator, file_uri, real_number, whole_number
+from airflow_agentrft.operators.episodes import EpisodeOperator, SandboxOperator
+from airflow_agentrft.rendered import real_number, whole_number
 from airflow_agentrft.runtime.openlineage import keeps_result
 from airflow_agentrft.runtime.scores import push_scores
 
@@ -45,7 +46,7 @@ class SandboxDatasetOperator(SandboxOperator):
 
     @keeps_result
     def execute(self, context: Context) -> str:
-        destination = file_uri("destination", self.destination, ".jsonl")
+        destination = self._file_uri("destination", ".jsonl")
         min_rows = whole_number("min_rows", self.min_rows, least=0)
         with SandboxHook(self.sandbox_conn_id).get_conn() as sandbox:
             tasks = self._tasks(sandbox, self.split, min_rows=min_rows)
@@ -118,7 +119,7 @@ class SandboxRolloutOperator(EpisodeOperator):
         if rendered.is_empty(self.transcripts):
             yield lambda _: None
             return
-        uri = file_uri("transcripts", self.transcripts, ".jsonl")
+        uri = self._file_uri("transcripts", ".jsonl")
         with NamedTemporaryFile("w") as lines:
             self._store(Path(lines.name), uri)  # Finds a place that cannot be written before any episode is paid for.
             context["ti"].xcom_push("transcripts", uri)

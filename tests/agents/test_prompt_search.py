@@ -3,7 +3,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from airflow.sdk import DAG
+from airflow.sdk import DAG, task_group
 from gepa.core.adapter import EvaluationBatch
 
 from airflow_agentrft import (
@@ -22,6 +22,7 @@ from airflow_agentrft.agents.search.problem import digest
 from airflow_agentrft.agents.search.run import ReflectionFailedError, SearchInterruptedError
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.local.model import HINTS
+from airflow_agentrft.runtime.compat import HAS_LOOPS
 
 BEST = "best_score_on_valset"
 IN_SANDBOX = {
@@ -206,3 +207,22 @@ def test_an_mlflow_outage_does_not_stop_the_search(run_dag, sandbox):
     run = run_dag(search(Stars(), mlflow_tracking_uri=sandbox.url)).check()
     assert run["search"].output["score"] == 0.8
     assert "Could not log to MLflow" in run["search"].log
+
+
+@pytest.mark.skipif(not HAS_LOOPS, reason="Task loops came with Airflow 3.4.")
+def test_each_round_of_a_loop_keeps_its_own_search(run_dag, tmp_path):
+    adapter = Stars()
+    arguments = {"prompts": {"text": "go"}, "trainset": [1, 2, 3], "reflection_model": add_a_star}
+
+    @task_group
+    def rounds():
+        state = {"stop_when": MaxSteps(2), "state_uri": f"{tmp_path}/state"}
+        GEPAOperator(task_id="search", adapter=lambda: adapter, **state, **arguments)
+
+    with DAG("search") as dag:
+        rounds.loop(max_iterations=2)
+    run_dag(dag).check()
+
+    half = len(adapter.asked) // 2
+    assert adapter.asked[:half] == adapter.asked[half:] != []
+    assert sorted(path.name for path in tmp_path.glob("state*")) == ["state.1", "state.2"]

@@ -118,7 +118,7 @@ def test_too_many_broken_episodes_fail_early_and_keep_their_transcripts(run_dag,
     assert "7 of 64 episodes broke" in str(error)
     assert len(sandbox.requests["/create"]) < 64
     assert sandbox.instances == {}
-    assert all("grader crashed" in one["error"] for one in rows((tmp_path / "t.jsonl").read_text()))
+    assert {"grader crashed" in one["error"] for one in rows((tmp_path / "t.jsonl").read_text())} == {True}
 
 
 def test_a_kill_releases_instances_while_the_model_still_hangs(run_dag, connections, sandbox, model_server, until):

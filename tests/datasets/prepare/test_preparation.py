@@ -137,6 +137,7 @@ def test_the_output_is_named_by_its_content_and_never_rewritten(save, prepare, t
 
     manifest = read_manifest(first.splits["test"].uri, None)
     assert [listed.uri for listed in manifest.sources] == [source]
+    assert set(first.splits) == {"train", "test"}
     for name, split in first.splits.items():
         listed = manifest.files[f"{name}.jsonl"]
         assert (listed.rows, listed.sha256) == (

@@ -4,11 +4,14 @@ import io
 import json
 import math
 import tarfile
+import time
 import zlib
 from collections.abc import Mapping
 
 from airflow_agentrft.local.service.apis.mlflow_apps import MlflowApps
 from airflow_agentrft.local.service.apis.packages import Group, Package, Registry, trained_package
+from airflow_agentrft.local.service.catalog.benchmarks import BENCHMARKS
+from airflow_agentrft.local.service.http.wire import Json
 from airflow_agentrft.local.service.jobs.outcomes import EVALUATIONS
 from airflow_agentrft.local.service.jobs.state import JobState
 from airflow_agentrft.local.service.mlflow_server import Run
@@ -133,3 +136,36 @@ def _archive(files: Files) -> bytes:
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
     return buffer.getvalue()
+
+
+def result_file(job: JobState, scores: Mapping[str, float], answers: int) -> tuple[str, bytes]:
+    """An evaluation's scores: their path under `eval_results/`, and the file. A judge scored `answers` answers."""
+    if job.request["ServerlessJobConfig"]["EvaluationType"] == "LLMAJEvaluation":
+        path, results = "bedrock_llm_judge_results.json", _judge_results(scores, answers)
+    else:
+        path = f"results_{time.strftime('%Y-%m-%dT%H-%M-%S', time.gmtime())}.json"
+        results = _task_results(job.spec.hyperparameters, scores)
+    note = {"format": 1, "results": job.label, "local_only": job.local_only_metrics}
+    return path, json.dumps({"config_general": note, "results": results}).encode()
+
+
+def _judge_results(scores: Mapping[str, float], answers: int) -> Json:
+    """The fields are those that the SageMaker SDK reads. The spread is that of verdicts that are 0 or 1."""
+    return {
+        name: {"score": score, "total_evaluations": answers}
+        | ({"std_deviation": math.sqrt(score * (1 - score))} if 0 <= score <= 1 else {})
+        for name, score in scores.items()
+    }
+
+
+def _task_results(settings: Mapping[str, str], scores: Mapping[str, float]) -> Json:
+    """As recorded: a scorer has one entry, and a benchmark one for each subtask, their average, and `all`."""
+    task = f"custom|{settings.get('task')}_{settings.get('strategy')}"
+    if (benchmark := BENCHMARKS.get(settings.get("task", ""))) is None:
+        return {f"{task}|0": dict(scores)}
+    subtasks = settings["subtask"].split(",") if settings.get("subtask") else benchmark.subtasks
+    # A subtask has its share of the questions, so its error is larger. AWS's total has the mean of those errors.
+    spread = math.sqrt(len(benchmark.subtasks) or 1)
+    entry = {name: value * spread if name.endswith("_stderr") else value for name, value in scores.items()}
+    parts = [*subtasks, "_average"] if len(subtasks) > 1 else subtasks
+    return dict.fromkeys([*([f"{task}:{part}|0" for part in parts] or [f"{task}|0"]), "all"], entry)

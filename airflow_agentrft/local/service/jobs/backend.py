@@ -7,9 +7,8 @@ from typing import Protocol
 from airflow_agentrft.local.service.apis.functions import Functions
 from airflow_agentrft.local.service.errors import ApiError, JobFailed
 from airflow_agentrft.local.service.http.wire import Json
-from airflow_agentrft.local.service.jobs.artifacts import Artifacts, Files
+from airflow_agentrft.local.service.jobs.artifacts import Artifacts, Files, result_file
 from airflow_agentrft.local.service.jobs.outcomes import Answers
-from airflow_agentrft.local.service.jobs.result_files import result_file
 from airflow_agentrft.local.service.jobs.reward_calls import Invoke, RewardFailed, read_payload
 from airflow_agentrft.local.service.jobs.rows import read_rows
 from airflow_agentrft.local.service.jobs.state import JobState

@@ -23,9 +23,8 @@ class RewardFailed(Exception):
 
 def prompt_of(row: Json) -> list[Json]:
     """The messages that the model answers."""
-    turns: Any = next((row[name] for name in ("messages", "prompt", "query") if row.get(name)), [])
-    if not isinstance(turns, list):
-        turns = [{"role": "user", "content": turns}]
+    asked: Any = next((row[name] for name in ("messages", "prompt", "query") if row.get(name)), [])
+    turns: list[Json] = asked if isinstance(asked, list) else [{"role": "user", "content": asked}]
     system = [{"role": "system", "content": plain_text(row["system"])}] if row.get("system") else []
     return system + (turns[:-1] if _ends_with_answer(turns) else turns)
 
