@@ -1,5 +1,6 @@
 """Runs `dag.test()` and gathers what each task did."""
 
+import gc
 import json
 import logging
 from collections import defaultdict
@@ -61,7 +62,7 @@ class DagRunner:
             if clear and (unknown := sorted(set(clear.task_ids) - set(chosen.task_ids))):
                 raise InvalidInputError(f"{chosen.dag_id} has no task {unknown}. It has {sorted(chosen.task_ids)}.")
             dated: dict[str, Any] = {"logical_date": logical_date} if logical_date and not clear else {}
-            with _environment(environment, connections or {}) as patch, recorder.recording(patch):
+            with _environment(environment, connections or {}) as patch, recorder.recording(patch), _rare_collections():
                 # A task writes the run's `conf` into the DAG's own params, where the next run would find it.
                 for param in _params_of(chosen):
                     patch.setattr(param, "value", param.value)
@@ -93,6 +94,17 @@ def _environment(
             patch.delenv(f"AIRFLOW_CONN_{conn_id.upper()}", raising=False)
         dag_test.replace_connections(connections)
         yield patch
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Airflow and botocore keep millions of objects alive, which by default the collector walks again and again."""
+    before = gc.get_threshold()
+    gc.set_threshold(200_000, 20, 100)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 class _Recorder(logging.Handler):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from airflow.models import Connection, DagRun, TaskInstance, dagrun, taskinstanc
 from airflow.models.asset import AssetEvent
 from airflow.sdk import DAG
 from airflow.sdk.definitions import dag as dag_module
-from airflow.sdk.execution_time import supervisor
+from airflow.sdk.execution_time import supervisor, task_runner
 from airflow.sdk.serde import deserialize
 from airflow.serialization.serialized_objects import LazyDeserializedDAG
 from airflow.utils.session import create_session
@@ -30,6 +31,9 @@ from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.runtime.compat import HAS_LOOPS, database
 
+#: The tag with which Cadwyn marks a route that the newest version of the API has dropped.
+_ONLY_IN_OLDER_VERSIONS = "_CADWYN_DELETED_ROUTE"
+
 
 @contextmanager
 def configured_database() -> Iterator[None]:
@@ -37,8 +41,25 @@ def configured_database() -> Iterator[None]:
     settings.configure_vars()
     settings.reconfigure_orm()
     event.listen(settings.engine, "connect", lambda raw, _: raw.execute("PRAGMA synchronous=OFF"))
-    yield
+    with pytest.MonkeyPatch.context() as patch:
+        # The task runner builds the same validator for each template field, and a trainer has about thirty.
+        patch.setattr(task_runner, "TypeAdapter", cache(task_runner.TypeAdapter))
+        _serve_newest_version_only(patch)
+        yield
     settings.dispose_orm()
+
+
+def _serve_newest_version_only(patch: pytest.MonkeyPatch) -> None:
+    """The API server would spend seconds on building its routes for older versions, which no task here speaks."""
+    from airflow.api_fastapi.execution_api import routes, versions
+    from cadwyn import HeadVersion, Version, VersionBundle
+
+    every = versions.bundle
+    newest = VersionBundle(HeadVersion(), Version(every.versions[0].value), api_version_var=every.api_version_var)
+    patch.setattr(versions, "bundle", newest)
+    for router in (routes.execution_api_router, routes.dag_runs.router):
+        current = [route for route in router.routes if _ONLY_IN_OLDER_VERSIONS not in getattr(route, "tags", ())]
+        patch.setattr(router, "routes", current)
 
 
 def parse(path: Path) -> list[DAG]:
