@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import XComArg
@@ -13,7 +12,7 @@ from airflow.sdk import XComArg
 from airflow_agentrft import rendered
 from airflow_agentrft.errors import InvalidInputError, MissingScoresError
 from airflow_agentrft.hooks.customization import CustomizationHook
-from airflow_agentrft.jobs.cost.accounting import CAVEAT, COST_KEY
+from airflow_agentrft.jobs.cost.accounting import CAVEAT, COST_KEY, TaskCost
 from airflow_agentrft.jobs.cost.prices import dollars
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.results.metrics import format_number
@@ -62,7 +61,7 @@ class BestModelOperator(ProviderOperator):
     It runs although trials were skipped. To choose although some failed, set ``trigger_rule="all_done"``.
 
     :param trials: One task or several, mapped or not, or their outputs. Trainers are ranked by the last value of
-        `metric` in MLflow. Evaluators rank the models that they scored.
+        `metric` in MLflow. Evaluators rank the models that they scored. After a loop, each round is a trial.
     :param metric: What to rank by.
     :param mode: "max" if higher is better, "min" if lower is. Not needed for names like a reward or a loss.
     """
@@ -122,18 +121,16 @@ class BestModelOperator(ProviderOperator):
 
 
 def _instances(context: Context, tasks: list[upstream.Task]) -> Iterator[_Instance]:
-    for task in tasks:
-        for index, state in upstream.states(context, task).items():
-            name = task.task_id + (f"[{index}]" if index >= 0 else "")
-            pull, scores = partial(upstream.pull, context, task, index), is_kind(task, TaskKind.EVALUATION)
-            if scores and state == "skipped":  # Airflow would log an error for each XCom that it lacks.
-                continue
-            status, cost = pull(JobStatus.key), pull(COST_KEY)
-            # A task that was cleared and then did not run keeps the XComs of its last try.
-            result = pull("return_value") if state == "success" and scores else None
-            package = pull("output_model_package_arn") if state == "success" and not scores else None
-            usd = cost["usd"] if cost else None if status else 0.0
-            yield _Instance(name, state, JobStatus.from_json(status) if status else None, usd, result, package)
+    for each in upstream.RunReader(context).instances(*tasks, all_iterations=True) if tasks else ():
+        is_evaluator, succeeded = is_kind(each.task, TaskKind.EVALUATION), each.state == "success"
+        if is_evaluator and each.state == "skipped":  # Airflow would log an error for each XCom that it lacks.
+            continue
+        status, cost = each.pull(JobStatus.key), each.pull(COST_KEY)
+        # On Airflow 3.3 a task that was cleared and then did not run keeps the XComs of its last try.
+        result = each.pull() if succeeded and is_evaluator else None
+        package = each.pull("output_model_package_arn") if succeeded and not is_evaluator else None
+        usd = TaskCost.from_json(cost).total.usd if cost else None if status else 0.0
+        yield _Instance(each.label, each.state, JobStatus.from_json(status) if status else None, usd, result, package)
 
 
 def _trial(instance: _Instance) -> _Trial:
@@ -161,7 +158,7 @@ def _scored(context: Context, evaluators: list[upstream.Task], metric: str) -> l
     trials = [_trial(instance) for instance in _instances(context, list(trainers.values()))]
     by_package = {trial.model_package_arn: trial for trial in trials if trial.model_package_arn}
     for trial in by_package.values():
-        trial.model_package_arn = None  # Until an evaluator vouches for it.
+        trial.model_package_arn = None  # Set again below, if an evaluator scored it.
     for instance in _instances(context, evaluators):
         if (job := instance.job) is None or (package := job.source_model_package_arn) is None:
             continue

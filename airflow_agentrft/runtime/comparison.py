@@ -21,7 +21,7 @@ from airflow_agentrft.registry.packages import group_of, model_in_use
 from airflow_agentrft.registry.verdict import LOOKUP_KEY, ExpectedInUse, Lookup, Verdict
 from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
-from airflow_agentrft.runtime.upstream import Task
+from airflow_agentrft.runtime.upstream import Instance, RunReader, Task
 
 log = logging.getLogger(__name__)
 
@@ -87,25 +87,34 @@ def expected_in_use(context: Context, gate: Task, *, has_baseline: bool) -> list
 
 
 def looked_up(context: Context, task: Task) -> ExpectedInUse:
-    index = _index(context, task)
-    stored = upstream.pull(context, task, index, LOOKUP_KEY)
-    lookup = Lookup.from_json(stored) if stored else Lookup.from_result(upstream.pull(context, task, index))
+    instance = _same_index(context, task)
+    stored = instance and instance.pull(LOOKUP_KEY)
+    lookup = Lookup.from_json(stored) if stored else Lookup.from_result(instance.pull() if instance else None)
     return ExpectedInUse(lookup.package, lookup.group, task.task_id)
+
+
+def candidate_of(context: Context, gate: Task, verdict: Verdict) -> str | None:
+    """The model whose scores the gate was given. None if that is not known, or if there are several."""
+    models = set(verdict.candidates.values())
+    if not models:  # The user's own task scored what a trainer made.
+        trainers = producers(gate, "scores", TaskKind.JOB)
+        instances = RunReader(context).instances(*trainers) if trainers else []
+        models = {model for each in instances if (model := each.pull("output_model_package_arn"))}
+    return models.pop() if len(models) == 1 else None
 
 
 def _setups(context: Context, gate: Task, argument: str, scores: Any = None) -> dict[str, EvaluationSetup]:
     """By task id, the setup of each evaluation that the gate's argument comes from."""
     found = {}
     for task in producers(gate, argument, TaskKind.EVALUATION):
-        index = upstream.sole_index(context, task)
+        instance = RunReader(context).sole(task)
         # Instances of two mapped tasks need not line up, so equal scores must confirm that they do.
-        if index is None and scores and upstream.pull(context, task, context["ti"].map_index or 0) == scores:
-            index = context["ti"].map_index
-        if index is None:
-            continue
-        stored = upstream.pull(context, task, index, SETUP_KEY)
-        setup = EvaluationSetup.from_json(stored) if stored else EvaluationSetup()
-        found[task.task_id] = setup if setup.model else setup.with_model_of(upstream.pull(context, task, index, "job"))
+        if instance is None and scores and (guess := _same_index(context, task)) and guess.pull() == scores:
+            instance = guess
+        if instance:
+            stored = instance.pull(SETUP_KEY)
+            setup = EvaluationSetup.from_json(stored) if stored else EvaluationSetup()
+            found[task.task_id] = setup if setup.model else setup.with_model_of(instance.pull("job"))
     return found
 
 
@@ -132,8 +141,8 @@ def _from_lookups(context: Context, evaluator: Task, model: str | None) -> list[
     """The scored model counts, not the lookup's. They differ if the lookup was cleared after the job started."""
     found = []
     for lookup in producers(evaluator, "model", TaskKind.LOOKUP):
-        expected = looked_up(context, lookup)
-        if model is None or model == upstream.pull(context, lookup, _index(context, lookup)):
+        expected, instance = looked_up(context, lookup), _same_index(context, lookup)
+        if model is None or (instance and model == instance.pull()):
             found.append(expected)
         elif group_of(model) and expected.applies_to(model):
             found.append(replace(expected, package=model))
@@ -152,9 +161,12 @@ def _source_of_model(evaluator: Task) -> str:
     return str(next(iter(upstream.sources(evaluator, "model")), evaluator).task_id)
 
 
-def _index(context: Context, task: Task) -> int:
-    index = upstream.sole_index(context, task)
-    return (context["ti"].map_index or 0) if index is None else index
+def _same_index(context: Context, task: Task) -> Instance | None:
+    """The task's only instance, or the one with the running task's map index."""
+    reader = RunReader(context)
+    if sole := reader.sole(task):
+        return sole
+    return next((each for each in reader.instances(task) if each.id.map_index == context["ti"].map_index), None)
 
 
 def _refuse_lost_baseline(context: Context, gate: Task, found: list[ExpectedInUse]) -> None:

@@ -11,6 +11,8 @@ from airflow.sdk import Variable
 
 from airflow_agentrft.formats import Stored
 from airflow_agentrft.rendered import digest
+from airflow_agentrft.runtime import upstream
+from airflow_agentrft.runtime.compat.task_sdk import enclosing_loop, identify
 from airflow_agentrft.runtime.reporting import PLAN_KEY
 
 #: Airflow allows 250 characters in a Variable's key, and as many in a DAG's id alone.
@@ -36,10 +38,18 @@ def run_that_had(ti: Any, rows_digest: str) -> str | None:
     # Only a run's last tasks decide its state, so one that always runs, such as a message, hides a failed job.
     if ti.get_ti_count(states=["failed", "upstream_failed"], **run):
         return None
-    # A job task with `plan_only` skips, so its run succeeds without having used the data.
-    downstream = sorted(ti.task.dag.get_task(ti.task_id).get_flat_relative_ids(upstream=False))
-    plans = ti.xcom_pull(task_ids=downstream, key=PLAN_KEY, run_id=last.run_id) if downstream else []
-    return None if any(plans) else last.run_id
+    return None if _only_planned(ti, last.run_id) else last.run_id
+
+
+def _only_planned(ti: Any, run_id: str) -> bool:
+    """A job task with `plan_only` skips, so its run succeeds without having used the data."""
+    downstream = upstream.as_written(ti.task).get_flat_relatives(upstream=False)
+    plain = sorted(task.task_id for task in downstream if not enclosing_loop(task))
+    if plain and any(ti.xcom_pull(task_ids=plain, key=PLAN_KEY, run_id=run_id)):
+        return True
+    # Airflow gives no XCom of another run's loop. A skipped task that may have had `plan_only` counts as planned.
+    looped = [task.task_id for task in downstream if enclosing_loop(task) and upstream.argument(task, "plan_only")]
+    return bool(looped and ti.get_ti_count(dag_id=ti.dag_id, run_ids=[run_id], task_ids=looped, states=["skipped"]))
 
 
 def remember(ti: Any, rows_digest: str) -> None:
@@ -52,6 +62,8 @@ def remember(ti: Any, rows_digest: str) -> None:
 
 
 def _key(ti: Any) -> str:
-    names = [ti.dag_id, ti.task_id, *([] if ti.map_index in (None, -1) else [str(ti.map_index)])]
+    task = identify(ti)
+    in_round = f"{task.task_id}#{task.iteration}" if task.in_loop else task.task_id
+    names = [task.dag_id, in_round, *([str(task.map_index)] if task.is_mapped else [])]
     name = ":".join(names)
     return f"agentrft_last_data:{name if len(name) <= _MAX_NAME else digest(names)}"

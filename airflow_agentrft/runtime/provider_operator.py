@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import Asset, AssetAlias, BaseOperator, RetryAction, RetryDecision, RetryPolicy
 
 from airflow_agentrft.errors import AgentRFTError
+from airflow_agentrft.runtime import loops
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -33,6 +34,10 @@ class ProviderOperator(BaseOperator):
     def is_final(self, error: BaseException) -> bool:
         """Whether another try would fail in the same way."""
         return isinstance(error, AgentRFTError) and not error.retryable
+
+    def render_template_fields(self, context: Context, jinja_env: Any = None) -> None:
+        loops.use_last_round(context, self)
+        super().render_template_fields(context, jinja_env)
 
     def post_execute(self, context: Context, result: Any = None) -> None:
         """Airflow sends an event for each `Asset` outlet, but for an alias only if the task adds an asset to it."""

@@ -9,14 +9,14 @@ from urllib.parse import quote
 
 from airflow.sdk import conf
 
-from airflow_agentrft.jobs.cost.accounting import CAVEAT, COST_KEY
+from airflow_agentrft.jobs.cost.accounting import CAVEAT, COST_KEY, JobCost, TaskCost, Total
 from airflow_agentrft.jobs.cost.prices import dollars
 from airflow_agentrft.jobs.results.metrics import format_number
-from airflow_agentrft.registry import verdict as stored
 from airflow_agentrft.registry.markdown import escaped, score_table, short_name
-from airflow_agentrft.registry.verdict import Review, Row, Verdict
-from airflow_agentrft.runtime import upstream
+from airflow_agentrft.registry.packages import APPROVED, REJECTED
+from airflow_agentrft.registry.verdict import DECISION_KEY, GATE_KEY, REVIEW_KEY, Decision, Review, Row, Verdict
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
+from airflow_agentrft.runtime.upstream import Instance, RunReader
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -33,22 +33,23 @@ def run_summary(context: Context) -> Json:
     "rolled back", "promoted" and "unchanged".
     """
     run = _Run(context)
-    gates = {name: Verdict.from_json(value) for name, value in run.xcoms(TaskKind.GATE, stored.GATE_KEY).items()}
-    reviews = [Review.from_json(value) for value in run.xcoms(TaskKind.REVIEW, stored.REVIEW_KEY).values()]
+    gates = {name: Verdict.from_json(value) for name, value in run.xcoms(TaskKind.GATE, GATE_KEY).items()}
+    reviews = {name: Review.from_json(value) for name, value in run.xcoms(TaskKind.REVIEW, REVIEW_KEY).items()}
     decisions = [
-        stored.Decision.from_json(value).as_event()
+        Decision.from_json(value)
         for kind in (TaskKind.PROMOTION, TaskKind.ROLLBACK)
-        for value in run.xcoms(kind, stored.DECISION_KEY).values()
+        for value in run.xcoms(kind, DECISION_KEY).values()
     ]
     rejecting = {name for name, gate in gates.items() if gate.failed_task}
-    rejecting |= {
-        name for name, value in run.xcoms(TaskKind.REVIEW, stored.REVIEW_KEY).items() if not value["approved"]
-    }
-    failed = [name for name, state in run.states().items() if state == "failed" and name not in rejecting]
+    rejecting |= {name for name, review in reviews.items() if not review.approved}
+    failed = [each.label for each in run.instances if each.state == "failed" and each.label not in rejecting]
+    # A round that was rejected and followed by another does not make the run a rejection.
+    answers = {name: gate.passed for name, gate in gates.items()} | {n: each.approved for n, each in reviews.items()}
+    is_rejected = any(not answers.get(each.label, True) for each in run.last_rounds())
     summary = {
         "dag_id": context["ti"].dag_id,
         "run_id": context["ti"].run_id,
-        "outcome": _outcome(failed, gates, reviews, decisions),
+        "outcome": _outcome(failed, is_rejected, decisions),
         "failed_tasks": failed,
         "models": run.xcoms(TaskKind.JOB, "output_model_package_arn"),
         "scores": run.xcoms(TaskKind.EVALUATION, "return_value"),
@@ -56,8 +57,8 @@ def run_summary(context: Context) -> Json:
             name: {key: asdict(gate)[key] for key in ("passed", "failures", "warnings", "rows")}
             for name, gate in gates.items()
         },
-        "reviews": [asdict(review) for review in reviews],
-        "decisions": decisions,
+        "reviews": [asdict(review) for review in reviews.values()],
+        "decisions": [decision.as_event() for decision in decisions],
         "cost": run.cost(),
         "links": run.links(),
     }
@@ -66,43 +67,36 @@ def run_summary(context: Context) -> Json:
 
 class _Run:
     def __init__(self, context: Context) -> None:
-        self._context, ti = context, context["ti"]
-        self._tasks = upstream.as_written(context["task"]).dag.task_dict
-        self._states: dict[str, Any] = ti.get_task_states(ti.dag_id, run_ids=[ti.run_id]).get(ti.run_id, {})
+        self._context = context
+        self.instances = RunReader(context).instances(all_iterations=True)
 
-    def _instances(self) -> Iterator[tuple[str, upstream.Task, int, str | None]]:
-        """Airflow names a mapped instance `<task id>_<index>`, and an id may itself end so."""
-        for key, state in sorted(self._states.items()):
-            task_id, _, index = key.rpartition("_")
-            if key in self._tasks:
-                yield key, self._tasks[key], -1, state
-            elif task_id in self._tasks:
-                yield f"{task_id}[{index}]", self._tasks[task_id], int(index), state
-
-    def states(self) -> dict[str, str | None]:
-        return {name: state for name, _, _, state in self._instances()}
+    def last_rounds(self) -> list[Instance]:
+        """The instances outside loops, and those of each loop's last round."""
+        last = {each.id.task_id: each.id.iteration for each in sorted(self.instances, key=lambda each: each.id)}
+        return [each for each in self.instances if each.id.iteration == last[each.id.task_id]]
 
     def xcoms(self, kind: TaskKind, key: str) -> Json:
-        """A task that was cleared and has not run again still has its old XComs, so those are left out."""
+        """On Airflow 3.3 a task that was cleared and has not run again keeps its old XComs, so those are left out."""
         return {
-            name: value
-            for name, task, index, state in self._instances()
-            if is_kind(task, kind) and state not in (None, "upstream_failed")
+            each.label: value
+            for each in self.instances
+            if is_kind(each.task, kind) and each.state not in (None, "upstream_failed")
             # A mapped gate rejects by skipping itself.
-            if state != "skipped" or (index >= 0 and kind is TaskKind.GATE)
-            if (value := upstream.pull(self._context, task, index, key)) is not None
+            if each.state != "skipped" or (each.id.is_mapped and kind is TaskKind.GATE)
+            if (value := each.pull(key)) is not None
         }
 
     def cost(self) -> Json:
-        """`usd` is None unless every job's cost is known, since a part of the sum would pass for the whole."""
-        costs = {  # Money stays spent when a task is skipped or cleared.
-            name: cost
-            for name, task, index, _ in self._instances()
-            if is_kind(task, TaskKind.JOB) and (cost := upstream.pull(self._context, task, index, COST_KEY))
-            if cost["usd"] != 0 or cost["jobs"]
+        jobs = {name: [JobCost.unread(arn)] for name, arn in self.xcoms(TaskKind.JOB, "job_arn").items()}
+        for each in self.instances:  # Money stays spent when a task is skipped or cleared.
+            stored = each.pull(COST_KEY) if is_kind(each.task, TaskKind.JOB) else None
+            if stored and (listed := TaskCost.from_json(stored).jobs):
+                jobs[each.label] = listed
+        return {
+            "usd": Total.of(job for listed in jobs.values() for job in listed).usd,
+            "by_task": {name: Total.of(listed).usd for name, listed in jobs.items()},
+            "note": CAVEAT,
         }
-        by_task = {name: costs.get(name, {}).get("usd") for name in self.xcoms(TaskKind.JOB, "job_arn") | costs}
-        return {"usd": None if None in by_task.values() else sum(by_task.values()), "by_task": by_task, "note": CAVEAT}
 
     def links(self) -> dict[str, str]:
         ti, base = self._context["ti"], conf.get("api", "base_url", fallback=None) or "http://localhost:8080"
@@ -110,22 +104,23 @@ class _Run:
         return links | {name: url for name, url in self.xcoms(TaskKind.JOB, "_link_ConsoleLink").items() if url}
 
 
-def _outcome(failed: list[str], gates: dict[str, Verdict], reviews: list[Review], decisions: list[Json]) -> str:
+def _outcome(failed: list[str], is_rejected: bool, decisions: list[Decision]) -> str:
     if failed:
         return "failed"
-    if any(decision.get("rolled_back") for decision in decisions):
+    if any(decision.rolled_back for decision in decisions):
         return "rolled back"
-    if any(each["approval_status"] == "Approved" and "rolled_back" not in each for each in decisions):
+    if any(each.approval_status == APPROVED and each.rolled_back is None for each in decisions):
         return "promoted"
-    refused = [*(not gate.passed for gate in gates.values()), *(not review.approved for review in reviews)]
-    return "rejected" if any(refused) or any(d["approval_status"] == "Rejected" for d in decisions) else "unchanged"
+    return "rejected" if is_rejected or any(each.approval_status == REJECTED for each in decisions) else "unchanged"
 
 
 def _paragraphs(summary: Json) -> Iterator[str]:
     yield f"**{escaped(summary['dag_id'])}: {summary['outcome']}** ({escaped(summary['run_id'])})"
     if facts := list(_facts(summary)):
         yield "\n".join(f"- {fact}" for fact in facts)
-    for gate in summary["gates"].values():
+    for name, gate in summary["gates"].items():
+        if len(summary["gates"]) > 1:
+            yield f"**{escaped(name)}**"
         yield score_table([Row(**row) for row in gate["rows"] if row["rule"]])
         yield from map(escaped, gate["failures"] + gate["warnings"])
     yield " · ".join(f"[{escaped(name)}]({url})" for name, url in summary["links"].items())

@@ -15,9 +15,9 @@ from airflow.sdk.exceptions import AirflowSkipException
 from airflow_agentrft.errors import QualityGateError
 from airflow_agentrft.registry.packages import group_of
 from airflow_agentrft.registry.verdict import GATE_KEY, REVIEW_KEY, Review, Verdict
-from airflow_agentrft.runtime import comparison, upstream
+from airflow_agentrft.runtime import comparison, loops, upstream
 from airflow_agentrft.runtime.kinds import TaskKind
-from airflow_agentrft.runtime.upstream import Task
+from airflow_agentrft.runtime.upstream import Instance, RunReader, Task
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -33,7 +33,7 @@ def hold_back_if_rejected(context: Context, model: str) -> list[Verdict]:
     task = upstream.as_written(context["task"])
     passed, rejections = [], []
     for gate in upstream.ancestors(task, TaskKind.GATE):
-        verdicts = _about(model, task, gate, read_verdicts(context, gate))
+        verdicts = _about(model, task, gate, read_verdicts(context, gate, model))
         passed += [verdict for verdict in verdicts if verdict.passed]
         if verdicts and not any(verdict.passed for verdict in verdicts):
             rejections.append(f"{gate.task_id} did not pass the model: {' '.join(verdicts[0].failures)}")
@@ -44,12 +44,12 @@ def hold_back_if_rejected(context: Context, model: str) -> list[Verdict]:
     return passed
 
 
-def read_verdicts(context: Context, gate: Task) -> list[Verdict]:
+def read_verdicts(context: Context, gate: Task, model: str) -> list[Verdict]:
     """One for each instance that has judged. A gate that was skipped, or that a person marked as a success, has not."""
     verdicts = []
-    for index, state in upstream.states(context, gate).items():
-        stored = upstream.pull(context, gate, index, GATE_KEY)
-        verdict = Verdict.from_json(stored) if stored else _verdict_of_release_0_1(context, gate, index)
+    for instance in _in_round_of(model, RunReader(context), gate):
+        state, stored = instance.state, instance.pull(GATE_KEY)
+        verdict = Verdict.from_json(stored) if stored else _verdict_of_release_0_1(context, instance)
         if state == "success" and (verdict is None or verdict.failed_task):
             log.warning("%s was marked as a success, which overrules it.", gate.task_id)
         elif state in ("failed", "upstream_failed") and (verdict is None or verdict.passed):
@@ -59,12 +59,34 @@ def read_verdicts(context: Context, gate: Task) -> list[Verdict]:
     return verdicts
 
 
-def _verdict_of_release_0_1(context: Context, gate: Task, index: int) -> Verdict | None:
+def _in_round_of(model: str, reader: RunReader, gate: Task) -> list[Instance]:
+    """The gate's instances. After a loop, those of the round that scored or made the model, or else of the last."""
+    instances = reader.instances(gate, all_iterations=True)
+    if len({each.id.iteration for each in instances}) < 2:
+        return instances
+    judged = {each.id: Verdict.from_json(stored) for each in instances if (stored := each.pull(GATE_KEY))}
+    if not judged and reader.every_iteration(gate, GATE_KEY):
+        raise QualityGateError(
+            f"{gate.task_id} left no verdict in some rounds, so it is not known which round passed {model}. "
+            "Clear the rounds in which it was marked as a success."
+        )
+    if scored_in := [each.iteration for each, verdict in judged.items() if model in verdict.candidates.values()]:
+        iteration = max(scored_in)
+    else:
+        before = [task for task in gate.get_flat_relatives(upstream=True) if loops.in_same_loop(gate, task)]
+        makers = reader.instances(*before, all_iterations=True) if before else []
+        made_in = (each.id.iteration for each in makers if each.pull() == model)
+        iteration = min(made_in, default=max(each.id.iteration for each in instances))
+    return [each for each in instances if each.id.iteration == iteration]
+
+
+def _verdict_of_release_0_1(context: Context, instance: Instance) -> Verdict | None:
     """Such a gate stored only its result, so what it compared with is read from the tasks before it."""
-    if not (returned := upstream.pull(context, gate, index)):
+    gate = instance.task
+    if not (returned := instance.pull()):
         return None
     verdict = Verdict.from_result(returned, fail_on_reject=bool(upstream.argument(gate, "fail_on_reject")))
-    if verdict.passed and upstream.argument(gate, "min_gain") and upstream.sole_index(context, gate) is not None:
+    if verdict.passed and upstream.argument(gate, "min_gain") and RunReader(context).sole(gate):
         return replace(verdict, expected_in_use=comparison.expected_in_use(context, gate, has_baseline=True))
     return verdict
 
@@ -84,17 +106,14 @@ def _about(model: str, task: Task, gate: Task, verdicts: list[Verdict]) -> list[
 
 
 def _heed_review(context: Context, task: Task, review_task: Task, model: str) -> None:
-    reviews = [
-        Review.from_json(stored)
-        for index in upstream.states(context, review_task)
-        if (stored := upstream.pull(context, review_task, index, REVIEW_KEY))
-    ]
+    instances = RunReader(context).instances(review_task, all_iterations=True)
+    reviews = [Review.from_json(stored) for each in instances if (stored := each.pull(REVIEW_KEY))]
     own = [review for review in reviews if review.package == model]
     if any(not review.approved for review in own):
         raise AirflowSkipException(f"{model} was rejected in {review_task.task_id}. Clear that task to ask again.")
     if reviews and not own and _same_source(task, review_task):
         raise QualityGateError(
-            f"{review_task.task_id} was about {reviews[0].package}, but the model is now {model}. "
+            f"{review_task.task_id} was about {reviews[-1].package}, but the model is now {model}. "
             f"Clear {review_task.task_id} and what is downstream of it."
         )
 

@@ -50,6 +50,12 @@ def enclosing_loop(task: Any) -> str | None:
     return loop.group_id if loop else None
 
 
+def loop_gate(task: Any) -> Any:
+    """The operator with which Airflow ends each round of this task's loop, or None. Its `until` may be None."""
+    loop = enclosing_loop(task)
+    return task.dag.get_task(task.dag.task_group_dict[loop].gate_task_id) if loop else None
+
+
 def pull_xcom(task: TaskInstanceId, key: str, *, previous_iteration: bool = False) -> Any:
     """None if there is none, for which Airflow logs an error."""
     from airflow.sdk.execution_time.xcom import XCom
