@@ -30,11 +30,11 @@ from airflow_agentrft.jobs.submission.record import FROM_TEMPLATE_FIELDS, Finger
 from airflow_agentrft.jobs.submission.submit import Draining, Plan, Submission, out_of_reach
 from airflow_agentrft.links import JOB_LINKS
 from airflow_agentrft.operators.deferring import DeferringOperator
+from airflow_agentrft.registry.origin import provenance
 from airflow_agentrft.runtime import installation, reporting, task_states
-from airflow_agentrft.runtime.compat.task_sdk import identify
+from airflow_agentrft.runtime.compat.task_sdk import dag_version, identify
 from airflow_agentrft.runtime.cost import open_account, push_cost
 from airflow_agentrft.runtime.kinds import TaskKind
-from airflow_agentrft.runtime.origins import note_origins
 from airflow_agentrft.runtime.task_store import TaskStore
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.stopping.conditions import cautions, direction_notes
@@ -207,10 +207,15 @@ class JobOperator(DeferringOperator):
             self._xcoms.expect_stop()  # Before the panel shows the job, and with it the stop button.
         reporting.push_job(context, self.hook, job, reused=self._lifecycle.record.reused)
         push_cost(context, self._account, job)
-        note_origins(context, self, job, self._lifecycle.record.earlier)
+        self._record_inputs(context, job)
         # A mark or clear during the create call found no job to stop, and would cancel no trigger. So look last.
         if not job.finished and task_states.given_up(self._id):
             raise errors.JobStoppedError(f"The task was marked or cleared while it started job {job.name}.")
+
+    def _record_inputs(self, context: Context, job: Job) -> None:
+        ti, key = context["ti"], rendered.text("kms_key_id", getattr(self, "kms_key_id", None))
+        run = provenance.StartedBy(**self._id.to_json(), dag_version=dag_version(ti))
+        provenance.record(self.hook.aws, job, run, try_started_at=ti.start_date, kms_key_id=key)
 
     def _wait_for_slot(self, step: Queued) -> WaitEvent:
         note = "Waiting for a turn to create the job."

@@ -17,6 +17,7 @@ from airflow_agentrft.jobs.results.output import evaluation_is_readable
 from airflow_agentrft.jobs.submission.submit import Plan
 from airflow_agentrft.operators.model_job import Dict, ModelJobOperator, Text
 from airflow_agentrft.rendered import is_empty
+from airflow_agentrft.runtime.comparison import record_evaluation
 from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.scores import push_scores
 from airflow_agentrft.runtime.template_fields import unless_misplaced
@@ -84,6 +85,9 @@ class EvaluationOperator(ModelJobOperator):
         label = evaluation_label(aws, step_args) if may_read_data else ""
         reused = find_reusable(aws, step_args, label, evaluation_is_readable) if reuse and label else None
         return Plan(step_args, label, reused, arguments.workload)
+
+    def _record_inputs(self, context: Context, job: Job) -> None:
+        record_evaluation(context, self.hook.aws, job, self._lifecycle.record.earlier)
 
     def result(self, context: Context, job: Job) -> Any:
         scores = super().result(context, job)

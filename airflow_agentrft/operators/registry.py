@@ -10,6 +10,7 @@ from airflow.sdk.exceptions import AirflowSkipException
 from airflow_agentrft.aws.errors import error_message, is_denied
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.registry import packages
+from airflow_agentrft.registry.origin.provenance import StartedBy
 from airflow_agentrft.registry.packages import APPROVED, REJECTED
 from airflow_agentrft.registry.promote import OverruledError, Promotion
 from airflow_agentrft.registry.rollback import roll_back
@@ -17,9 +18,10 @@ from airflow_agentrft.registry.verdict import DECISION_KEY, LOOKUP_KEY, Decision
 from airflow_agentrft.registry.writer import STATE_KEY, Writer
 from airflow_agentrft.rendered import Problems, is_empty, literal, mapping, text
 from airflow_agentrft.runtime import comparison, reporting
+from airflow_agentrft.runtime.compat.task_sdk import dag_version, identify
 from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.openlineage import keeps_result
-from airflow_agentrft.runtime.origins import started_by
+from airflow_agentrft.runtime.task_store import TaskStore
 from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
 
 
@@ -204,10 +206,10 @@ class RollbackModelOperator(AwsOperator):
 
 
 def _writer(context: Context) -> Writer:
-    store = context["task_state_store"]
+    ti, store = context["ti"], TaskStore(context)
     return Writer(
-        started_by(context),
-        first_try=context["ti"].try_number <= 1,
+        StartedBy(**identify(ti).to_json(), dag_version=dag_version(ti)),
+        first_try=ti.try_number <= 1,
         load=lambda: store.get(STATE_KEY),
         # A run can be cleared long after the store's default retention has passed.
         save=lambda state: store.set(STATE_KEY, state, retention=NEVER_EXPIRE),

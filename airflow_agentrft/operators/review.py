@@ -14,7 +14,7 @@ from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.registry import packages, review
 from airflow_agentrft.registry.review import QUESTION_KEY, Question
 from airflow_agentrft.registry.verdict import REVIEW_KEY, Review
-from airflow_agentrft.runtime import upstream
+from airflow_agentrft.runtime import compat, upstream
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
 
@@ -73,7 +73,8 @@ class ReviewModelOperator(AwsOperator, ApprovalOperator):
 
         store = context["task_state_store"]
         earlier = Question.from_json(stored).package if (stored := store.get(QUESTION_KEY)) else arn
-        if earlier != arn:
+        # Airflow 3.3 keeps a task's first question for all of its tries. Airflow 3.4 asks anew.
+        if earlier != arn and not compat.HAS_LOOPS:
             raise QualityGateError(
                 f"This task has asked about {earlier}, and Airflow would show that text again. The comparison for "
                 f"{arn} is in this log. To approve it, mark this task as a success. Or start a new run."

@@ -63,7 +63,7 @@ def remember(ti: Any, rows_digest: str) -> None:
 
 def _key(ti: Any) -> str:
     task = identify(ti)
-    in_round = f"{task.task_id}#{task.iteration}" if task.in_loop else task.task_id
+    in_round = f"{task.task_id}:round{task.iteration}" if task.in_loop else task.task_id
     names = [task.dag_id, in_round, *([str(task.map_index)] if task.is_mapped else [])]
     name = ":".join(names)
     return f"agentrft_last_data:{name if len(name) <= _MAX_NAME else digest(names)}"

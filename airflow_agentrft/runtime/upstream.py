@@ -72,32 +72,6 @@ def trace(task: Task, name: str, ends: TaskKind) -> list[Task]:
     return found
 
 
-def states(context: Context, task: Task) -> dict[int, str | None]:
-    """By map index, each instance of `task` that bears on the running one."""
-    ti = context["ti"]
-    found = ti.get_task_states(ti.dag_id, task_ids=[task.task_id], run_ids=[ti.run_id]).get(ti.run_id, {})
-    by_index = {int(key.removeprefix(task.task_id).lstrip("_") or -1): state for key, state in found.items()}
-    own = sole_index(context, task)
-    return dict(sorted(by_index.items())) if own is None else {own: by_index.get(own)}
-
-
-def sole_index(context: Context, task: Task) -> int | None:
-    """The map index of the one instance of `task` that bears on the running one. None if several may."""
-    if task.is_mapped:
-        return None
-    group = task.get_closest_mapped_task_group()
-    if group is None:
-        return -1
-    own_group = as_written(context["task"]).get_closest_mapped_task_group()
-    return context["ti"].map_index if own_group is not None and own_group.group_id == group.group_id else None
-
-
-def pull(context: Context, task: Task, index: int, key: str = "return_value") -> Any:
-    if index < 0:  # Given an index, Airflow logs an error for an absent XCom.
-        return context["ti"].xcom_pull(task_ids=task.task_id, key=key)
-    return context["ti"].xcom_pull(task_ids=task.task_id, key=key, map_indexes=index)
-
-
 @dataclass(frozen=True)
 class Instance:
     """Another task instance of the run."""

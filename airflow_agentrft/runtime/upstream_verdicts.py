@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_ENDED = ("success", "failed", "upstream_failed", "skipped", "removed")
+
 
 def hold_back_if_rejected(context: Context, model: str) -> list[Verdict]:
     """Skip the running task if `model` was rejected upstream, and fail it if another model was judged in its place.
@@ -56,6 +58,8 @@ def read_verdicts(context: Context, gate: Task, model: str) -> list[Verdict]:
             verdicts.append(Verdict(False, [f"Its state is {state}."]))
         elif verdict:
             verdicts.append(verdict)
+        elif state not in _ENDED:  # It was cleared, and Airflow 3.4 drops its verdict at once.
+            verdicts.append(Verdict(False, ["It has not finished. Clear this task once it has."]))
     return verdicts
 
 
@@ -111,6 +115,8 @@ def _heed_review(context: Context, task: Task, review_task: Task, model: str) ->
     own = [review for review in reviews if review.package == model]
     if any(not review.approved for review in own):
         raise AirflowSkipException(f"{model} was rejected in {review_task.task_id}. Clear that task to ask again.")
+    if not own and task.trigger_rule != "one_success" and any(each.state not in _ENDED for each in instances):
+        raise AirflowSkipException(f"{review_task.task_id} has not been answered. Clear this task once it has.")
     if reviews and not own and _same_source(task, review_task):
         raise QualityGateError(
             f"{review_task.task_id} was about {reviews[-1].package}, but the model is now {model}. "

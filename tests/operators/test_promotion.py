@@ -12,6 +12,7 @@ from airflow_agentrft import (
 )
 from airflow_agentrft.errors import InvalidInputError, QualityGateError
 from airflow_agentrft.registry.packages import latest_approved
+from tests.registry import runs
 from tests.support.registry import decide, defaults, statuses
 from tests.support.tasks import started
 
@@ -56,7 +57,7 @@ def test_a_stale_baseline_is_refused_until_it_is_scored_again(run_dag, service):
     assert isinstance(error, QualityGateError)
     assert f"with {old}, but {better} is in use now. Clear in_use and" in str(error)
     # A fresh lookup does not make the old scores fresh.
-    assert f"with {old}" in str(run.clear("in_use", "gate", "promote")["promote"].error)
+    assert f"with {old}" in str(run.clear("in_use", "gate", "meanwhile", "promote")["promote"].error)
     assert run.clear("in_use", "before", "gate", "meanwhile", "promote")["promote"].state == "skipped"
     assert in_use(service) == better
 
@@ -122,6 +123,18 @@ def test_a_clear_further_down_does_not_pass_a_gate(run_dag, service, fail_on_rej
     assert "gate did not pass the model: acc is 0" in run["promote"].log
 
 
+@pytest.mark.parametrize("waiting", ["gate", "review"])
+def test_a_promotion_does_not_overtake_a_gate_or_review_that_was_cleared(service, waiting):
+    run = runs.Run(runs.retraining(service), "run", service, None)
+    run.states = dict.fromkeys(run.states, "success") | {waiting: "scheduled", "write": None}
+    run.xcoms["sft"].set("return_value", service.add_package())
+
+    run.step()
+
+    assert (run.states["write"], statuses(service)) == ("skipped", [None])
+    assert str(run.error).startswith(waiting)
+
+
 def test_each_mapped_promotion_heeds_its_own_gate(run_dag, service):
     @task_group
     def each(model):
@@ -171,6 +184,17 @@ def test_rejecting_the_latest_goes_back_once_however_often_it_is_cleared(run_dag
 
     assert statuses(service) == ["Approved", "Approved", "Rejected"]
     assert [event["model_in_use"] for event in run["reject"].asset_events] == [second, second]
+
+
+def test_a_cleared_rollback_to_a_version_spares_a_model_promoted_since(run_task, service):
+    for _ in range(2):
+        service.add_package(approval="Approved")
+    run = run_task(RollbackModelOperator, to="1").check()
+    service.add_package(approval="Approved")
+
+    run.clear("task").check()
+
+    assert statuses(service) == ["Approved", "Rejected", "Approved"]
 
 
 def test_a_rollback_can_be_cleared_and_names_the_model_in_use(run_task, service):

@@ -3,6 +3,7 @@ from airflow.sdk import DAG, task
 
 import airflow_agentrft as rft
 from airflow_agentrft.registry.markdown import escaped
+from airflow_agentrft.runtime.compat import HAS_LOOPS
 from tests.support.registry import answering, defaults, statuses
 
 
@@ -44,7 +45,7 @@ def test_a_rejection_is_recorded_and_the_reviewer_can_think_again(run_dag, servi
     run = run.clear("review", "promote", "tell").check()
 
     assert (statuses(service), review_of()["decision"]) == (["Approved", "Approved"], "Approved")
-    assert questions[1] == questions[0], "Airflow now renews a question, so the operator need not refuse a new model."
+    assert (questions[1] != questions[0]) is HAS_LOOPS, "Only Airflow 3.4 renews a question, as the operator assumes."
     assert run["review"].output["chosen_options"] == ["Approve"]
     summary = run["tell"].output
     assert (summary["outcome"], summary["scores"]["after"]["accuracy"]) == ("promoted", 0.75)
@@ -63,8 +64,12 @@ def test_a_reviewer_is_never_shown_one_model_and_asked_about_another(run_dag, se
     run = run_dag(dag).check()
 
     assert f"review was about {first}" in str(run.clear("train", "promote")["promote"].error)
-    assert f"The comparison for {second} is in this log" in str(run.clear("review", "promote")["review"].error)
-    assert (len(questions), statuses(service)) == (1, ["Approved", None])
+    again = run.clear("review", "promote")["review"]
+    if HAS_LOOPS:
+        assert (second in questions[1], statuses(service)) == (True, ["Approved", "Approved"])
+    else:
+        assert f"The comparison for {second} is in this log" in str(again.error)
+        assert (len(questions), statuses(service)) == (1, ["Approved", None])
 
 
 @pytest.mark.parametrize(

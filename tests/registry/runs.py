@@ -17,6 +17,8 @@ from airflow.sdk.exceptions import (
 )
 
 import airflow_agentrft as rft
+from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.runtime.comparison import record_evaluation
 from tests.support.registry import defaults
 from tests.support.stepped_airflow import Worker
 
@@ -79,6 +81,7 @@ class Run:
         self.states = dict.fromkeys(dag.task_dict)
         self.xcoms, self.stores, self.tries = defaultdict(Store), defaultdict(Store), defaultdict(int)
         self.worker = self.error = None
+        self.run_after, self.clear_number = datetime.now(UTC), 0
 
     @property
     def next_task(self):
@@ -117,6 +120,7 @@ class Run:
         self.xcoms[name].clear()
         self.states[name], ti, task = "running", Instance(self, name), written.prepare_for_execution()
         context = {"ti": ti, "task_instance": ti, "task": task, "task_state_store": self.stores[name]}
+        context["dag_run"] = self
         task.render_template_fields(context)
         try:
             ti.xcom_push("return_value", self._execute(task, context))
@@ -138,7 +142,8 @@ class Run:
         if isinstance(task, rft.SFTOperator):
             return self.service.add_package(quality=round(self.chance.uniform(0.2, 1), 2))
         if isinstance(task, rft.ModelEvaluationOperator):
-            context["ti"].xcom_push("job", {"source_model": task.model})
+            job = Job("scoring", "TrainingJob", "arn", "Completed", source_model_package_arn=task.model)
+            record_evaluation(context, task.hook.aws, job, [])
             return {"accuracy": {each.arn: each.quality for each in self.service.packages()}.get(task.model, 0.1)}
         if isinstance(task, rft.ReviewModelOperator) and self.chance.random() < 0.5:
             raise AirflowSkipException("This run was triggered without a review.")

@@ -13,6 +13,7 @@ from airflow_agentrft.runtime import comparison, upstream_verdicts
 from tests.registry import runs
 from tests.support.registry import decide
 from tests.support.stepped_airflow import pausing_clients
+from tests.support.variables import fake_variables
 
 pytestmark = pytest.mark.slow
 
@@ -161,6 +162,7 @@ class Team:
 
 @pytest.fixture
 def aws(service, monkeypatch):
+    fake_variables(monkeypatch)
     monkeypatch.setattr(CustomizationHook, "aws", pausing_clients())
     monkeypatch.setattr("airflow.providers.standard.operators.hitl.upsert_hitl_detail", lambda **_: None)
 

@@ -9,15 +9,22 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
+from airflow.sdk import DAG
 
-from airflow_agentrft import CustomizationHook, ModelInUseTrigger
+from airflow_agentrft import CustomizationHook, ModelEvaluationOperator, ModelInUseTrigger, QualityGateOperator
 from airflow_agentrft.registry.verdict import DECISION_KEY, GATE_KEY, Decision
 from tests.registry import runs
-from tests.support.registry import decide, statuses
+from tests.support.registry import decide, defaults, statuses
 from tests.support.tasks import started
+from tests.support.variables import fake_variables
 from tests.triggers.test_model_in_use import Store, watch
 
 STORED = json.loads((Path(__file__).with_name("stored") / "promotion-1.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def variables(monkeypatch):
+    fake_variables(monkeypatch)
 
 
 @pytest.fixture
@@ -41,7 +48,7 @@ def rerun(run, task_id):
     return run.states[task_id]
 
 
-@pytest.mark.parametrize("release", ["0.1", "later"])
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
 @pytest.mark.parametrize("is_stale", [False, True])
 def test_a_stored_verdict_counts_while_its_baseline_is_in_use(run, service, packages, release, is_stale):
     if release == "0.1":  # It pushed none of these.
@@ -61,6 +68,19 @@ def test_a_gate_reads_the_stored_lookup_and_setups(run):
     verdict, stored = run.xcoms["gate"][GATE_KEY], STORED["xcom"]["gate"][GATE_KEY]
     assert (verdict["expected_in_use"], verdict["warnings"]) == (stored["premises"], stored["warnings"])
     assert "temperature" in verdict["warnings"][0]
+
+
+def test_a_gate_reads_the_lookup_that_an_evaluator_stored_for_itself(service, packages):
+    with DAG("retrain", default_args=defaults(service)) as dag:
+        before = ModelEvaluationOperator(task_id="before", model=packages[0], benchmark="mmlu")
+        QualityGateOperator(task_id="gate", scores={"accuracy": 1}, baseline=before.output, min_gain={"accuracy": 0})
+    run = runs.Run(dag, "stored", service, random.Random(0))
+    run.xcoms["before"].update(STORED["xcom"]["in_use"] | STORED["xcom"]["before"])
+    run.states["before"] = "success"
+
+    rerun(run, "gate")
+
+    assert [each["package"] for each in run.xcoms["gate"][GATE_KEY]["expected_in_use"]] == packages[:1]
 
 
 def test_the_answer_to_a_stored_question_is_recorded(run, service):

@@ -40,7 +40,8 @@ class DataVersion:
 
 @dataclass(frozen=True)
 class StartedBy(TaskInstanceId):
-    #: The bundle's version, such as a Git commit. For a plain folder, the id of the DAG version in Airflow.
+    """A task instance, and the version of the DAG that it ran."""
+
     dag_version: str | None = None
 
 
@@ -61,9 +62,11 @@ def data_of(aws: AwsClients, job: Job) -> list[DataVersion]:
 
 
 def record(aws: AwsClients, job: Job, run: StartedBy, *, try_started_at: datetime, kms_key_id: str | None) -> None:
-    """Write the job's provenance, unless it has one. It never raises, since the job is already running and paid for."""
+    """Write a training job's provenance, unless it has one. It never raises: the job is running and paid for."""
+    if job.is_evaluation or not job.output_path:
+        return
     # An older job was reused or adopted, and another version of the DAG may have started it.
-    if not job.output_path or not job.created_at or job.created_at <= try_started_at - _CLOCK_SLACK:
+    if not job.created_at or job.created_at <= try_started_at - _CLOCK_SLACK:
         return
     encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key_id} if kms_key_id else {}
     try:

@@ -40,6 +40,12 @@ def identify(ti: Any) -> TaskInstanceId:
     return TaskInstanceId(*ids, loop.index, loop.trajectory, str(ti.region_id)) if loop else TaskInstanceId(*ids)
 
 
+def dag_version(ti: Any) -> str | None:
+    """The bundle's version, such as a Git commit. For a plain folder, the id of the DAG version in Airflow."""
+    version = getattr(getattr(ti, "bundle_instance", None), "version", None) or getattr(ti, "dag_version_id", None)
+    return str(version) if version else None
+
+
 def enclosing_loop(task: Any) -> str | None:
     """The group id of the loop that holds this operator."""
     if not HAS_LOOPS:
