@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from airflow.sdk import Context
-from airflow.sdk.bases.skipmixin import SkipMixin
+from airflow.sdk import Context, SkipMixin
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_agentrft.errors import InvalidInputError, QualityGateError
