@@ -5,25 +5,38 @@ DEV := .venv
 TRAIN := .venv-train
 # Release 0.2 at its own pins, for the upgrade in the chaos run.
 RELEASED := build/release-0.2
+OLDEST := .venv-oldest
+NEWEST := .venv-newest
+NEWEST_PYTHON ?= python3.14
 UV := build/uv
-RESOLVE := $(UV)/bin/uv pip compile --quiet --all-extras --python $(UV)/bin/python pyproject.toml
+RESOLVE := $(UV)/bin/uv pip compile --quiet --python $(UV)/bin/python pyproject.toml
+RESOLVE_OLDEST := $(RESOLVE) --extra test --constraints build/floors.txt
+# No one version of importlib-metadata suits both the SageMaker SDK and Airflow on Python 3.12.
+AS_PINS := --no-emit-package importlib-metadata --no-annotate --custom-compile-command 'make constraints'
 PYTEST_ARGS ?=
+EVERY_CORE := -n logical --dist worksteal
 
 export MLFLOW_DISABLE_TELEMETRY = true
 export DO_NOT_TRACK = true
 
-.PHONY: demo test test-quick lint test-ui test-examples test-train test-aws test-agentscope chaos bench
-.PHONY: surface clean constraints check-constraints
+.PHONY: demo test test-quick test-oldest test-newest lint test-ui test-examples test-train test-aws
+.PHONY: test-agentscope chaos bench surface clean constraints check-constraints
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/agentrft demo $(ARGS)
 
 test: lint
-	$(DEV)/bin/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
+	$(DEV)/bin/pytest $(EVERY_CORE) $(PYTEST_ARGS)
 
 test-quick: $(DEV)/.installed
-	$(DEV)/bin/pytest -n 2 --dist worksteal \
+	$(DEV)/bin/pytest $(EVERY_CORE) \
 		-m 'not (slow or chaos or ui or train or aws or agentscope or examples)' $(PYTEST_ARGS)
+
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/pytest $(EVERY_CORE) $(PYTEST_ARGS)
+
+test-newest: $(NEWEST)/.installed
+	$(NEWEST)/bin/pytest $(EVERY_CORE) $(PYTEST_ARGS)
 
 lint: $(DEV)/.installed
 	$(DEV)/bin/ruff check .
@@ -64,21 +77,32 @@ surface: $(DEV)/.installed
 	AIRFLOW_HOME="$(CURDIR)/build/airflow" $(DEV)/bin/python tests/release/surface.py
 
 # One resolution covers every extra, so the pins cannot conflict. It keeps the pins that still fit.
-constraints: $(UV)/.installed
-	$(RESOLVE) --output-file constraints.txt --no-annotate --custom-compile-command 'make constraints' $(ARGS)
+constraints: $(UV)/.installed build/floors.txt
+	$(RESOLVE) --all-extras --output-file constraints.txt $(AS_PINS) $(ARGS)
+	$(RESOLVE_OLDEST) --output-file constraints-oldest.txt $(AS_PINS) $(ARGS)
 
-check-constraints: $(UV)/.installed
-	$(RESOLVE) --constraints constraints.txt >/dev/null
+check-constraints: $(UV)/.installed build/floors.txt
+	$(RESOLVE) --all-extras --constraints constraints.txt >/dev/null
+	$(RESOLVE_OLDEST) --constraints constraints-oldest.txt >/dev/null
+
+# Each `name>=version` of pyproject.toml as `name==version`. botocore follows boto3, as on MWAA, and mlflow-skinny
+# must equal mlflow.
+build/floors.txt: pyproject.toml Makefile
+	mkdir -p build
+	grep -oE '"[][a-zA-Z0-9-]+>=[0-9.]+' $< | sed -E 's/"|\[.*\]//g; s/>=/==/; /^mlflow-skinny/d; /^boto3/{p;s/boto3/botocore/}' >$@
 
 clean:
-	rm -rf $(DEMO) $(DEV) $(TRAIN) build dist
+	rm -rf $(DEMO) $(DEV) $(TRAIN) $(OLDEST) $(NEWEST) build dist
 
-# $(call install,venv,extras)
+# $(call install,venv,extras[,constraints[,python]])
 define install
-	$(PYTHON) -m venv $(1)
+	$(or $(4),$(PYTHON)) -m venv $(1)
 	$(1)/bin/pip install --quiet -c constraints.txt uv
-	$(1)/bin/uv pip install --quiet --compile-bytecode --python $(1)/bin/python -c constraints.txt $(2)
+	$(1)/bin/uv pip install --quiet --compile-bytecode --python $(1)/bin/python -c $(or $(3),constraints.txt) $(2)
 endef
+
+# verl is unpacked beside an environment, not into it: tests read its configs and never import it.
+unpack_verl = $(1)/bin/uv pip install --quiet --python $(1)/bin/python --no-deps --target $(1)/verl verl==0.9.1
 
 # uv alone, so that pins which no longer install can still be mended.
 $(UV)/.installed:
@@ -90,10 +114,19 @@ $(DEMO)/.installed: pyproject.toml constraints.txt
 	$(call install,$(DEMO),-e '.[local]')
 	touch $@
 
-# verl is unpacked beside the environment, not into it: tests read its configs and never import it.
 $(DEV)/.installed: pyproject.toml constraints.txt
 	$(call install,$(DEV),-e '.[dev]')
-	$(DEV)/bin/uv pip install --quiet --python $(DEV)/bin/python --no-deps --target $(DEV)/verl verl==0.9.1
+	$(call unpack_verl,$(DEV))
+	touch $@
+
+$(OLDEST)/.installed: pyproject.toml constraints-oldest.txt
+	$(call install,$(OLDEST),--no-compile-bytecode -e '.[test]',constraints-oldest.txt)
+	$(call unpack_verl,$(OLDEST))
+	touch $@
+
+$(NEWEST)/.installed: pyproject.toml constraints.txt
+	$(call install,$(NEWEST),--no-compile-bytecode -e '.[test]',,$(NEWEST_PYTHON))
+	$(call unpack_verl,$(NEWEST))
 	touch $@
 
 $(RELEASED)/.installed: | $(DEV)/.installed

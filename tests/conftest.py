@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 from hypothesis import HealthCheck, settings
@@ -50,5 +51,13 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# The environments of `make test-oldest` and `make test-newest` lack these packages, and the SDK needs Python 3.11.
+NEEDING = {
+    "sagemaker": ["jobs/requests/sdk", "local/service/test_sagemaker_sdk.py"],
+    "playwright": ["ui/browser"],
+    "celery": ["chaos"],
+}
+collect_ignore = [path for package, paths in NEEDING.items() if not find_spec(package) for path in paths]
 
 pytest_plugins = ["airflow_agentrft.testing", "tests.support.fixtures", "tests.support.speedups", "tests.support.slow"]

@@ -95,6 +95,7 @@ def test_what_a_function_may_return(returned, reward):
     ids=["Nova", "open weights"],
 )
 def test_the_sagemaker_sdk_accepts_the_reply_for_each_family(tmp_path, nova, row):
+    pytest.importorskip("sagemaker")
     from sagemaker.train.common_utils.rlvr_reward_verifier import verify_reward_function
 
     entry = "\ndef lambda_handler(event, context):\n    return handle(lambda row, answer: 0.5, event)\n"

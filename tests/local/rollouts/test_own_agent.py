@@ -113,6 +113,7 @@ def test_the_manuals_agent_on_the_sagemaker_sdk_runs_unchanged(attach_agent, eva
 
 
 def test_the_example_makes_the_token_that_the_sdk_makes(example, monkeypatch):
+    pytest.importorskip("sagemaker")
     from sagemaker.core.token_generator import generate_token
 
     monkeypatch.setattr("botocore.auth.get_current_datetime", lambda: datetime(2026, 1, 1, tzinfo=UTC))
