@@ -94,24 +94,24 @@ def test_an_outage_is_not_scored_as_a_bad_prompt(run_dag, connections, sandbox):
     ],
     ids=repr,
 )
-def test_says_which_condition_stopped_it(run_dag, condition, iterations, reason):
-    found = run_dag(search(Stars(), stop_when=condition)).check()["search"].output
+def test_says_which_condition_stopped_it(run_in_memory, condition, iterations, reason):
+    found = run_in_memory(search(Stars(), stop_when=condition)).check()["search"].output
     assert reason in found["stop_reason"]
     assert (found["iterations"], found["prompts"]) == (iterations, {"text": "go" + "*" * min(iterations, 4)})
 
 
-def test_sigterm_stops_at_a_saved_state_and_the_retry_pays_for_nothing_twice(run_dag, local_sagemaker):
+def test_sigterm_stops_at_a_saved_state_and_the_retry_pays_for_nothing_twice(run_in_memory, local_sagemaker):
     undisturbed, killed = Stars(), Stars(lambda number: number == 7 and os.kill(os.getpid(), signal.SIGTERM))
-    expected = run_dag(search(undisturbed)).check()["search"].output
-    run = run_dag(search(killed, state_uri=f"s3://{local_sagemaker.bucket}/search.state", retries=1)).check()
+    expected = run_in_memory(search(undisturbed)).check()["search"].output
+    run = run_in_memory(search(killed, state_uri=f"s3://{local_sagemaker.bucket}/search.state", retries=1)).check()
     assert [type(error) for error in run["search"].errors] == [SearchInterruptedError]
     assert run["search"].output == expected
     assert killed.asked == undisturbed.asked
 
 
-def test_a_crash_repeats_only_its_own_iteration(run_dag, tmp_path):
+def test_a_crash_repeats_only_its_own_iteration(run_in_memory, tmp_path):
     crashing = Stars(lambda number: 1 / (number - 6))
-    run = run_dag(search(crashing, state_uri=f"{tmp_path}/state", retries=1)).check()
+    run = run_in_memory(search(crashing, state_uri=f"{tmp_path}/state", retries=1)).check()
     assert (run["search"].output["score"], run["search"].output["metric_calls"]) == (0.8, 49)
     assert crashing.asked[4:8] == [("go*", 3), ("go**", 3)] * 2
 
@@ -138,18 +138,18 @@ def test_the_fingerprint_holds_no_address_and_sees_each_value():
     assert len({digest(value) for value in (Row("a"), Row("b"), 1, "1", Path("a"), Path("b"))}) == 6
 
 
-def test_a_file_that_is_not_ours_is_not_overwritten(run_dag, tmp_path):
+def test_a_file_that_is_not_ours_is_not_overwritten(run_in_memory, tmp_path):
     (tmp_path / "data").write_text('{"prompt": "precious"}\n')
-    assert isinstance(run_dag(search(Stars(), state_uri=f"{tmp_path}/data"))["search"].error, InvalidInputError)
+    assert isinstance(run_in_memory(search(Stars(), state_uri=f"{tmp_path}/data"))["search"].error, InvalidInputError)
     assert "precious" in (tmp_path / "data").read_text()
 
 
 @pytest.mark.parametrize("steps", [1, 100])
 @pytest.mark.parametrize(("reflect", "reason"), [(lambda _: 1 / 0, "ZeroDivisionError"), (lambda _: "", "was empty")])
-def test_fails_on_every_try_if_reflection_never_succeeds(run_dag, tmp_path, reflect, reason, steps):
+def test_fails_on_every_try_if_reflection_never_succeeds(run_in_memory, tmp_path, reflect, reason, steps):
     adapter = Stars()
     dag = search(adapter, reflection_model=reflect, stop_when=MaxSteps(steps), state_uri=f"{tmp_path}/s", retries=1)
-    errors = run_dag(dag)["search"].errors
+    errors = run_in_memory(dag)["search"].errors
     assert [type(error) for error in errors] == [ReflectionFailedError] * 2
     assert reason in str(errors[0])
     assert len(adapter.asked) == 2 * (1 + min(steps, 3))
@@ -167,20 +167,22 @@ def test_fails_on_every_try_if_reflection_never_succeeds(run_dag, tmp_path, refl
         ({"env_type": "boxes"}, "either env_type"),
     ],
 )
-def test_bad_arguments_fail_before_anything_is_spent(run_dag, arguments, named):
+def test_bad_arguments_fail_before_anything_is_spent(run_in_memory, arguments, named):
     adapter = Stars()
-    task = run_dag(search(adapter, retries=1, **arguments))["search"]
+    task = run_in_memory(search(adapter, retries=1, **arguments))["search"]
     assert named in str(task.error)
     assert (task.tries, adapter.asked) == (1, [])
 
 
-def test_mlflow_gets_one_run_across_a_retry_with_each_evaluation_tagged(run_dag, local_sagemaker_with_mlflow, tmp_path):
+def test_mlflow_gets_one_run_across_a_retry_with_each_evaluation_tagged(
+    run_in_memory, local_sagemaker_with_mlflow, tmp_path
+):
     import mlflow
 
     arn = local_sagemaker_with_mlflow.mlflow_app_arn
     adapter = Stars(lambda number: 1 / (number - 5))
     dag = search(adapter, stop_when=MaxSteps(2), mlflow_resource_arn=arn, state_uri=f"{tmp_path}/s", retries=1)
-    run = run_dag(dag).check()
+    run = run_in_memory(dag).check()
     assert mlflow.get_tracking_uri() != arn
     mlflow.set_tracking_uri(arn)
     try:
@@ -203,8 +205,8 @@ def test_mlflow_gets_one_run_across_a_retry_with_each_evaluation_tagged(run_dag,
     assert tags[1]["gepa.batch"] == tags[3]["gepa.batch"] != tags[4]["gepa.batch"]
 
 
-def test_an_mlflow_outage_does_not_stop_the_search(run_dag, sandbox):
-    run = run_dag(search(Stars(), mlflow_tracking_uri=sandbox.url)).check()
+def test_an_mlflow_outage_does_not_stop_the_search(run_in_memory, sandbox):
+    run = run_in_memory(search(Stars(), mlflow_tracking_uri=sandbox.url)).check()
     assert run["search"].output["score"] == 0.8
     assert "Could not log to MLflow" in run["search"].log
 

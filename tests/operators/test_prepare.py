@@ -18,7 +18,7 @@ def preparing(service, **changes):
     return PrepareDatasetOperator(task_id="data", **given | changes)
 
 
-def test_daily_files_become_a_trained_and_scored_model(service, run_dag, monkeypatch):
+def test_daily_files_become_a_trained_and_scored_model(service, run_in_memory, monkeypatch):
     monkeypatch.setattr("airflow_agentrft.operators.prepare.PROGRESS_SECONDS", 0)
     service.put("s3://raw/chats/mon.jsonl", [*numbered(range(60)), {"messages": [ASK]}])
     service.put("s3://raw/chats/tue.jsonl", [*numbered(range(50, 120)), *numbered([7], "x" * 20_000)])
@@ -35,7 +35,7 @@ def test_daily_files_become_a_trained_and_scored_model(service, run_dag, monkeyp
             hyperparameters={"max_epochs": 1},
         )
         ModelEvaluationOperator(task_id="score", model=sft.output, evaluator="prime_math", dataset=data.output["test"])
-    run = run_dag(dag).check()
+    run = run_in_memory(dag).check()
     done = run["data"]
 
     report = done.xcom["report"]
@@ -57,21 +57,21 @@ def test_daily_files_become_a_trained_and_scored_model(service, run_dag, monkeyp
         assert s3.head_object(Bucket=service.bucket, Key=uri.split("/", 3)[3])["SSEKMSKeyId"] == "alias/ml"
 
 
-def test_too_many_bad_rows_fail_once_and_publish_nothing(service, run_dag):
+def test_too_many_bad_rows_fail_once_and_publish_nothing(service, run_in_memory):
     service.put("s3://raw/chats/mon.jsonl", [*numbered(range(9)), {"messages": [ASK]}])
     with DAG("retrain") as dag:
         preparing(service, retries=2, destination="s3://raw/prepared")
-    failed = run_dag(dag)["data"]
+    failed = run_in_memory(dag)["data"]
     assert (failed.tries, isinstance(failed.error, InvalidInputError), failed.xcom["report"]["ok"]) == (1, True, False)
     assert service.client("s3").list_objects_v2(Bucket="raw")["KeyCount"] == 1
 
 
-def test_a_package_gives_the_form_of_its_base_model(service, run_dag):
+def test_a_package_gives_the_form_of_its_base_model(service, run_in_memory):
     package = service.add_package(model="nova-textgeneration-lite-v2")
     source = service.put("s3://raw/chats/mon.jsonl", numbered([1]))
     with DAG("retrain") as dag:
         preparing(service, model=package, sources=f"{{{{ [{source!r}] }}}}")
-    assert "schemaVersion" in json.loads(service.read(run_dag(dag).check()["data"].output["train"]))
+    assert "schemaVersion" in json.loads(service.read(run_in_memory(dag).check()["data"].output["train"]))
 
 
 def test_only_data_that_a_successful_run_had_is_skipped(tmp_path, run_dag):

@@ -5,6 +5,16 @@ import pytest
 from airflow_agentrft.jobs.apis.base import CALLS_PER_SECOND
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="Run every example of the state machines, as CI does.")
+
+
+@pytest.fixture
+def examples(request):
+    """How many examples a state machine runs: the given number under `--thorough`, and else a fifth of it."""
+    return lambda full: full if request.config.getoption("thorough") else max(2, full // 5)
+
+
 @pytest.fixture
 def service(local_sagemaker):
     return local_sagemaker

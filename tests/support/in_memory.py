@@ -23,6 +23,8 @@ from airflow.sdk.execution_time.supervisor import set_supervisor_comms
 from airflow.sdk.serde import deserialize, serialize
 from airflow.serialization.serialized_objects import LazyDeserializedDAG
 
+from airflow_agentrft.runtime.compat.task_sdk import enclosing_loop
+
 #: Messages that need no answer. The runner also returns the ones that end a try.
 IGNORED = (
     comms.SetRenderedFields,
@@ -90,6 +92,7 @@ class Run:
         LazyDeserializedDAG.from_dag(self.dag)  # Raises for an argument that Airflow could not store.
         for operator in self.dag.topological_sort():
             assert isinstance(operator, BaseOperator), "A mapped task needs run_dag."
+            assert enclosing_loop(operator) is None, "A loop needs run_dag."
             assert operator.trigger_rule == "all_success", "A trigger rule needs run_dag."
             task = self._current = self.tasks[operator.task_id]
             before = {self.tasks[task_id].state for task_id in operator.upstream_task_ids} - {"success"}

@@ -194,9 +194,9 @@ def machine(service, unpaced, monkeypatch):
     return lambda: CappedRun(service, aws)
 
 
-def test_the_caps_hold_in_any_order_of_events(machine):
+def test_the_caps_hold_in_any_order_of_events(machine, examples):
     run_state_machine_as_test(
-        machine, settings=settings(max_examples=8, stateful_step_count=25, phases=[Phase.generate])
+        machine, settings=settings(max_examples=examples(8), stateful_step_count=25, phases=[Phase.generate])
     )
 
 

@@ -150,12 +150,12 @@ class ManyTasks(RuleBasedStateMachine):
         self.patch.undo()
 
 
-def test_the_guarantees_hold_among_many_tasks(service, unpaced, monkeypatch):
+def test_the_guarantees_hold_among_many_tasks(service, unpaced, monkeypatch, examples):
     monkeypatch.setattr(create_queue, "_SPACING", 0.002)
     monkeypatch.setattr(create_queue, "_TURN", float("inf"))  # Else a starved task would get its turn by waiting.
     aws = pausing_clients()
 
     run_state_machine_as_test(
         lambda: ManyTasks(service, aws),
-        settings=settings(max_examples=8, stateful_step_count=25, phases=[Phase.generate]),
+        settings=settings(max_examples=examples(8), stateful_step_count=25, phases=[Phase.generate]),
     )

@@ -299,10 +299,10 @@ def machine(service, unpaced, monkeypatch, technique, deferrable):
 
 @both_apis
 @both_ways
-def test_the_guarantees_hold_in_any_order_of_events(machine):
+def test_the_guarantees_hold_in_any_order_of_events(machine, examples):
     # Shrinking would replay hundreds of examples over HTTP, and 25 steps are few enough to read.
     run_state_machine_as_test(
-        machine, settings=settings(max_examples=60, stateful_step_count=25, phases=[Phase.generate])
+        machine, settings=settings(max_examples=examples(60), stateful_step_count=25, phases=[Phase.generate])
     )
 
 
