@@ -12,8 +12,10 @@ from airflow.sdk import BaseOperatorLink, conf
 from airflow_agentrft.aws.arns import Arn, parse_arn
 from airflow_agentrft.jobs.apis import TRAINING_JOBS, api_of
 from airflow_agentrft.jobs.job import JobKind, split_job_arn
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.links.console import DOMAINS, console_url, log_group_url
 from airflow_agentrft.links.panel import task_path
+from airflow_agentrft.runtime.compat.task_sdk import identify
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.runtime.tries import TriedJob
 from airflow_agentrft.runtime.xcom_values import JobStatus
@@ -24,10 +26,10 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class _Subject:
+class _LinkedJob:
     """A task, and the job of one of its tries."""
 
-    task: TaskXComs
+    task: TaskInstanceId
     tried: TriedJob
     arn: Arn
     name: str
@@ -44,27 +46,28 @@ class _Subject:
 class _JobLink(BaseOperatorLink):
     def get_link(self, operator: BaseOperator, *, ti_key: TaskInstanceKey) -> str:
         """Empty, which hides the button, while the task has no job."""
-        task = TaskXComs.of(ti_key)
-        stored = task.pull_quietly(JobStatus.key)
+        stored = TaskXComs.of(ti_key).pull_quietly(JobStatus.key)
         if not stored or (job := JobStatus.from_json(stored).job) is None:
             return ""
         group = None if job.is_evaluation else getattr(operator, "model_package_group", None)
-        return self.link_to(task, TriedJob.of(job, ti_key.try_number), group if isinstance(group, str) else None)
+        return self.link_to(
+            identify(ti_key), TriedJob.of(job, ti_key.try_number), group if isinstance(group, str) else None
+        )
 
-    def link_to(self, task: TaskXComs, tried: TriedJob, group: str | None = None) -> str:
+    def link_to(self, task: TaskInstanceId, tried: TriedJob, group: str | None = None) -> str:
         arn, named = parse_arn(tried.arn), split_job_arn(tried.arn)
         if not (arn and named and arn.region and arn.partition in DOMAINS):
             return ""
-        return self.url(_Subject(task, tried, arn, *named, group))
+        return self.url(_LinkedJob(task, tried, arn, *named, group))
 
     @abstractmethod
-    def url(self, job: _Subject) -> str: ...
+    def url(self, job: _LinkedJob) -> str: ...
 
 
 class ConsoleLink(_JobLink):
     name = "SageMaker job"
 
-    def url(self, job: _Subject) -> str:
+    def url(self, job: _LinkedJob) -> str:
         has_page = job.kind == TRAINING_JOBS.kind
         return console_url(job.arn, "sagemaker", f"/jobs/{job.name}") if has_page else job.resource(str(job.arn))
 
@@ -72,7 +75,7 @@ class ConsoleLink(_JobLink):
 class LogsLink(_JobLink):
     name = "CloudWatch logs"
 
-    def url(self, job: _Subject) -> str:
+    def url(self, job: _LinkedJob) -> str:
         return f"{log_group_url(job.arn, str(api_of(job.kind).log_group))}$3FlogStreamNameFilter$3D{job.name}"
 
 
@@ -81,11 +84,11 @@ class MlflowLink(_JobLink):
 
     name = "MLflow run"
 
-    def url(self, job: _Subject) -> str:
+    def url(self, job: _LinkedJob) -> str:
         if not job.tried.has_mlflow:
             return ""
         base = conf.get("api", "base_url", fallback="")
-        path = f"{task_path('mlflow', **job.task.to_json())}&{urlencode({'job_name': job.name})}"
+        path = f"{task_path('mlflow', job.task)}&{urlencode({'job_name': job.name})}"
         return f"{base.rstrip('/')}/{path}" if base else path
 
 
@@ -94,7 +97,7 @@ class PackageLink(_JobLink):
 
     name = "Output model"
 
-    def url(self, job: _Subject) -> str:
+    def url(self, job: _LinkedJob) -> str:
         if job.tried.package and job.tried.finished:
             return job.resource(job.tried.package)
         if not job.group:

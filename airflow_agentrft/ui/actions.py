@@ -17,10 +17,9 @@ from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.requests.step_args import OWN_TAGS, StepArgs
-from airflow_agentrft.runtime.task_xcoms import TaskXComs
+from airflow_agentrft.runtime.compat import panel_store
 from airflow_agentrft.runtime.tries import TriedJob
-from airflow_agentrft.runtime.xcom_values import JobStatus
-from airflow_agentrft.ui import store
+from airflow_agentrft.runtime.xcom_values import JobStatus, StopRequest
 from airflow_agentrft.ui.task_view import TaskView, why_not_stoppable
 
 log = logging.getLogger(__name__)
@@ -60,10 +59,9 @@ def mlflow_url(view: TaskView, job_name: str | None, user: str) -> str:
 
 
 def _send_stop(view: TaskView, hook: CustomizationHook, job: Job, user: str) -> None:
-    task = TaskXComs.of(view)
     if not view.stop_request:
         # A task fails if its job was stopped and it finds no note that asked for it. So write the note first.
-        store.write_stop(task, job.arn, f"{user} stopped it from the Airflow UI")
+        _write(view, StopRequest(job.arn, f"{user} stopped it from the Airflow UI"))
     try:
         with _as_http_errors():
             JobClient(hook.client).stop(job.name, job.kind)
@@ -73,21 +71,24 @@ def _send_stop(view: TaskView, hook: CustomizationHook, job: Job, user: str) -> 
             detail = f"{error.detail} The job may or may not be stopping. It is safe to try again."
             raise _MayHaveArrivedError(error.status_code, detail) from error
         if not view.stop_request:
-            store.write_stop(task, None, "SageMaker refused the stop")
+            _write(view, StopRequest(None, "SageMaker refused the stop"))
         raise
+
+
+def _write(view: TaskView, request: StopRequest) -> None:
+    panel_store.set_xcom(view.row, request.key, request.to_json())
 
 
 @contextmanager
 def _audited(view: TaskView, user: str, event: str, job_arn: str | None) -> Iterator[None]:
     """Airflow's own `action_logging` writes its entry first, so a refusal would read as done."""
-    task = TaskXComs.of(view)
     try:
         yield
     except HTTPException as error:
         outcome = "unconfirmed" if isinstance(error, _MayHaveArrivedError) else "refused"
-        store.write_audit(task, f"{event}_{outcome}", user, {"job_arn": job_arn, "reason": error.detail})
+        panel_store.add_audit_entry(view.row, f"{event}_{outcome}", user, {"job_arn": job_arn, "reason": error.detail})
         raise
-    store.write_audit(task, event, user, {"job_arn": job_arn})
+    panel_store.add_audit_entry(view.row, event, user, {"job_arn": job_arn})
 
 
 def _live_job(
@@ -106,7 +107,13 @@ def _live_job(
     job = hook.get_job(arn)
     pages = hook.get_conn().get_paginator("list_tags").paginate(ResourceArn=job.arn)
     tags = [tag for page in pages for tag in page.get("Tags", ())]
-    own = dict(zip(OWN_TAGS, map(str, (view.dag_id, view.run_id, view.task_id, view.map_index)), strict=True))
+    own = dict(
+        zip(
+            OWN_TAGS,
+            map(str, (view.task.dag_id, view.task.run_id, view.task.task_id, view.task.map_index)),
+            strict=True,
+        )
+    )
     as_sent = StepArgs("CreateTrainingJob", {}).wire_request(job.name, {key: own[key] for key in tag_keys})["Tags"]
     if not all(tag in tags for tag in as_sent):
         raise HTTPException(HTTPStatus.FORBIDDEN, refusal)

@@ -4,38 +4,55 @@ from __future__ import annotations
 
 from http import HTTPStatus
 from typing import Annotated
+from uuid import UUID
 
-from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
-from airflow.api_fastapi.core_api.security import GetUserDep, get_user, requires_access_dag
 from fastapi import APIRouter, Body, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, RedirectResponse
 from starlette.exceptions import HTTPException
 
-from airflow_agentrft.runtime.task_xcoms import TaskXComs
+from airflow_agentrft.runtime.compat.api_server import LOGGED_IN, User, dag_permission
+from airflow_agentrft.runtime.compat.panel_store import InstanceRow
 from airflow_agentrft.ui import actions, pages, store
 from airflow_agentrft.ui.task_view import TaskView
 
-_require_edit = requires_access_dag("PUT", DagAccessEntity.TASK_INSTANCE)
-_READ = [
-    Depends(requires_access_dag("GET", entity)) for entity in (DagAccessEntity.TASK_INSTANCE, DagAccessEntity.XCOM)
-]
+_require_edit = dag_permission("PUT", "TASK_INSTANCE")
+_READ = [Depends(dag_permission("GET", "TASK_INSTANCE")), Depends(dag_permission("GET", "XCOM"))]
 
-app = FastAPI(dependencies=[Depends(get_user)], openapi_url=None)
+app = FastAPI(dependencies=[LOGGED_IN], openapi_url=None)
 viewing = APIRouter(prefix="/dags/{dag_id}", dependencies=_READ)
 acting = APIRouter(prefix="/dags/{dag_id}", dependencies=[*_READ, Depends(_require_edit)])
 
 
-def _task_view(dag_id: str, run_id: str, task_id: str, map_index: str = "-1") -> TaskView:
+def _iterations(dag_id: str, run_id: str, task_id: str, map_index: str = "-1") -> list[InstanceRow]:
     try:
         # Airflow's UI leaves the placeholder as it is for a task that is not mapped.
         index = -1 if map_index == "{MAP_INDEX}" else int(map_index)
     except ValueError:
         raise HTTPException(HTTPStatus.BAD_REQUEST, f"map_index must be a whole number, not {map_index!r}.") from None
-    view = store.read_task(TaskXComs(dag_id, run_id, task_id, index)) if -1 <= index < 2**31 else None
-    if view is None:
-        raise HTTPException(HTTPStatus.NOT_FOUND, f"Run {run_id} of {dag_id} has no such instance of {task_id}.")
-    return view
+    if rows := store.find_iterations(dag_id, run_id, task_id, index):
+        return rows
+    raise HTTPException(HTTPStatus.NOT_FOUND, f"Run {run_id} of {dag_id} has no such instance of {task_id}.")
+
+
+IterationsDep = Annotated[list[InstanceRow], Depends(_iterations)]
+
+
+def _task_view(
+    rows: IterationsDep,
+    iteration: int | None = None,
+    trajectory: int | None = None,
+    region_id: UUID | None = None,
+    region_index: int | None = None,
+) -> TaskView:
+    """Our own links name an iteration by number, and Airflow's UI by region. With neither, this is the latest."""
+    if region_id is not None:
+        rows = [row for row in rows if (row.region_id, row.region_index) == (region_id, region_index)]
+    elif iteration is not None:
+        rows = [row for row in rows if row.task.iteration == iteration and trajectory in {None, row.task.trajectory}]
+    if not rows:
+        raise HTTPException(HTTPStatus.NOT_FOUND, "The task has no such iteration in this run.")
+    return store.read_task(([row for row in rows if row.state != "removed"] or rows)[-1])
 
 
 TaskDep = Annotated[TaskView, Depends(_task_view)]
@@ -48,20 +65,27 @@ def _from_our_page(request: Request) -> None:
 
 
 @viewing.get("/task")
-def task_panel(request: Request, view: TaskDep, user: GetUserDep, back: bool = False) -> Response:
+def task_panel(request: Request, view: TaskDep, iterations: IterationsDep, user: User, back: bool = False) -> Response:
     try:
         _require_edit(request, user)
         may_edit = True
     except HTTPException:
         may_edit = False
     # A task that started a job and left knows nothing more of it, but a sensor of the same run may.
-    run = (
-        store.read_run(view.dag_id, view.run_id) if view.staleness == "unwatched" and view.state == "success" else None
-    )
-    witness = run.witness(view) if run else view
+    left = view.staleness == "unwatched" and view.state == "success"
+    run = store.read_run(view.task.dag_id, view.task.run_id) if left else None
     # The stop of a failed task's job is noted a moment after the task has ended.
     live = not view.ended or (view.staleness == "unwatched" and view.state != "success")
-    return pages.render(request, "task.html", view=view, witness=witness, may_edit=may_edit, back=back, live=live)
+    return pages.render(
+        request,
+        "task.html",
+        view=view,
+        iterations=iterations,
+        best_informed=run.best_informed(view) if run else view,
+        may_edit=may_edit,
+        back=back,
+        live=live,
+    )
 
 
 @viewing.get("/run")
@@ -72,13 +96,13 @@ def run_panel(request: Request, dag_id: str, run_id: str) -> Response:
 
 
 @acting.post("/stop", dependencies=[Depends(_from_our_page)])
-def stop_job(view: TaskDep, user: GetUserDep, job_arn: Annotated[str, Body(embed=True)]) -> Response:
+def stop_job(view: TaskDep, user: User, job_arn: Annotated[str, Body(embed=True)]) -> Response:
     actions.stop_and_keep(view, job_arn, user.get_name())
     return Response(status_code=HTTPStatus.NO_CONTENT)
 
 
 @acting.get("/mlflow")
-def open_mlflow(view: TaskDep, user: GetUserDep, job_name: str | None = None) -> Response:
+def open_mlflow(view: TaskDep, user: User, job_name: str | None = None) -> Response:
     url = actions.mlflow_url(view, job_name, user.get_name())
     return RedirectResponse(url, HTTPStatus.SEE_OTHER, pages.PRIVATE_HEADERS)
 

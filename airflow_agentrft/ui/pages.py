@@ -19,13 +19,12 @@ from airflow_agentrft.jobs.cost.accounting import CAVEAT
 from airflow_agentrft.jobs.cost.prices import dollars
 from airflow_agentrft.jobs.progress_log import duration
 from airflow_agentrft.jobs.results.metrics import format_number
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.links.job import ConsoleLink, LogsLink
 from airflow_agentrft.links.panel import PREFIX, task_path
-from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.runtime.tries import TriedJob
 from airflow_agentrft.ui.charts import Chart
-from airflow_agentrft.ui.lineage import families
-from airflow_agentrft.ui.sweeps import sweeps
+from airflow_agentrft.ui.run_view import families, sweeps
 from airflow_agentrft.ui.task_view import TaskView
 
 # Every route needs a login. Both are inlined so that the page which says "log in" has its style too.
@@ -43,8 +42,8 @@ _TONES = {"InProgress": "running", "Completed": "success", "Failed": "failed", "
 def render(request: Request, template: str, *, status_code: int = 200, **values: Any) -> HTMLResponse:
     root = request.scope.get("root_path", "").removesuffix(f"/{PREFIX}")
 
-    def route(name: str, view: TaskView) -> str:
-        return f"{root}/{task_path(name, **TaskXComs.of(view).to_json())}"
+    def route(name: str, task: TaskInstanceId) -> str:
+        return f"{root}/{task_path(name, task)}"
 
     html = _templates.get_template(template).render(route=route, now=datetime.now(UTC), **values)
     # A lone surrogate is valid in JSON, but not in UTF-8.
@@ -62,7 +61,7 @@ def _short_model(arn: str) -> str:
 
 
 def _job_links(view: TaskView, tried: TriedJob) -> dict[str, str]:
-    links = {link.name: link.link_to(TaskXComs.of(view), tried) for link in (ConsoleLink(), LogsLink())}
+    links = {link.name: link.link_to(view.task, tried) for link in (ConsoleLink(), LogsLink())}
     return {name: url for name, url in links.items() if url}
 
 

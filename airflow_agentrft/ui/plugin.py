@@ -8,23 +8,12 @@ from airflow.sdk.plugins_manager import AirflowPlugin
 from pluggy import HookimplMarker
 
 from airflow_agentrft import _MODULES
+from airflow_agentrft.runtime.compat import HAS_LOOPS
+from airflow_agentrft.ui import JOB_OPERATORS
 
 # Not imported from links/panel.py, whose package brings the operators' machinery with it.
 _PREFIX = "agentrft"
 _DAG = f"{_PREFIX}/dags/{{DAG_ID}}"
-#: Tells tasks that have yet to start a job from other tasks. A subclass shows up once it has a status.
-JOB_OPERATORS = (
-    "AgentEvaluationOperator",
-    "AgentRFTOperator",
-    "DPOOperator",
-    "JobSensor",
-    "ModelEvaluationOperator",
-    "RLAIFOperator",
-    "RLVROperator",
-    "SFTOperator",
-    "SubmitJobOperator",
-    "VERLOperator",
-)
 
 
 class LazyApp:
@@ -49,7 +38,10 @@ class FailureListener:
 
 @dataclass(frozen=True)
 class TryLink:
-    """Takes the place of the operators' link of the same name. Only a plugin's link is told which try is selected."""
+    """On Airflow 3.3, replaces the operators' link of the same name with that of the try that is selected.
+
+    Airflow 3.3 stores only the latest try's links. Airflow 3.4 stores those of each try and iteration itself.
+    """
 
     name: str
     xcom_key: str
@@ -59,19 +51,33 @@ class TryLink:
     )
 
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
-        from airflow_agentrft.ui.try_links import link_of_try
+        from airflow_agentrft.links import JOB_LINKS
+        from airflow_agentrft.runtime.compat import api_server, panel_store
+        from airflow_agentrft.ui.store import read_tries
 
-        return link_of_try(self.name, operator, ti_key)
+        (row,) = panel_store.instances(ti_key.dag_id, ti_key.run_id, ti_key.task_id, ti_key.map_index)
+        tries = read_tries(row)
+        tried = tries.last_of(ti_key.try_number)
+        if tries.jobs and tried is None:
+            return ""
+        is_latest = tried is None or tried is tries.jobs[-1]
+        # The stored link comes first, since only a worker knows the group that is to receive the package.
+        stored = api_server.stored_link(self.name, self.xcom_key, operator, ti_key) if is_latest else ""
+        link = next(each for each in JOB_LINKS if each.name == self.name)
+        return stored or (link.link_to(row.task, tried) if tried else "")
+
+
+_TRY_LINKS = [
+    TryLink("SageMaker job", "_link_ConsoleLink"),
+    TryLink("CloudWatch logs", "_link_LogsLink"),
+    TryLink("MLflow run", "_link_MlflowLink"),
+    TryLink("Output model", "_link_PackageLink"),
+]
 
 
 class AgentRFTPlugin(AirflowPlugin):
     name = "agentrft"
-    operator_extra_links = [  # noqa: RUF012
-        TryLink("SageMaker job", "_link_ConsoleLink"),
-        TryLink("CloudWatch logs", "_link_LogsLink"),
-        TryLink("MLflow run", "_link_MlflowLink"),
-        TryLink("Output model", "_link_PackageLink"),
-    ]
+    operator_extra_links = [] if HAS_LOOPS else _TRY_LINKS
     listeners = [FailureListener()]  # noqa: RUF012
     fastapi_apps = [{"app": LazyApp(), "url_prefix": f"/{_PREFIX}", "name": "SageMaker job panel"}]  # noqa: RUF012
     external_views = [  # noqa: RUF012

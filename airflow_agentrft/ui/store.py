@@ -1,39 +1,44 @@
-"""Reads tasks and what they have stored from Airflow's database, and writes the note of a stop and the audit log."""
+"""Builds the panel's views from what tasks have stored. Users can edit that, so a bad value is shown as unreadable."""
 
 from __future__ import annotations
 
 import json
 import logging
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from airflow.models import DagRun, Log, TaskInstance
-from airflow.models.xcom import XComModel
-from airflow.sdk.bases.xcom import BaseXCom
-from airflow.sdk.execution_time.xcom import resolve_xcom_backend
-from airflow.state import TaskScope, get_state_backend
-from airflow.utils.session import create_session
-from sqlalchemy import select
+import msgspec
 
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.cost.accounting import COST_KEY, TaskCost
+from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.requests.step_args import StepArgs
 from airflow_agentrft.jobs.submission.record import STATE_KEY
 from airflow_agentrft.registry import verdict
-from airflow_agentrft.runtime.task_xcoms import TaskXComs
+from airflow_agentrft.runtime.compat import panel_store
+from airflow_agentrft.runtime.compat.panel_store import InstanceRow
 from airflow_agentrft.runtime.tries import TRIES_KEY, Tries
 from airflow_agentrft.runtime.xcom_values import DroppedJob, Failure, Heartbeat, JobStatus, StopRequest, Warnings
 from airflow_agentrft.serving import status as serving
-from airflow_agentrft.ui import status
-from airflow_agentrft.ui.plugin import JOB_OPERATORS
+from airflow_agentrft.ui import JOB_OPERATORS
 from airflow_agentrft.ui.run_view import RunView
-from airflow_agentrft.ui.status import UnreadableStatusError
 from airflow_agentrft.ui.task_view import TaskView
 
 log = logging.getLogger(__name__)
+
+
+def _read_plan(step_args: Any) -> Job:
+    """The job that a request would make. A request has the fields of a job's description, less the outcome."""
+    try:
+        plan = StepArgs.from_json(step_args)
+        unchecked = Job("", plan.kind, "", "Planned", **plan.api.read_details(plan.request))
+        return Job.from_json(unchecked.to_json())
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError, msgspec.ValidationError) as error:
+        raise InvalidInputError(f"The stored request is damaged: {error}.") from None
+
 
 #: By XCom key, the field of `TaskView` that it fills and how it is read.
 _READERS: dict[str, tuple[str, Callable[[Any], object]]] = {
@@ -50,119 +55,71 @@ _READERS: dict[str, tuple[str, Callable[[Any], object]]] = {
 }
 #: Any task may use these keys, so they are read only from one that runs jobs.
 _JOB_READERS: dict[str, tuple[str, Callable[[Any], object]]] = {
-    "step_args": ("planned", status.read_plan),
+    "step_args": ("planned", _read_plan),
     COST_KEY: ("cost", TaskCost.from_json),
 }
-_TASK_COLUMNS = (
-    "dag_id",
-    "run_id",
-    "task_id",
-    "map_index",
-    "state",
-    "operator",
-    "try_number",
-    "next_method",
-    "end_date",
-)
+_KEYS = (*_READERS, *_JOB_READERS)
 
 
-def read_task(task: TaskXComs) -> TaskView | None:
-    for view in _read_views(**task.to_json()):
-        owns_job = bool(view.job and get_state_backend().get(TaskScope(**task.to_json()), STATE_KEY))
-        return replace(view, owns_job=owns_job)
-    return None
+def find_iterations(dag_id: str, run_id: str, task_id: str, map_index: int) -> list[InstanceRow]:
+    """The task in each iteration of its loop, from the first. Outside a loop that is one row."""
+    return panel_store.instances(dag_id, run_id, task_id, map_index, xcom_keys=_KEYS)
+
+
+def read_task(row: InstanceRow) -> TaskView:
+    view = _task_view(row, datetime.now(UTC), with_tries=True)
+    return replace(view, owns_job=bool(view.job and panel_store.task_state(row, STATE_KEY)))
 
 
 def read_run(dag_id: str, run_id: str) -> RunView | None:
-    with create_session() as session:
-        state = session.scalar(select(DagRun.state).filter_by(dag_id=dag_id, run_id=run_id))
-    if state is None:
+    if (state := panel_store.run_state(dag_id, run_id)) is None:
         return None
-    return RunView(str(state), [view for view in _read_views(dag_id=dag_id, run_id=run_id) if view.is_ours])
+    rows, now = panel_store.instances(dag_id, run_id, xcom_keys=_KEYS), datetime.now(UTC)
+    # Each list of tries costs a query, so it is read only where there can be more than one job.
+    views = [_task_view(row, now, with_tries=row.try_number > 1) for row in rows]
+    return RunView(state, [view for view in views if view.is_ours])
 
 
-def read_tries(task: TaskXComs) -> Tries:
+def read_tries(row: InstanceRow) -> Tries:
     """Empty if the list cannot be read, as when workers keep their state in a backend of their own."""
-    stored = get_state_backend().get(TaskScope(**task.to_json()), TRIES_KEY)
     with suppress(InvalidInputError, ValueError):
-        return Tries.from_json(json.loads(stored)) if stored else Tries()
+        if stored := panel_store.task_state(row, TRIES_KEY):
+            return Tries.from_json(stored)
     return Tries()
 
 
-def write_stop(task: TaskXComs, job_arn: str | None, reason: str) -> None:
-    """Committed on return. With no `job_arn` the note matches no job, which withdraws it."""
-    where, note = task.to_json(), StopRequest(job_arn, reason).to_json()
-    stored = resolve_xcom_backend().serialize_value(note, key=StopRequest.key, **where)
-    XComModel.set(StopRequest.key, stored, serialize=False, **where)
-
-
-def write_audit(task: TaskXComs, event: str, user: str, details: dict[str, Any]) -> None:
-    entry = Log(event=event, owner=user, owner_display_name=user, extra=json.dumps(details), **task.to_json())
-    with create_session() as session:
-        session.add(entry)
-
-
-def _read_views(**where: Any) -> list[TaskView]:
-    columns = [getattr(TaskInstance, name) for name in _TASK_COLUMNS]
-    index_label = TaskInstance.rendered_map_index.label("index_label")  # type: ignore[attr-defined]
-    tasks = select(*columns, index_label).select_from(TaskInstance).filter_by(**where)
-    xcoms = select(XComModel.task_id, XComModel.map_index, XComModel.key, XComModel.value).filter_by(**where)
-    stored: dict[tuple[str, int], dict[str, Any]] = defaultdict(dict)
-    with create_session() as session:
-        rows = session.execute(tasks.order_by(TaskInstance.task_id, TaskInstance.map_index)).all()
-        for xcom in session.execute(xcoms.where(XComModel.key.in_([*_READERS, *_JOB_READERS]))):
-            stored[xcom.task_id, xcom.map_index][xcom.key] = xcom
-    now = datetime.now(UTC)
-    return [_task_view(row, stored[row.task_id, row.map_index], now, alone="task_id" in where) for row in rows]
-
-
-def _task_view(row: Any, xcoms: dict[str, Any], now: datetime, *, alone: bool) -> TaskView:
-    runs_jobs, is_sensor = JobStatus.key in xcoms or row.operator in JOB_OPERATORS, row.operator == "JobSensor"
+def _task_view(row: InstanceRow, now: datetime, *, with_tries: bool) -> TaskView:
+    runs_jobs = JobStatus.key in row.xcoms or row.operator in JOB_OPERATORS
     readers = _READERS | _JOB_READERS if runs_jobs else _READERS
     values: dict[str, Any] = {}
     unreadable = {}
-    for key in xcoms.keys() & readers.keys():
+    for key in row.xcoms.keys() & readers.keys():
         name, read = readers[key]
         try:
-            values[name] = read(_resolved(xcoms[key]))
-        except (UnreadableStatusError, InvalidInputError) as error:
+            values[name] = read(_resolved(row.xcoms[key]))
+        except InvalidInputError as error:
             unreadable[key] = str(error)
-    # Each list costs a query, so a run's page reads it only where there can be more than one job.
     job = values["status"].job if "status" in values else None
-    if runs_jobs and (alone or row.try_number > 1 or (job and job.is_evaluation)):
-        values["tries"] = read_tries(TaskXComs.of(row))
-    # A task that its trigger woke is scheduled too, but has a method to resume with. So is a sensor between pokes.
-    starting = row.state in {"scheduled", "queued"} and not row.next_method and not is_sensor
-    return TaskView(
-        row.dag_id,
-        row.run_id,
-        row.task_id,
-        row.map_index,
-        label=row.task_id if row.map_index < 0 else f"{row.task_id} [{row.index_label}]",
-        state=row.state,
-        now=now,
-        ended_at=row.end_date,
-        between_tries=starting or row.state in {None, "up_for_retry", "restarting"},
-        runs_jobs=runs_jobs,
-        is_sensor=is_sensor,
-        unreadable=unreadable,
-        **values,
-    )
+    if runs_jobs and (with_tries or (job and job.is_evaluation)):  # A judge runs two jobs in one try.
+        values["tries"] = read_tries(row)
+    return TaskView(row, now, runs_jobs=runs_jobs, unreadable=unreadable, **values)
 
 
-def _resolved(row: Any) -> Any:
+def _resolved(stored: Any) -> Any:
     """Our values are plain JSON. Airflow's deserializer, which builds any object an edited value names, is kept out."""
-    value, backend = row.value, resolve_xcom_backend()
+    value = stored
     if isinstance(value, str):  # Airflow's XCom editor stores JSON text.
         with suppress(ValueError):
             value = json.loads(value)
     is_ours = isinstance(value, dict) and not {"updated_at", "job_arn"}.isdisjoint(value)
-    if is_ours or backend is BaseXCom or any(mark in json.dumps(value) for mark in ('"__classname__"', '"__type"')):
+    if is_ours or not panel_store.has_xcom_backend():
+        return value
+    if any(mark in json.dumps(value) for mark in ('"__classname__"', '"__type"')):
         return value
     try:
-        return backend.deserialize_value(row)
+        return panel_store.load_xcom(stored)
     except Exception as error:
         log.warning("The XCom backend could not read a job's status: %r", error)
-        raise UnreadableStatusError(
+        raise InvalidInputError(
             f"The XCom backend raised {type(error).__name__}. Give the API server access to the backend's storage."
         ) from error

@@ -1,14 +1,17 @@
-"""A task instance with what it has stored, and how far that can be believed now."""
+"""A task instance with what it has stored, and whether that is still current."""
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Literal
 
 from airflow_agentrft.jobs.cost.accounting import JobCost, TaskCost, Total
 from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.registry.verdict import Decision, Review, Verdict
+from airflow_agentrft.runtime.compat.panel_store import InstanceRow
 from airflow_agentrft.runtime.tries import TriedJob, Tries
 from airflow_agentrft.runtime.xcom_values import (
     HEARTBEAT_SECONDS,
@@ -36,20 +39,11 @@ Staleness = Literal["dropped", "unwatched", "woken", "sagemaker", "watcher"]
 
 @dataclass(frozen=True)
 class TaskView:
-    dag_id: str
-    run_id: str
-    task_id: str
-    map_index: int
-    label: str
-    state: str | None
+    row: InstanceRow
     #: When the database was read.
     now: datetime
-    ended_at: datetime | None = None
-    #: The task was cleared or will retry. Airflow keeps the last try's XComs until the next one starts.
-    between_tries: bool = False
     #: The task is one of our job operators, or has started a job as they do.
     runs_jobs: bool = False
-    is_sensor: bool = False
     #: The task has recorded a job as its own. Read only for a task's own page.
     owns_job: bool = False
     #: By XCom key, why a value could not be read.
@@ -68,6 +62,31 @@ class TaskView:
     deployment: DeploymentStatus | None = None
     cost: TaskCost | None = None
     tries: Tries = field(default_factory=Tries)
+
+    @property
+    def task(self) -> TaskInstanceId:
+        return self.row.task
+
+    @property
+    def state(self) -> str | None:
+        return self.row.state
+
+    @property
+    def label(self) -> str:
+        """Such as `sft`, `sft [3]` if it is mapped, and `sft#2` in a loop's second iteration."""
+        name = self.task.with_map_index(-1).label
+        return f"{name} [{self.row.map_label}]" if self.task.is_mapped else name
+
+    @property
+    def is_sensor(self) -> bool:
+        return self.row.operator == "JobSensor"
+
+    @property
+    def between_tries(self) -> bool:
+        """The task was cleared or will retry, and the next try has not started."""
+        # A task that its trigger woke is scheduled too, but has a method to resume with. So is a sensor between pokes.
+        starting = self.state in {"scheduled", "queued"} and not self.row.next_method and not self.is_sensor
+        return starting or self.state in {None, "up_for_retry", "restarting"}
 
     @property
     def job(self) -> Job | None:
@@ -92,7 +111,7 @@ class TaskView:
             planned = self.planned or (self.deployment and self.deployment.state == "planned")
             gave_up = self.job and self.job.status == "Stopped" and not self.job.output_model_package_arn
             return not (planned or gave_up or (self.verdict and not self.verdict.passed))
-        return self.between_tries or self.state == "upstream_failed"
+        return self.between_tries or self.state in {"upstream_failed", "removed"}
 
     @property
     def problems(self) -> list[str]:
@@ -178,7 +197,8 @@ class TaskView:
     def pruned(self) -> bool:
         """An AgentRFT trial that fell behind its peers keeps its checkpoint, so its task succeeds all the same."""
         stopped = self.job is not None and self.job.status == "Stopped"
-        return stopped and (self.state == "skipped" or f" of {self.task_id}[" in (self.stop_reason or ""))
+        names_a_peer = re.search(rf" of {re.escape(self.task.task_id)}(#\d+)?\[", self.stop_reason or "")
+        return stopped and (self.state == "skipped" or bool(names_a_peer))
 
     @property
     def lacks_model(self) -> bool:

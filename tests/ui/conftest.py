@@ -7,7 +7,9 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.ui.reading import text_of
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
+from airflow_agentrft.runtime.compat import HAS_LOOPS
+from tests.ui.reading import text_of, until
 
 
 @pytest.fixture(scope="session")
@@ -63,15 +65,16 @@ class Task:
     task_id: str
     map_index: int = -1
     job: Any = None
+    iteration: int = 0
 
     @property
-    def key(self):
-        return {name: getattr(self, name) for name in ("dag_id", "run_id", "task_id", "map_index")}
+    def id(self):
+        return TaskInstanceId(self.dag_id, self.run_id, self.task_id, self.map_index, self.iteration)
 
     def url(self, route="task"):
         from airflow_agentrft.links.panel import task_path
 
-        return "/" + task_path(route, **self.key)
+        return "/" + task_path(route, self.id)
 
     def text(self, client, route="task"):
         """What the task's tab says, or with `route="run"` its run's."""
@@ -80,33 +83,61 @@ class Task:
     def stop(self, client, job_arn=None, headers=(("X-Requested-With", "test"),)):
         return client.post(self.url("stop"), json={"job_arn": job_arn or self.job.arn}, headers=dict(headers))
 
-    def set_state(self, state, **columns):
-        from airflow.models import TaskInstance
+    def stop_once_deferred(self, client):
+        """For a thread beside `run_dag`. The job is held, so the task stays deferred until the stop."""
+        from airflow_agentrft.runtime.compat.database import state_and_xcoms
+
+        try:
+            until(lambda: state_and_xcoms(self.id)[0] == "deferred")
+            self.job.step(3)
+            reply = self.stop(client)
+            assert reply.status_code == 204, reply.text
+        except BaseException:
+            self.job.fail("The test could not stop the job.")
+            raise
+
+    @contextmanager
+    def row(self):
         from airflow.utils.session import create_session
-        from sqlalchemy import update
+
+        from airflow_agentrft.runtime.compat.database import find_task_instance
 
         with create_session() as session:
-            session.execute(update(TaskInstance).filter_by(**self.key).values(state=state, **columns))
+            yield find_task_instance(self.id, session), session
+
+    def set_state(self, state, **columns):
+        with self.row() as (ti, _):
+            for name, value in {"state": state, **columns}.items():
+                setattr(ti, name, value)
+
+    def clear(self):
+        from airflow.models.taskinstance import clear_task_instances
+
+        with self.row() as (ti, session):
+            clear_task_instances([ti], session=session)
 
     def xcom(self, key="agentrft_status"):
-        from airflow.models.xcom import XComModel
-        from airflow.utils.session import create_session
-        from sqlalchemy import select
+        from airflow_agentrft.runtime.compat.database import state_and_xcoms
 
-        with create_session() as session:
-            return session.scalar(select(XComModel.value).filter_by(key=key, **self.key))
+        return state_and_xcoms(self.id)[1].get(key)
 
     def set_xcom(self, value, key="agentrft_status"):
         from airflow.models.xcom import XComModel
 
-        XComModel.set(key, value, serialize=False, **self.key)
+        with self.row() as (ti, session):
+            if HAS_LOOPS:
+                XComModel.set_for_attempt(
+                    task_instance_id=ti.id, key=key, value=value, serialize=False, session=session
+                )
+            else:
+                XComModel.set(key, value, serialize=False, session=session, **self.id.to_json())
 
     @contextmanager
     def as_its_trigger(self):
         from airflow_agentrft.runtime.task_xcoms import TaskXComs
 
         with patch.object(TaskXComs, "_push", lambda _, key, value: self.set_xcom(value, key)):
-            yield TaskXComs(**self.key)
+            yield TaskXComs(**self.id.to_json())
 
     def beat(self, *, silence=0, next_in=15, lost_contact=False):
         with self.as_its_trigger() as xcoms:

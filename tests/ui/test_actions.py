@@ -12,7 +12,6 @@ from airflow.models import Log
 from airflow.sdk import DAG
 from airflow.utils.session import create_session
 from sqlalchemy import select
-from tenacity import Retrying, stop_after_delay, wait_fixed
 
 from airflow_agentrft import AgentRFTOperator, JobSensor
 from airflow_agentrft.testing import Outcome
@@ -29,17 +28,9 @@ def test_a_stopped_task_succeeds_with_the_checkpoint(client, run_dag, local_sage
         AgentRFTOperator(task_id="train", **arguments("AgentRFT"))
 
     def press_stop(browser):
-        job = local_sagemaker.wait_for_job()
-        job.step(3)
-        tags = {tag["Key"]: tag["Value"] for tag in job.request["Tags"]}
-        task = task_at("panel", tags["airflow:run-id"], "train", job=job)
-        try:
-            for attempt in Retrying(stop=stop_after_delay(60), wait=wait_fixed(0.1), reraise=True):
-                with attempt:
-                    assert task.stop(browser).status_code == 204
-        except BaseException:
-            job.fail("The test could not stop the job.")
-            raise
+        job = local_sagemaker.wait_for_job(timeout=300)
+        task = task_at("panel", job.tags["airflow:run-id"], "train", job=job)
+        task.stop_once_deferred(browser)
         return task
 
     with ThreadPoolExecutor() as pool:
@@ -122,25 +113,20 @@ def test_a_sensor_offers_no_stop(client, waiting_task, run_dag, task_at):
     assert not owner.job.stop_calls
 
 
-@pytest.mark.parametrize(
-    ("technique", "state", "reason"),
-    [
-        ("SFT", "deferred", "Only an AgentRFT job"),
-        ("AgentRFT", "success", "not waiting"),
-        ("AgentRFT", None, "not waiting"),
-    ],
-)
-def test_only_a_waiting_agent_task_offers_a_stop(client, waiting_task, technique, state, reason):
-    task = waiting_task(technique)
-    task.set_state(state)
+def test_only_an_agent_task_offers_a_stop(client, waiting_task):
+    task = waiting_task("SFT")
     assert 'id="stop"' not in client().get(task.url()).text
-    assert reason in task.stop(client()).json()["detail"]
+    assert "Only an AgentRFT job" in task.stop(client()).json()["detail"]
     assert not task.job.stop_calls
 
 
-def test_only_the_job_that_was_confirmed_is_stopped(client, waiting_task):
+def test_only_the_confirmed_job_of_a_waiting_task_is_stopped(client, waiting_task):
     task = waiting_task()
     assert "another job" in task.stop(client(), task.job.arn + "-earlier").json()["detail"]
+    for state in ("success", None):
+        task.set_state(state)
+        assert 'id="stop"' not in client().get(task.url()).text
+        assert "not waiting" in task.stop(client()).json()["detail"]
     assert not task.job.stop_calls
 
 

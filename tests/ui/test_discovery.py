@@ -47,7 +47,7 @@ def test_airflow_discovers_the_links_the_plugin_and_the_option(client):
 
 def test_the_panel_knows_every_job_operator():
     from airflow_agentrft.operators.base import JobOperator
-    from airflow_agentrft.ui.plugin import JOB_OPERATORS
+    from airflow_agentrft.ui import JOB_OPERATORS
 
     public = {name: getattr(airflow_agentrft, name) for name in dir(airflow_agentrft) if name[0].isupper()}
     with_jobs = {name for name, each in public.items() if issubclass(each, JobOperator | airflow_agentrft.JobSensor)}
@@ -62,4 +62,5 @@ def test_loading_the_plugin_imports_nothing_else():
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     new = set(output.partition("new:")[2].split())
     assert "airflow_agentrft.ui.plugin" in new
-    assert new <= {f"airflow_agentrft{name}" for name in ("", ".provider_info", ".ui", ".ui.plugin")}
+    light = ("", ".provider_info", ".runtime", ".runtime.compat", ".ui", ".ui.plugin")
+    assert new <= {f"airflow_agentrft{name}" for name in light}

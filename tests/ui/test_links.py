@@ -15,6 +15,7 @@ from airflow_agentrft import (
     SFTOperator,
     Timeout,
 )
+from airflow_agentrft.runtime.compat import HAS_LOOPS
 from airflow_agentrft.testing import Outcome
 from tests.support.registry import defaults
 
@@ -98,7 +99,9 @@ def test_each_try_links_to_its_own_job(run_dag, local_sagemaker, arguments, link
         assert found["SageMaker job"].endswith(job.name)
         assert found["CloudWatch logs"].endswith(job.name)
         assert job.mlflow_run.id in client().get("/" + found["MLflow run"]).headers["location"]
-    assert links(run, "sft", try_number=1)["Output model"] is None
+    # The failed job left no package. Airflow 3.4 keeps the link to the group that its worker stored.
+    first = links(run, "sft", try_number=1)["Output model"]
+    assert (first and target(first)) == (local_sagemaker.group_arn if HAS_LOOPS else None)
     assert target(links(run, "sft", try_number=2)["Output model"]) == run["sft"].output
 
 

@@ -8,11 +8,10 @@ import pytest
 from airflow.sdk import DAG, task
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tenacity import Retrying, retry_if_not_result, stop_after_delay, wait_fixed
 
 from airflow_agentrft import AgentRFTOperator, DPOOperator, JobSensor, SFTOperator
 from airflow_agentrft.testing import Outcome
-from tests.ui.reading import main_of, text_of
+from tests.ui.reading import main_of, text_of, until
 
 MARKUP = "<img src=x onerror=\"alert('x')\"></code></script>{{ 7 * 7 }}"
 
@@ -42,7 +41,6 @@ def test_a_curve_catches_up_without_waiting_for_the_next_step(run_dag, local_sag
     outage = service.inject("access_denied", service="mlflow")
     with DAG("panel") as dag:
         AgentRFTOperator(task_id="train", **arguments("AgentRFT"))
-    until = Retrying(retry=retry_if_not_result(bool), stop=stop_after_delay(120), wait=wait_fixed(0.1))
 
     def watch():
         job = service.wait_for_job(timeout=300)
@@ -108,26 +106,16 @@ def test_a_task_that_waits_for_quota_shows_the_refusal(client, run_dag, local_sa
         assert "Waiting for a slot of the account's quota" in text_of(client().get(queued.url(route)))
 
 
-@pytest.mark.parametrize(
-    ("query", "status", "message"),
-    [
+def test_a_wrong_address_gets_a_page_that_says_so(client):
+    for query, status, message in [
         ("task?run_id=r&task_id=t", 404, "no such instance"),
         ("task?run_id=r&task_id=t&map_index=" + "9" * 30, 404, "no such instance"),
         ("task?run_id=r&task_id=t&map_index=first", 400, "whole number"),
         ("task?run_id=r", 400, "task_id: Field required"),
         ("run?run_id=r", 404, "has no run r"),
-    ],
-)
-def test_a_wrong_address_gets_a_page_that_says_so(client, query, status, message):
-    reply = client().get(f"/agentrft/dags/panel/{query}")
-    assert reply.status_code == status
-    assert message in text_of(reply)
-
-
-def test_a_newer_format_names_the_fix(client, waiting_task):
-    waiting = waiting_task()
-    waiting.set_xcom(waiting.xcom() | {"version": 2})
-    assert "Install the same airflow-agentrft" in text_of(client().get(waiting.url()))
+    ]:
+        reply = client().get(f"/agentrft/dags/panel/{query}")
+        assert (reply.status_code, message in text_of(reply)) == (status, True), query
 
 
 def places_in(value, path=()):
@@ -157,6 +145,9 @@ def test_no_edit_of_the_xcom_breaks_a_page(client, waiting_task):
 
     check()
 
+    waiting.set_xcom(status | {"version": 2})
+    assert "Install the same airflow-agentrft" in waiting.text(browser)
+
 
 @pytest.fixture
 def object_storage_xcom(monkeypatch, tmp_path):
@@ -177,7 +168,7 @@ def object_storage_xcom(monkeypatch, tmp_path):
 def test_a_custom_xcom_backend_is_read_and_written(client, waiting_task, object_storage_xcom, tmp_path):
     waiting = waiting_task()
     backend = object_storage_xcom()
-    waiting.set_xcom(backend.serialize_value(waiting.xcom(), **waiting.key))
+    waiting.set_xcom(backend.serialize_value(waiting.xcom(), **waiting.id.to_json()))
     assert waiting.xcom().startswith("file:")
     assert waiting.job.name in text_of(client().get(waiting.url()))
     assert waiting.stop(client()).status_code == 204
@@ -214,9 +205,25 @@ def test_the_run_shows_the_chain_and_counts_each_job_once(client, run_dag, local
     assert run["broken"].xcom["agentrft_status"]["job"]["output_model_package_arn"] not in page.text
 
 
-def test_mapped_tasks_have_a_page_each(client, run_dag, arguments, task_at):
+def test_each_mapped_task_has_its_own_page_tries_and_stop(client, run_dag, local_sagemaker, arguments, task_at):
+    """Airflow 3.4 keeps a mapped task's state in a region."""
+    local_sagemaker.default_outcome = Outcome(hold=True, steps=10)
     with DAG("panel") as dag:
-        SFTOperator.partial(task_id="sweep", **arguments("SFT")).expand(hyperparameters=[{"seed": 7}, {"seed": 8}])
-    run = run_dag(dag).check()
-    for index in (0, 1):
-        assert f"seed {7 + index}" in text_of(client().get(task_at("panel", run.run_id, "sweep", index).url()))
+        trials = AgentRFTOperator.partial(task_id="sweep", **arguments("AgentRFT", wait_for_completion=False))
+        trials.expand(hyperparameters=[{"max_steps": 7}, {"max_steps": 8}])
+    first = run_dag(dag).check()
+    replaced = local_sagemaker.job(first["sweep", 1].xcom["job_arn"])
+    for job in local_sagemaker.jobs:
+        job.fail("AlgorithmError: diverged")
+    run = first.clear("sweep").check()
+    tasks = [
+        task_at("panel", run.run_id, "sweep", index, local_sagemaker.job(run["sweep", index].xcom["job_arn"]))
+        for index in (0, 1)
+    ]
+    assert [f"max_steps {7 + each.map_index}" in each.text(client()) for each in tasks] == [True, True]
+    assert [f"Try 1 {replaced.name}" in each.text(client()) for each in tasks] == [False, True]
+
+    tasks[1].set_state("deferred")
+    assert tasks[1].stop(client()).status_code == 204
+    assert [each.job.stop_calls for each in tasks] == [0, 1]
+    assert [bool(each.xcom("agentrft_stop")) for each in tasks] == [False, True]

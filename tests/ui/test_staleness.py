@@ -8,9 +8,8 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
-import pytest
+from airflow.providers.standard.operators.python import PythonOperator
 from airflow.sdk import DAG
-from tenacity import Retrying, retry_if_not_result, stop_after_delay, wait_fixed
 
 from airflow_agentrft import AgentRFTOperator, Job, JobSensor, SFTOperator
 from airflow_agentrft.jobs.job import Progress, Transition
@@ -18,8 +17,14 @@ from airflow_agentrft.jobs.polling.watched_job import WatchedJob
 from airflow_agentrft.jobs.progress_log import ProgressLog
 from airflow_agentrft.testing import Outcome
 from airflow_agentrft.triggers import live_reporter
+from tests.ui.reading import until
 
-until = Retrying(retry=retry_if_not_result(bool), stop=stop_after_delay(120), wait=wait_fixed(0.1))
+
+def stop_the_clock(monkeypatch):
+    """The pages print ages and time left, which would otherwise depend on how fast the test runs."""
+    now = datetime.now(UTC)
+    for module in ("ui.store", "ui.pages", "runtime.task_xcoms"):
+        monkeypatch.setattr(f"airflow_agentrft.{module}.datetime", SimpleNamespace(now=lambda _: now))
 
 
 def at_step(task, step, *, heard_minutes_ago=10):
@@ -31,9 +36,10 @@ def at_step(task, step, *, heard_minutes_ago=10):
     task.set_xcom(status)
 
 
-def test_a_view_is_live_only_while_both_the_triggerer_and_sagemaker_answer(client, waiting_task):
+def test_a_view_is_live_only_while_both_the_triggerer_and_sagemaker_answer(client, waiting_task, monkeypatch):
     task, browser = waiting_task(), client()
     at_step(task, 25)
+    stop_the_clock(monkeypatch)
 
     def assert_stale(words):
         text = task.text(browser)
@@ -48,28 +54,29 @@ def test_a_view_is_live_only_while_both_the_triggerer_and_sagemaker_answer(clien
     assert_stale("SageMaker does not answer")
 
     task.beat()
-    assert re.search(r"Last heard .* \(\d+ s ago\).*Time left about 1 h 20 min", task.text(browser))
-    assert re.search(r"25% Heard \d+ s ago", task.text(browser, "run"))
+    assert re.search(r"Last heard .* \(0 s ago\).*Time left about 1 h 20 min", task.text(browser))
+    assert "25% Heard 0 s ago" in task.text(browser, "run")
 
     task.beat(silence=600, next_in=-585)
     assert_stale("The triggerer has stopped reporting")
 
 
-@pytest.mark.parametrize(
-    ("state", "next_method", "words"),
-    [
-        ("scheduled", None, "This is from an earlier try The task waits to run again"),
-        ("scheduled", "execute_complete", "The task needs a worker"),
-    ],
-    ids=["cleared", "woken"],
-)
-def test_a_task_that_waits_for_a_pool_slot_shows_no_running_job(client, waiting_task, state, next_method, words):
+def test_a_task_that_waits_for_a_worker_shows_no_running_job(client, waiting_task):
     task = waiting_task()
     at_step(task, 25, heard_minutes_ago=0)
-    task.set_state(state, next_method=next_method)
-    assert words in task.text(client())
-    assert "Time left" not in task.text(client())
-    assert "Last seen in progress" in task.text(client(), "run")
+
+    def assert_stale(words):
+        assert words in task.text(client())
+        assert "Time left" not in task.text(client())
+        assert "Last seen in progress" in task.text(client(), "run")
+
+    task.set_state("scheduled", next_method="execute_complete")
+    assert_stale("The task needs a worker")
+
+    # On Airflow 3.4 the clear starts a try with no XComs, so this is read from the try before.
+    task.clear()
+    task.set_state("scheduled", next_method=None)
+    assert_stale("This is from an earlier try The task waits to run again")
 
 
 def test_a_job_that_its_task_stopped_is_not_said_to_run_on(client, waiting_task):
@@ -84,10 +91,12 @@ def test_a_job_that_its_task_stopped_is_not_said_to_run_on(client, waiting_task)
 
 
 def test_a_starter_that_left_shows_what_the_sensor_saw(client, run_dag, local_sagemaker, arguments, task_at):
-    local_sagemaker.script(Outcome(steps=3, step_seconds=0.3))
+    local_sagemaker.script(Outcome(hold=True, steps=3))
     with DAG("panel") as dag:
         start = SFTOperator(task_id="start", **arguments("SFT", wait_for_completion=False))
-        JobSensor(task_id="wait", job=start.output["job_arn"], poke_interval=0.05)
+        # The job ends only after the starter has left, however slow the machine is.
+        finish = PythonOperator(task_id="finish", python_callable=lambda: local_sagemaker.jobs[0].complete())
+        start >> finish >> JobSensor(task_id="wait", job=start.output["job_arn"], poke_interval=0.05)
     task = task_at("panel", run_dag(dag).check().run_id, "start")
     assert task.xcom()["job"]["status"] == "InProgress"
     assert "start SFT Success Completed" in task.text(client(), "run")
@@ -151,7 +160,9 @@ def test_an_mlflow_outage_is_named_and_erases_nothing(client, run_dag, local_sag
     assert "No curves" not in task.text(client())
 
 
-def test_a_resumed_job_keeps_its_chain_and_lists_the_one_before(client, run_dag, local_sagemaker, arguments, task_at):
+def test_a_resumed_job_keeps_its_chain_and_lists_the_one_before(
+    client, run_dag, local_sagemaker, arguments, task_at, monkeypatch
+):
     local_sagemaker.script(Outcome(failure=Outcome.INTERNAL, at_step=20, steps=24), Outcome(steps=24), kind="AgentRFT")
     with DAG("panel") as dag:
         sft = SFTOperator(task_id="sft", **arguments("SFT"))
@@ -169,6 +180,7 @@ def test_a_resumed_job_keeps_its_chain_and_lists_the_one_before(client, run_dag,
     task.set_xcom(status | {"job": status["job"] | {"status": "InProgress", "ended_at": None}})
     task.set_state("deferred")
     at_step(task, 40, heard_minutes_ago=0)
+    stop_the_clock(monkeypatch)
     assert "Time left about 1 h 30 min" in task.text(client())
 
 

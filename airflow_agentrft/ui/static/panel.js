@@ -22,6 +22,31 @@ function followAirflowTheme() {
   new MutationObserver(apply).observe(airflow, { attributeFilter: ["class"] });
 }
 
+// Loops
+
+// Airflow tells a tab nothing of the iteration that is open, but names it in its own address, as a region.
+function openRegion() {
+  const airflow = new URLSearchParams(window.frameElement?.ownerDocument.location.search);
+  const names = ["region_id", "region_index"];
+  return names.every((name) => airflow.has(name)) ? names.map((name) => `&${name}=${encodeURIComponent(airflow.get(name))}`).join("") : "";
+}
+
+let region = ""; // Added to this page's address when it refreshes.
+
+function followAirflowIteration() {
+  if (!byId("iterations")) return;
+  // An iteration that was picked on this page stays until another is picked in Airflow.
+  let seen = new URLSearchParams(location.search).has("iteration") ? openRegion() : "";
+  const follow = async () => {
+    if (openRegion() === seen) return;
+    region = seen = openRegion();
+    main.style.visibility = "hidden"; // It shows another iteration, whose stop button must not be pressed.
+    await refresh();
+  };
+  follow();
+  setInterval(follow, 250);
+}
+
 // Refreshing
 
 // In the zone that was chosen in Airflow's UI, or else the browser's.
@@ -74,15 +99,17 @@ function keyed(parent) {
 function show(fresh) {
   const focused = document.activeElement;
   localizeTimes(fresh);
-  patch(main, fresh);
+  patch(main, fresh); // This also makes a hidden page visible again.
   if (focused !== document.activeElement) focused.focus({ preventScroll: true }); // Its row has moved.
 }
 
 async function refresh() {
+  const asked = region;
   let trouble = "";
   try {
-    const reply = await fetch(location.href, { signal: AbortSignal.timeout(IDLE_MS) });
+    const reply = await fetch(location.href + asked, { signal: AbortSignal.timeout(IDLE_MS) });
     const fresh = new DOMParser().parseFromString(await reply.text(), "text/html").querySelector("main[data-live]");
+    if (asked !== region) return;
     if (fresh) show(fresh);
     else trouble = `Airflow answered ${reply.status}.`;
   } catch {
@@ -158,6 +185,7 @@ main.addEventListener("click", ({ target }) => {
 });
 
 followAirflowTheme();
+followAirflowIteration();
 localizeTimes(main);
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 keepRefreshing();

@@ -1,6 +1,6 @@
 """The DAGs that the browser's tests need besides the examples."""
 
-from airflow.sdk import DAG
+from airflow.sdk import DAG, task_group
 
 from airflow_agentrft import (
     AgentRFTOperator,
@@ -12,6 +12,7 @@ from airflow_agentrft import (
     SFTOperator,
     WorseThanPeers,
 )
+from airflow_agentrft.runtime.compat import HAS_LOOPS
 
 ROOT = "{{ var.value.agentrft_s3_root }}"
 MODEL = "{{ var.value.agentrft_model }}"
@@ -60,3 +61,12 @@ with DAG("retrain", default_args=SHARED | {"max_run_cost": 20}):
     promote = PromoteModelOperator(task_id="promote", model=sft.output, scores=after.output)
     gate >> promote
     DeployEndpointOperator(task_id="deploy", model=promote.output, endpoint_name="support")
+
+if HAS_LOOPS:
+
+    @task_group
+    def rounds():
+        AgentRFTOperator(task_id="train", hyperparameters=STEPS, **AGENT)
+
+    with DAG("looped", default_args=SHARED):
+        rounds.loop(max_iterations=2)

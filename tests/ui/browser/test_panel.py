@@ -1,11 +1,13 @@
 """The tabs, the stop button and the links."""
 
 import re
+from urllib.parse import quote
 
 import httpx
 import pytest
 from playwright.sync_api import expect
 
+from airflow_agentrft.runtime.compat import HAS_LOOPS
 from airflow_agentrft.testing import Outcome
 from tests.ui.browser.acts import Form, open_panel, shoot, shoot_in_both_themes
 
@@ -86,6 +88,44 @@ def test_from_the_form_to_the_stop_button_to_the_next_task(log_in, service, stac
 
     expect(open_panel(page, run, "choose").get_by_text("No SageMaker job")).to_be_visible()
     shoot(page, "empty")
+
+
+@pytest.mark.skipif(not HAS_LOOPS, reason="Loops came with Airflow 3.4.")
+def test_the_tab_follows_the_iteration_that_is_open_and_stops_its_job(log_in, service, stack):
+    service.script(Outcome(steps=3), Outcome(hold=True), name="looped")
+    run, page = stack.trigger("looped"), log_in(stack.admin)
+
+    def both_jobs():
+        jobs = [job for job in service.jobs if "looped" in job.name]
+        return len(jobs) == 2 and jobs
+
+    first, second = stack.processes.wait_for(both_jobs, "the second iteration's job")
+    second.step(3)
+    found = stack.admin.get(f"dags/looped/dagRuns/{quote(run.run_id)}/taskInstances", task_id="rounds.train")
+    regions = {each["region_index"]: each["region_id"] for each in found["task_instances"]}
+
+    def open_iteration(number):
+        return open_panel(page, run, f"rounds.train?region_id={regions[number]}&region_index={number}")
+
+    panel = open_iteration(1)
+    expect(panel.locator("#head")).to_contain_text(first.name)
+    expect(panel.locator("#stop")).to_have_count(0)
+    panel.locator("#iterations").get_by_role("link", name="2").click()
+    expect(panel.locator("#head")).to_contain_text(second.name)
+
+    panel = open_iteration(2)
+    expect(panel.locator(".stats")).to_contain_text("3 of 30")
+    shoot(page, "loop")
+    panel.get_by_role("button", name="Stop and keep the checkpoint").click()
+    panel.get_by_role("button", name="Stop the job").click()
+    expect(panel.locator("#stopped")).to_contain_text("Stopped earlyadmin stopped it from the Airflow UI")
+    assert stack.wait(run) == "success"
+    assert (first.status, second.status) == ("Completed", "Stopped")
+
+    panel = open_panel(page, run)
+    expect(panel.get_by_role("row", name="rounds.train#2")).to_contain_text("Stopped")
+    panel.locator("#chain").get_by_role("link", name="rounds.train#1").click()
+    expect(panel.locator("#head")).to_contain_text(first.name)
 
 
 def test_a_chain_with_a_failure_whose_reason_is_markup(log_in, service, stack):

@@ -1,0 +1,192 @@
+"""What the panel reads from Airflow's database, and the two things that it writes. Only the API server imports this.
+
+Airflow 3.3 keeps one row for a task instance. Airflow 3.4 keeps one for each try, with XComs of its own, and places
+it in a *region*: the expansion of a mapped task, or a loop.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import datetime
+from types import SimpleNamespace
+from typing import Any
+from uuid import UUID
+
+from airflow.models import DagRun, Log, TaskInstance
+from airflow.models.xcom import XComModel
+from airflow.sdk.bases.xcom import BaseXCom
+from airflow.sdk.execution_time.xcom import resolve_xcom_backend
+from airflow.state import TaskScope, get_state_backend
+from airflow.utils.session import create_session
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
+from airflow_agentrft.runtime.compat import HAS_LOOPS
+from airflow_agentrft.runtime.compat.database import identify_row
+
+#: The states of a try that has not run. Airflow 3.3 keeps the previous try's XComs during them.
+_NOT_RUN = {None, "scheduled", "queued", "up_for_retry", "restarting", "skipped", "upstream_failed", "removed"}
+_COLUMNS = (
+    "id",
+    "dag_id",
+    "run_id",
+    "task_id",
+    "map_index",
+    "state",
+    "operator",
+    "try_number",
+    "next_method",
+    "end_date",
+)
+_COLUMNS_OF_3_4 = ("region_id", "region_index", "working_set")
+
+
+@dataclass(frozen=True)
+class InstanceRow:
+    """The latest try of a task instance."""
+
+    task: TaskInstanceId
+    try_id: UUID
+    #: What Airflow's UI calls a mapped instance: its `map_index_template`, or else its index.
+    map_label: str | None
+    #: `removed` for an iteration that was discarded when its loop was cleared.
+    state: str | None
+    operator: str | None
+    try_number: int
+    #: The method that a deferred task resumes with.
+    next_method: str | None
+    end_date: datetime | None
+    #: None on Airflow 3.3.
+    region_id: UUID | None
+    region_index: int
+    #: The XComs that were asked for, as their rows hold them. `load_xcom` turns one into its value.
+    xcoms: dict[str, Any]
+
+
+def run_state(dag_id: str, run_id: str) -> str | None:
+    """None if there is no such run."""
+    with create_session() as session:
+        state = session.scalar(select(DagRun.state).filter_by(dag_id=dag_id, run_id=run_id))
+    return None if state is None else str(state)
+
+
+def instances(
+    dag_id: str,
+    run_id: str,
+    task_id: str | None = None,
+    map_index: int | None = None,
+    *,
+    xcom_keys: Collection[str] = (),
+) -> list[InstanceRow]:
+    """The task instances of a run, ordered by task, map index and iteration.
+
+    On every version, a task that was cleared or will retry has the XComs of its previous try until it runs again.
+    """
+    where = {"dag_id": dag_id, "run_id": run_id} | ({} if task_id is None else {"task_id": task_id})
+    with create_session() as session:
+        tries = {task: rows for task, rows in _tries(session, where).items() if map_index in {None, task.map_index}}
+        xcoms = _xcoms(session, where, [row for rows in tries.values() for row in rows], xcom_keys)
+    return [_instance(task, tries[task], xcoms) for task in sorted(tries)]
+
+
+def task_state(row: InstanceRow, key: str) -> Any:
+    """A value of the task's state store. None if it is absent, as when workers use a backend of their own."""
+    region = {} if row.region_id is None else {"region_id": row.region_id}
+    scope = TaskScope(row.task.dag_id, row.task.run_id, row.task.task_id, row.region_index, **region)
+    stored = get_state_backend().get(scope, key)
+    return json.loads(stored) if stored else None
+
+
+def has_xcom_backend() -> bool:
+    """Whether a custom backend may keep XComs outside the database."""
+    return resolve_xcom_backend() is not BaseXCom
+
+
+def load_xcom(stored: Any) -> Any:
+    """The value that an XCom's row stands for. This builds any object that the row names."""
+    backend, result = resolve_xcom_backend(), SimpleNamespace(value=stored)
+    # In 3.4 a backend may define `load_value` or `deserialize_value`, and `_load` picks between them.
+    return backend._load(result) if HAS_LOOPS else backend.deserialize_value(result)
+
+
+def set_xcom(row: InstanceRow, key: str, value: Any) -> None:
+    """Write through the XCom backend, as the task itself would. Committed on return."""
+    backend, task = resolve_xcom_backend(), row.task
+    if HAS_LOOPS:
+        from airflow.sdk.bases.xcom import XComCoordinate
+
+        stored = backend._store(XComCoordinate(task.dag_id, task.run_id, task.task_id), task.map_index, key, value)
+        # `XComModel.set` finds no task instance inside a loop.
+        XComModel.set_for_attempt(task_instance_id=row.try_id, key=key, value=stored, serialize=False)
+    else:
+        XComModel.set(key, backend.serialize_value(value, key=key, **_key(task)), serialize=False, **_key(task))
+
+
+def add_audit_entry(row: InstanceRow, event: str, user: str, details: dict[str, Any]) -> None:
+    # Airflow 3.3 ignores `task_instance_id`. In 3.4 it tells the iterations of a loop apart.
+    where = _key(row.task) | {"task_instance_id": row.try_id}
+    with create_session() as session:
+        session.add(Log(event=event, owner=user, owner_display_name=user, extra=json.dumps(details), **where))
+
+
+def _key(task: TaskInstanceId) -> dict[str, Any]:
+    return {"dag_id": task.dag_id, "run_id": task.run_id, "task_id": task.task_id, "map_index": task.map_index}
+
+
+def _instance(task: TaskInstanceId, tries: list[Any], xcoms: dict[UUID, dict[str, Any]]) -> InstanceRow:
+    live = next((row for row in tries if not HAS_LOOPS or row.working_set), None)
+    latest, state = (live, live.state) if live else (tries[0], "removed")
+    writers = [latest, *tries] if state in _NOT_RUN else [latest]
+    return InstanceRow(
+        task=task,
+        try_id=latest.id,
+        map_label=latest.map_label if task.is_mapped else None,
+        state=state,
+        operator=latest.operator,
+        try_number=latest.try_number,
+        next_method=latest.next_method,
+        end_date=latest.end_date,
+        region_id=latest.region_id if HAS_LOOPS else None,
+        region_index=latest.map_index,
+        xcoms=next((xcoms[row.id] for row in writers if row.id in xcoms), {}),
+    )
+
+
+def _tries(session: Session, where: dict[str, str]) -> dict[TaskInstanceId, list[Any]]:
+    """The rows of each task instance's tries, the latest first."""
+    names = (*_COLUMNS, *_COLUMNS_OF_3_4) if HAS_LOOPS else _COLUMNS
+    label = TaskInstance.rendered_map_index.label("map_label")  # type: ignore[attr-defined]
+    query = select(*(getattr(TaskInstance, name).label(name) for name in names), label).select_from(TaskInstance)
+    query = query.filter_by(**where).order_by(TaskInstance.try_number.desc())
+    rows = session.execute(query.execution_options(include_all_attempts=True)).all()
+    if HAS_LOOPS:
+        from airflow.models.dynamic_region import DynamicRegion
+
+        # While the session holds the regions, `identify_row` needs no query for each row.
+        regions = select(DynamicRegion).filter_by(dag_id=where["dag_id"], run_id=where["run_id"])
+        session.info["agentrft_regions"] = session.scalars(regions).all()
+    tries = defaultdict(list)
+    for row in rows:
+        tries[identify_row(row, session)].append(row)
+    return tries
+
+
+def _xcoms(
+    session: Session, where: dict[str, str], tries: list[Any], keys: Collection[str]
+) -> dict[UUID, dict[str, Any]]:
+    """By the id of the try that wrote them."""
+    ids = {(each.task_id, each.map_index): each.id for each in tries}
+    query = select(XComModel.task_id, XComModel.map_index, XComModel.key, XComModel.value).filter_by(**where)
+    if HAS_LOOPS:
+        query = query.add_columns(XComModel.task_instance_id).execution_options(include_all_attempts=True)
+    if len(indexes := {each.map_index for each in tries}) == 1:  # Spare one trial's page the XComs of its whole sweep.
+        query = query.where(XComModel.map_index.in_(indexes))
+    found: dict[UUID, dict[str, Any]] = defaultdict(dict)
+    for xcom in session.execute(query.where(XComModel.key.in_(keys))):
+        if owner := xcom.task_instance_id if HAS_LOOPS else ids.get((xcom.task_id, xcom.map_index)):
+            found[owner][xcom.key] = xcom.value
+    return found
