@@ -16,7 +16,8 @@ from airflow_agentrft.errors import AgentRFTError
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.jobs.requests.step_args import OWN_TAGS, StepArgs
+from airflow_agentrft.jobs.owner import id_tags
+from airflow_agentrft.jobs.requests.step_args import OWN_TAGS, tag_value
 from airflow_agentrft.runtime.compat import panel_store
 from airflow_agentrft.runtime.tries import TriedJob
 from airflow_agentrft.runtime.xcom_values import JobStatus, StopRequest
@@ -40,7 +41,7 @@ def stop_and_keep(view: TaskView, confirmed_arn: str, user: str) -> None:
             raise HTTPException(HTTPStatus.CONFLICT, "The task has started another job since. Nothing was stopped.")
         with _as_http_errors():
             hook, job = _live_job(
-                view, confirmed_arn, OWN_TAGS, "This task did not start that job, so it cannot stop it."
+                view, confirmed_arn, id_tags(view.task), "This task did not start that job, so it cannot stop it."
             )
         if refusal := why_not_stoppable(job):
             raise HTTPException(HTTPStatus.CONFLICT, refusal)
@@ -54,7 +55,7 @@ def mlflow_url(view: TaskView, job_name: str | None, user: str) -> str:
     # Any job of this DAG will do, so that a sensor's link and a reused job's work too.
     refusal = "The job was not started by this DAG. Open its MLflow run from the task that started it."
     with _audited(view, user, "agentrft_open_mlflow", arn), _as_http_errors():
-        hook, job = _live_job(view, arn, OWN_TAGS[:1], refusal)
+        hook, job = _live_job(view, arn, {OWN_TAGS[0]: view.task.dag_id}, refusal)
         return hook.get_mlflow_url(job)
 
 
@@ -91,10 +92,8 @@ def _audited(view: TaskView, user: str, event: str, job_arn: str | None) -> Iter
     panel_store.add_audit_entry(view.row, event, user, {"job_arn": job_arn})
 
 
-def _live_job(
-    view: TaskView, arn: str | None, tag_keys: tuple[str, ...], refusal: str
-) -> tuple[CustomizationHook, Job]:
-    """The job as SageMaker describes it, if its tags say that it is this task's. The XCom only says where to look."""
+def _live_job(view: TaskView, arn: str | None, own_tags: dict[str, str], refusal: str) -> tuple[CustomizationHook, Job]:
+    """The job as SageMaker describes it, if it has `own_tags`. The XCom only says where to look."""
     if not view.status or not arn:
         raise HTTPException(
             HTTPStatus.NOT_FOUND, view.unreadable.get(JobStatus.key, "This task has no such job at the moment.")
@@ -106,16 +105,8 @@ def _live_job(
     )
     job = hook.get_job(arn)
     pages = hook.get_conn().get_paginator("list_tags").paginate(ResourceArn=job.arn)
-    tags = [tag for page in pages for tag in page.get("Tags", ())]
-    own = dict(
-        zip(
-            OWN_TAGS,
-            map(str, (view.task.dag_id, view.task.run_id, view.task.task_id, view.task.map_index)),
-            strict=True,
-        )
-    )
-    as_sent = StepArgs("CreateTrainingJob", {}).wire_request(job.name, {key: own[key] for key in tag_keys})["Tags"]
-    if not all(tag in tags for tag in as_sent):
+    tags = {tag["Key"]: tag["Value"] for page in pages for tag in page.get("Tags", ())}
+    if any(tags.get(key) != tag_value(value) for key, value in own_tags.items()):
         raise HTTPException(HTTPStatus.FORBIDDEN, refusal)
     return hook, job
 

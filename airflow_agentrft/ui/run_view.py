@@ -9,6 +9,9 @@ from functools import cached_property
 
 from airflow_agentrft.jobs.cost.accounting import Total
 from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.results.metrics import headline
+from airflow_agentrft.runtime.xcom_values import JobStatus
+from airflow_agentrft.ui.charts import Curve
 from airflow_agentrft.ui.task_view import TaskView
 
 #: As many as the chart has distinct strokes.

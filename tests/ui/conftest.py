@@ -137,7 +137,7 @@ class Task:
         from airflow_agentrft.runtime.task_xcoms import TaskXComs
 
         with patch.object(TaskXComs, "_push", lambda _, key, value: self.set_xcom(value, key)):
-            yield TaskXComs(**self.id.to_json())
+            yield TaskXComs(self.id)
 
     def beat(self, *, silence=0, next_in=15, lost_contact=False):
         with self.as_its_trigger() as xcoms:

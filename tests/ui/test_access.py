@@ -7,9 +7,9 @@ from airflow_agentrft.ui.app import app
 
 def every_route(task):
     query = task.url().partition("?")[2]
-    for route in app.routes:
-        for method in route.methods:
-            yield method, f"/agentrft{route.path.format(dag_id=task.dag_id)}?{query}"
+    for path, methods in app.openapi()["paths"].items():
+        for method in methods:
+            yield method, f"/agentrft{path.format(dag_id=task.dag_id)}?{query}"
 
 
 def send(client, method, url, task):
@@ -65,7 +65,7 @@ def test_every_route_about_a_dag_needs_that_dags_permission(client, waiting_task
     monkeypatch.setattr(get_auth_manager(), "is_authorized_dag", lambda details, **_: details.id == "mine")
 
     def statuses(task):
-        return [send(client(), method, url, task).status_code for method, url in every_route(task) if "/dags/" in url]
+        return [send(client(), method, url, task).status_code for method, url in every_route(task)]
 
     assert statuses(theirs) == [403] * 4
     assert statuses(mine) == [200, 200, 204, 303]

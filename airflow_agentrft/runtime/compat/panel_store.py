@@ -95,7 +95,7 @@ def instances(
 
 def task_state(row: InstanceRow, key: str) -> Any:
     """A value of the task's state store. None if it is absent, as when workers use a backend of their own."""
-    region = {} if row.region_id is None else {"region_id": row.region_id}
+    region: dict[str, Any] = {} if row.region_id is None else {"region_id": row.region_id}
     scope = TaskScope(row.task.dag_id, row.task.run_id, row.task.task_id, row.region_index, **region)
     stored = get_state_backend().get(scope, key)
     return json.loads(stored) if stored else None
@@ -128,7 +128,7 @@ def set_xcom(row: InstanceRow, key: str, value: Any) -> None:
 
 def add_audit_entry(row: InstanceRow, event: str, user: str, details: dict[str, Any]) -> None:
     # Airflow 3.3 ignores `task_instance_id`. In 3.4 it tells the iterations of a loop apart.
-    where = _key(row.task) | {"task_instance_id": row.try_id}
+    where: dict[str, Any] = _key(row.task) | {"task_instance_id": row.try_id}
     with create_session() as session:
         session.add(Log(event=event, owner=user, owner_display_name=user, extra=json.dumps(details), **where))
 
