@@ -1,11 +1,9 @@
 """The versions of what the provider stores. Each format has its own, and every earlier one stays readable.
 
-A new field with a default needs no new version. Raise a version when an earlier release would misread the value, and
-add the step that turns the old form into the new one.
+A new field with a default needs no new version. Raise `stored_version` when an earlier release would misread the
+value, and turn the old form into the new one in `migrate`.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, ClassVar, Self
 
@@ -14,33 +12,6 @@ import msgspec
 from airflow_agentrft.errors import InvalidInputError
 
 Json = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class StoredFormat:
-    name: str
-    #: The first step turns version 1 into version 2, and so on.
-    upgrades: tuple[Callable[[Json], Json], ...] = ()
-
-    @property
-    def version(self) -> int:
-        return len(self.upgrades) + 1
-
-    def stamp(self, value: Json) -> Json:
-        return {"version": self.version, **value}
-
-    def read(self, stored: Any) -> Json:
-        """`stored` in today's form, without its version."""
-        version = stored.get("version") if isinstance(stored, dict) else None
-        if type(version) is not int or not 1 <= version <= self.version:
-            raise InvalidInputError(
-                f"The stored {self.name} has format {version!r}, and this release reads up to format {self.version}. "
-                "Install the same airflow-agentrft on workers, triggerers and the API server, then clear the task."
-            )
-        value = {key: entry for key, entry in stored.items() if key != "version"}
-        for upgrade in self.upgrades[version - 1 :]:
-            value = upgrade(value)
-        return value
 
 
 class Stored:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from airflow_agentrft.jobs.cost.accounting import JobCost, TaskCost, Total
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.jobs.task_instance import TaskInstanceId
+from airflow_agentrft.jobs.task_instance import ENDED_STATES, TaskInstanceId
 from airflow_agentrft.registry.verdict import Decision, Review, Verdict
 from airflow_agentrft.runtime.compat.panel_store import InstanceRow
 from airflow_agentrft.runtime.tries import TriedJob, Tries
@@ -29,7 +29,6 @@ HEARTBEAT_GRACE = timedelta(seconds=30)
 
 #: States in which a worker or a trigger is watching the job.
 _WATCHING = {"running", "deferred"}
-_ENDED = {"success", "failed", "skipped", "upstream_failed", "removed"}
 
 #: Why the last news of an unfinished job may no longer hold. dropped: the task gave it up and stopped it. unwatched:
 #: the try is over. woken: the trigger has fired, and no worker has said why yet. sagemaker: it does not answer.
@@ -102,7 +101,7 @@ class TaskView:
 
     @property
     def ended(self) -> bool:
-        return self.state in _ENDED
+        return self.state in ENDED_STATES
 
     @property
     def left_over(self) -> bool:

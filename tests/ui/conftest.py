@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
-from airflow_agentrft.runtime.compat import HAS_LOOPS
+from airflow_agentrft.runtime.compat import HAS_LOOPS, task_sdk
 from tests.ui.reading import text_of, until
 
 
@@ -136,7 +136,7 @@ class Task:
     def as_its_trigger(self):
         from airflow_agentrft.runtime.task_xcoms import TaskXComs
 
-        with patch.object(TaskXComs, "_push", lambda _, key, value: self.set_xcom(value, key)):
+        with patch.object(task_sdk, "push_xcom", lambda _, key, value: self.set_xcom(value, key)):
             yield TaskXComs(self.id)
 
     def beat(self, *, silence=0, next_in=15, lost_contact=False):
