@@ -44,6 +44,17 @@ _COLUMNS = (
 )
 _COLUMNS_OF_3_4 = ("region_id", "region_index", "working_set")
 
+#: `agentrft doctor` checks that each exists, and takes these keyword arguments.
+PRIVATE_NAMES: dict[str, tuple[str, ...]] = {}
+if HAS_LOOPS:
+    PRIVATE_NAMES |= {
+        "airflow.models.dynamic_region:DynamicRegion": (),
+        "airflow.models.xcom:XComModel.set_for_attempt": ("task_instance_id", "key", "value", "serialize"),
+        "airflow.sdk.bases.xcom:BaseXCom._load": (),
+        "airflow.sdk.bases.xcom:BaseXCom._store": (),
+        "airflow.sdk.bases.xcom:XComCoordinate": (),
+    }
+
 
 @dataclass(frozen=True)
 class InstanceRow:
