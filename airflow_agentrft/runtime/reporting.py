@@ -21,6 +21,7 @@ from airflow_agentrft.jobs.results.history import HistoryReader
 from airflow_agentrft.jobs.results.metrics import format_table
 from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.openlineage import ReportsLineage
+from airflow_agentrft.runtime.task_store import TaskStore
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.runtime.tries import TRIES_KEY, TriedJob, Tries
 from airflow_agentrft.stopping import StopCondition
@@ -47,7 +48,7 @@ def push_job(context: Context, hook: CustomizationHook, job: Job, *, reused: boo
 def _note_try(context: Context, hook: CustomizationHook, job: Job, stop_reason: str | None = None) -> None:
     """Never fails the task: only the panel and the links read this."""
     try:
-        store = context["task_state_store"]
+        store = TaskStore(context)
         stored = store.get(TRIES_KEY)
         tries = known = Tries.from_json(stored) if stored else Tries()
         previous = tries.jobs[-1] if tries.jobs else None

@@ -215,7 +215,7 @@ def test_each_mapped_task_has_its_own_page_tries_and_stop(client, run_dag, local
     replaced = local_sagemaker.job(first["sweep", 1].xcom["job_arn"])
     for job in local_sagemaker.jobs:
         job.fail("AlgorithmError: diverged")
-    run = first.clear("sweep", keep_task_state=True).check()
+    run = first.clear("sweep").check()
     tasks = [
         task_at("panel", run.run_id, "sweep", index, local_sagemaker.job(run["sweep", index].xcom["job_arn"]))
         for index in (0, 1)
