@@ -13,16 +13,18 @@ class TryCounters:
     retries: int
     #: How often any task of the run has been cleared.
     run_clears: int
-    #: Airflow's id for this try. Releases before 0.3 did not record it.
-    try_id: str | None = None
+    #: Airflow 3.4's region of the task instance, and "" outside any. Releases before 0.3 did not record it.
+    region: str | None = None
 
     def follows_a_clear(self, earlier: TryCounters) -> bool:
         if self.max_tries != earlier.max_tries:
             return True
-        if self.try_number <= earlier.try_number:
-            # Airflow 3.4 may replace a cleared task instance with one that counts its tries from 1 again.
-            return None not in (self.try_id, earlier.try_id) and self.try_id != earlier.try_id
-        # If `retries` was lowered first, a clear can arrive at the same max_tries. The run's counter has then moved,
-        # and max_tries, less the new retries, is the number of a try that has run since `earlier`.
+        if self.run_clears == earlier.run_clears:
+            return False
+        # Airflow 3.4 may replace a cleared task instance with one in a new region, whose counters start over.
+        if earlier.region is not None and self.region != earlier.region:
+            return True
+        # If `retries` was lowered first, a clear can arrive at the same max_tries. Then max_tries, less the new
+        # retries, is the number of a try that has run since `earlier`.
         cleared_after = self.max_tries - self.retries
-        return self.run_clears != earlier.run_clears and earlier.try_number <= cleared_after < self.try_number
+        return earlier.try_number <= cleared_after < self.try_number

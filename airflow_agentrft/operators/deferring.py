@@ -69,7 +69,10 @@ class DeferringOperator(AwsOperator):
 
     def _counters(self, context: Context) -> TryCounters:
         ti, run_clears = context["ti"], context["dag_run"].clear_number or 0
-        return TryCounters(ti.try_number, ti.max_tries, self.retries or 0, run_clears, str(ti.id))
+        region = getattr(ti, "region_id", None)  # Absent before Airflow 3.4, and the nil UUID outside a region.
+        return TryCounters(
+            ti.try_number, ti.max_tries, self.retries or 0, run_clears, str(region) if region and region.int else ""
+        )
 
     def _interval(self) -> float:
         return rendered.seconds("poll_interval", self.poll_interval) or 5

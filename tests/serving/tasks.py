@@ -47,7 +47,6 @@ class Task:
         self.try_number += not self.trigger
         operator.hook, self.instance = self.hook, operator
         ti = SimpleNamespace(
-            id=self.try_number,
             dag_id="serve",
             run_id=self.run_id,
             task_id="task",

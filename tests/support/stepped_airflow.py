@@ -12,7 +12,6 @@ import time
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from types import SimpleNamespace
-from uuid import uuid4
 
 from airflow.sdk import RetryAction, Variable
 from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
@@ -147,7 +146,7 @@ class SteppedTask:
         self.store, self.xcom = Table(), Table()
         self.state, self.try_number, self.max_tries = None, 0, self.retries
         self.operator = self.worker = self.trigger = self.event = self.error = self.output = None
-        self.lingers, self.try_id = False, None
+        self.lingers, self.region_id = False, None
         self.run_after = self.start_date = datetime.now(UTC)
 
     def delete_and_make_again(self):
@@ -164,7 +163,7 @@ class SteppedTask:
     def start(self):
         if self.event is None:
             self.try_number += 1
-            self.try_id, self.start_date = uuid4(), datetime.now(UTC)
+            self.start_date = datetime.now(UTC)
             self.xcom.clear()
         self.state, self.error, self.operator = "running", None, self.make_operator()
         event, self.event = self.event, None
@@ -242,7 +241,12 @@ class SteppedTask:
     def context(self):
         own = {name: getattr(self, name) for name in ("task_id", "map_index", "max_tries", "try_number")}
         ti = SimpleNamespace(
-            id=self.try_id, start_date=self.start_date, dag_id="dag", run_id="run", xcom_push=self.xcom.set, **own
+            region_id=self.region_id,
+            start_date=self.start_date,
+            dag_id="dag",
+            run_id="run",
+            xcom_push=self.xcom.set,
+            **own,
         )
         run = SimpleNamespace(clear_number=self.airflow.run_clears, run_after=self.run_after)
         return {"ti": ti, "dag_run": run, "run_id": "run", "task": self.operator, "task_state_store": self.store}

@@ -33,7 +33,7 @@ class TryState:
     #: How often in a row the quota refused although no job ran.
     idle_refusals: int = 0
     waits_for: Literal["job", "predecessor", "slot"] = "job"
-    #: A digest, taken once. Airflow renders templates again at each resume, and some differ every time.
+    #: A digest, taken once for a new job. Airflow renders templates again at each resume, and some differ every time.
     arguments: str | None = None
     fingerprint_scheme: int = FROM_TEMPLATE_FIELDS
     #: The quota's words when it last refused the job.

@@ -101,7 +101,8 @@ class Lifecycle:
         if isinstance(step, NeedsSlot):
             return self._queue(step)
         if isinstance(step, Draining):
-            self.state.waits_for = "predecessor"
+            # The new job is planned after this wait, from the arguments as they are then. So is its fingerprint.
+            self.state.waits_for, self.state.arguments = "predecessor", None
             return step
         self.state.waits_for, self.state.queued_at = "job", None
         by_trigger = self.defers and not step.finished

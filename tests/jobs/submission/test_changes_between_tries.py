@@ -210,3 +210,19 @@ def test_a_subclass_with_another_default_asks_for_another_job(task, service, opt
     work(task)
 
     assert service.jobs[0].status != "InProgress"
+
+
+def test_an_edit_while_the_previous_job_stops_does_not_condemn_the_new_one(task, service, options):
+    service.default_outcome = Outcome(hold=True, stop_seconds=float("inf"))
+    work(task)
+    task.clear(signal_in_time=False)
+    work(task)
+    options["s3_output_path"] = f"{service.output_path}/edited"
+    service.jobs[0].finish_stopping()
+    task.poll()
+    work(task)
+
+    task.state, task.trigger = "up_for_retry", None
+    work(task)
+
+    assert [job.status for job in service.jobs] == ["Stopped", "InProgress"]

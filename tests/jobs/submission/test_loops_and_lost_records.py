@@ -1,12 +1,15 @@
 """Airflow 3.4's loops, and clears that take a task's record with them."""
 
+import math
 from dataclasses import replace
 from datetime import timedelta
+from uuid import uuid4
 
 import pytest
 from airflow.sdk import DAG, task_group
 
 from airflow_agentrft import errors
+from airflow_agentrft.jobs.clears import TryCounters
 from airflow_agentrft.jobs.submission.record import STATE_KEY, Record
 from airflow_agentrft.local.service import Outcome
 from airflow_agentrft.runtime import task_store
@@ -18,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("unpaced")
 
 
 def deferred(service, monkeypatch, airflow=None, map_index=-1, **options):
-    service.default_outcome = Outcome(hold=True)
+    service.default_outcome = Outcome(hold=True, stop_seconds=math.inf)
     task = SteppedTask(
         monkeypatch,
         pausing_clients(),
@@ -88,16 +91,28 @@ def test_a_job_whose_record_went_with_a_clear_is_stopped_before_the_next_starts(
         for key in [key for key in task.airflow.variables if key.startswith(task_store.KEY_PREFIX)]:
             del task.airflow.variables[key]
     if map_index >= 0:
-        task.try_number, task.max_tries = 0, task.retries
+        task.try_number, task.max_tries, task.region_id = 0, task.retries, uuid4()
     work(task)
 
     assert task.error is None
     assert (len(service.jobs), task.trigger["job"]["name"]) == (2, old.name)
+    old.finish_stopping()
     task.poll()
     work(task)
     assert [job.status for job in service.jobs] == ["Stopped", "InProgress", "InProgress"]
     assert [charge["name"] for charge in task.store[STATE_KEY]["charges"]] == [old.name, service.jobs[2].name]
     assert siblings.status == "InProgress"
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "cleared"),
+    [("", "new", True), ("old", "new", True), ("old", "old", False), (None, "old", False)],
+    ids=["began on 3.3", "iteration replaced", "another task was cleared", "recorded by 0.2"],
+)
+def test_a_second_try_follows_a_clear_if_its_region_is_new(then, now, cleared):
+    earlier = TryCounters(try_number=1, max_tries=2, retries=2, run_clears=0, region=then)
+
+    assert replace(earlier, try_number=2, run_clears=1, region=now).follows_a_clear(earlier) is cleared
 
 
 def test_airflows_own_timeout_in_the_queue_blames_the_limit_that_passed(service, monkeypatch):
