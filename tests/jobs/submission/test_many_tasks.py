@@ -4,6 +4,7 @@ from functools import partial
 from itertools import pairwise
 
 import pytest
+from airflow.sdk import DAG
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
@@ -46,7 +47,7 @@ class ManyTasks(RuleBasedStateMachine):
         if task_id == "sft":
             return trainer(service, check_dataset=False, **shared)
         places = {"role": service.role_arn, "s3_output_path": service.output_path}
-        return ModelEvaluationOperator(model=service.model, benchmark="mmlu", **places, **shared)
+        return ModelEvaluationOperator(model=service.model, benchmark="mmlu", dag=DAG("dag"), **places, **shared)
 
     def jobs_of(self, key):
         ids = {"airflow:task-id": key[0], "airflow:map-index": str(key[1])}
