@@ -3,9 +3,9 @@
 from airflow.sdk import Variable
 
 
-def fake_variables(patch):
+def fake_variables(patch, held=None):
     """Returns the dict that holds them."""
-    held = {}
+    held = {} if held is None else held
     patch.setattr(Variable, "keys", lambda prefix: [key for key in held if key.startswith(prefix)])
     patch.setattr(Variable, "get", held.__getitem__)
     patch.setattr(Variable, "set", lambda key, value, description: held.update({key: value}))
