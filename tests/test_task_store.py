@@ -18,7 +18,7 @@ def held(monkeypatch):
 def empty_store(try_number=1, clears=0, run_after="monday", map_index=-1, iteration=0, trajectory=1):
     loop = SimpleNamespace(index=iteration, trajectory=trajectory) if iteration else None
     ti = SimpleNamespace(dag_id="d", run_id="r", task_id="t", map_index=map_index, try_number=try_number, loop=loop)
-    ti._ti_context_from_server = ti.region_id = None
+    ti.region_id = None
     run = SimpleNamespace(run_after=run_after, clear_number=clears)
     return TaskStore({"ti": ti, "dag_run": run, "task_state_store": Table()})
 
