@@ -50,8 +50,8 @@ def test_a_deleted_runs_copy_does_not_come_back_on_a_retry(held):
 def test_one_copy_is_kept_and_expired_ones_are_deleted(held, monkeypatch):
     with monkeypatch.context() as long_ago:
         long_ago.setattr(variables, "today", lambda: "20000101")
-        empty_store(map_index=5).set("job", "of another task")
         empty_store().set("job", "old")
+        empty_store(map_index=5).set("job", "of another task")
     empty_store().set("job", "new")
     assert (len(held), empty_store(try_number=2).get("job")) == (2, "new")
 

@@ -21,7 +21,7 @@ from airflow_agentrft import (
 
 class ForgetsItsJob(SFTOperator):
     def execute(self, context):
-        context["task_state_store"].delete("agentrft_job")
+        context["task_state_store"].set("agentrft_job", {})  # A deleted record would be restored from its copy.
         return super().execute(context)
 
 

@@ -27,9 +27,11 @@ def stack_for(kind, trials, folder, service, small_account):
     if kind == "upgrade" and not RELEASE_0_2.exists():
         raise StackError(f"Release 0.2 is not installed at {RELEASE_0_2}. Run the upgrade through `make chaos`.")
     dags, plugins = folder / "dags", folder / "plugins"
-    for place, file in ((dags, "dag_factory.py"), (plugins, "preload.py")):
+    for place in (dags, plugins):
         place.mkdir(parents=True)
-        shutil.copy(HERE / file, place)
+    shutil.copy(HERE / "dag_factory.py", dags)
+    if kind != "upgrade":  # It names modules that release 0.2 lacks.
+        shutil.copy(HERE / "preload.py", plugins)
     tasks = {t.dag_id: t.scenario.tasks(t, **t.scenario.options) for t in trials if t.scenario.tasks}
     (dags / "dags.json").write_text(json.dumps(tasks))
     if kind == "celery":

@@ -207,6 +207,7 @@ class SteppedTask:
         self.airflow.run_clears += 1
         cancelled = self.interrupt("restarting" if self.worker else None, signal_in_time)
         self.store.refuses, self.output = False, None
+        self.store.clear()  # As Airflow 3.4 does by default.
         if self.state is None:
             self.max_tries = self.try_number + self.retries
         else:

@@ -6,6 +6,7 @@ import logging
 import time
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 from airflow_agentrft import errors
 from airflow_agentrft.aws.errors import error_message, is_denied
@@ -165,7 +166,9 @@ class Lifecycle:
     def _running_job(self, kind: JobKind) -> Job | None:
         aws, ours = self.submission.aws, self.submission.task.job_owner()
         try:
-            for job in JobClient(aws.client).list(kind, status="InProgress"):
+            # In this order, so that a job is not missed if the cleared task's trigger stops it between the listings.
+            listings = (JobClient(aws.client).list(kind, status=status) for status in ("InProgress", "Stopping"))
+            for job in chain.from_iterable(listings):
                 owner = owner_of(aws, job)
                 if (
                     owner

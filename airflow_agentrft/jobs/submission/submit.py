@@ -103,7 +103,8 @@ def out_of_reach(record: Record, problem: str) -> str:
     return (
         f"This task named job {record.name} in {record.region} through {identity}, which {problem}. "
         "Restore that access, so that the task can tell whether the job runs. Or make sure that it does not, and "
-        f"start a new DAG run or delete the task's stored state {STATE_KEY!r}."
+        f"start a new DAG run or delete the task's stored state {STATE_KEY!r} together with its copy, the Variable "
+        "agentrft_state_... whose description names this task."
     )
 
 

@@ -76,17 +76,22 @@ def test_an_iteration_that_replaces_another_gets_one_new_job(run_dag, service):
     assert [each.xcom["job"]["name"] for each in again.iterations("rounds.train")] == [first.name, replacement.name]
 
 
-@pytest.mark.parametrize("has_copy", [True, False], ids=["from its copy", "by its tags"])
+@pytest.mark.parametrize(
+    ("has_copy", "stopping"),
+    [(True, False), (False, False), (False, True)],
+    ids=["from its copy", "by its tags", "by its tags, already stopping"],
+)
 @pytest.mark.parametrize("map_index", [-1, 0], ids=["state deleted", "mapped task replaced"])
 def test_a_job_whose_record_went_with_a_clear_is_stopped_before_the_next_starts(
-    service, monkeypatch, map_index, has_copy
+    service, monkeypatch, map_index, has_copy, stopping
 ):
     task = deferred(service, monkeypatch, map_index=map_index)
     deferred(service, monkeypatch, task.airflow, map_index=1)
     old, siblings = service.jobs
 
     task.clear(signal_in_time=False)  # No triggerer cancels the trigger.
-    task.store.clear()
+    if stopping:
+        service.client().stop_training_job(TrainingJobName=old.name)
     if not has_copy:  # Release 0.2 kept none.
         for key in [key for key in task.airflow.variables if key.startswith(task_store.KEY_PREFIX)]:
             del task.airflow.variables[key]
