@@ -1,14 +1,17 @@
 """A task's view of its own state and of the other tasks in its run, through Airflow's real API."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from airflow.sdk import DAG, get_current_context, task, task_group
-from airflow.sdk.exceptions import AirflowSkipException
+from airflow.sdk.exceptions import AirflowRuntimeError, AirflowSkipException, ErrorType
+from airflow.sdk.execution_time.comms import ErrorResponse
 
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.runtime.compat import HAS_LOOPS, task_sdk
-from airflow_agentrft.runtime.task_states import given_up, read_state
+from airflow_agentrft.runtime.task_states import dropped_job, given_up, read_state
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.runtime.upstream import RunReader
 
 
@@ -96,3 +99,26 @@ def test_a_task_sees_its_own_iteration_and_a_loop_from_outside(run_dag):
     # Asked for a task's state, Airflow now answers with the second iteration's.
     again = run.iteration(1).clear("rounds.inside").check().iteration(1)["rounds.inside"]
     assert (again.tries, again.output) == (2, views[0])
+
+
+@pytest.mark.parametrize(
+    ("state", "iteration", "status_code", "dropped"),
+    [
+        ("queued", 0, 403, True),
+        ("queued", 0, 500, False),
+        ("running", 0, 403, False),
+        ("running", 2, 403, True),
+        ("up_for_retry", 0, 403, False),
+    ],
+)
+def test_a_trigger_whose_try_was_replaced_stops_its_job_unless_a_new_try_will(
+    monkeypatch, state, iteration, status_code, dropped
+):
+    def refuse(*_):
+        raise AirflowRuntimeError(ErrorResponse(error=ErrorType.API_SERVER_ERROR, detail={"status_code": status_code}))
+
+    monkeypatch.setattr(task_sdk, "latest_states", lambda *_: {("sft", -1): state})
+    monkeypatch.setattr(task_sdk, "pull_xcom", refuse)
+    xcoms = TaskXComs(TaskInstanceId("dag", "run", "sft", iteration=iteration))
+
+    assert dropped_job(xcoms, SimpleNamespace(arn="arn"), 0) is dropped

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from airflow_agentrft.aws.clients import AwsClients
     from airflow_agentrft.jobs.client import JobClient
     from airflow_agentrft.jobs.job import Job
+    from airflow_agentrft.jobs.submission.orphans import Sweep
 
 app = typer.Typer(name="jobs", help="List, watch, stop and delete SageMaker jobs.", no_args_is_help=True)
 
@@ -242,6 +243,24 @@ def stop(
         print_lines([views.state(found)])
 
 
+def sweep_by_database(aws: AwsClients) -> Sweep:
+    """A sweep that reads task states from Airflow's database, as the `airflow` command does."""
+    from sqlalchemy.exc import SQLAlchemyError
+
+    from airflow_agentrft.jobs.submission.orphans import Sweep
+    from airflow_agentrft.runtime import installation
+    from airflow_agentrft.runtime.compat import database
+
+    try:
+        names = installation.names_from(database.variable_keys())
+    except SQLAlchemyError as error:
+        raise InvalidInputError(
+            f"Airflow's database cannot be read ({type(error).__name__}), so no task's state is known. Run this where "
+            "`airflow dags list` shows your DAGs, or use StopOrphanedJobsOperator."
+        ) from error
+    return Sweep(aws, names, database.read_status)
+
+
 @app.command()
 def orphans(
     stop: Annotated[bool, typer.Option("--stop", help="Stop them. By default they are only listed.")] = False,
@@ -254,11 +273,10 @@ def orphans(
     region: Region = None,
 ) -> None:
     """List running jobs whose Airflow task has ended or is gone. Run it where the `airflow` command works."""
-    from airflow_agentrft.cli import airflow_database, views
-    from airflow_agentrft.jobs.submission.orphans import Sweep
+    from airflow_agentrft.cli import views
 
     wait = 0 if grace.rstrip("smhd") == "0" else _seconds(grace)
-    sweep = Sweep(connect(profile, region), airflow_database.installation_names(), airflow_database.status_of)
+    sweep = sweep_by_database(connect(profile, region))
     found = sweep.find()
     if stop and (certain := [orphan.job.name for orphan in found if orphan.is_certain]):
         _confirm(f"Stop {', '.join(certain)}?", yes)

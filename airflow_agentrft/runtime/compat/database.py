@@ -12,6 +12,7 @@ from airflow.utils.session import create_session
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
+from airflow_agentrft.jobs.submission.orphans import TaskStatus
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.runtime.compat import HAS_LOOPS
 
@@ -70,11 +71,11 @@ def discard_state(ti: TaskInstance, session: Session) -> None:
     session.execute(delete(TaskStateStoreModel).filter_by(**_place(ti)))
 
 
-def read_status(task: TaskInstanceId) -> tuple[str | None, str, dict[str, Any]] | None:
-    """The task's state, its run's state and its stored XComs. None if it is gone."""
+def read_status(task: TaskInstanceId) -> TaskStatus | None:
+    """None if it is gone."""
     with create_session() as session:
         ti = find_task_instance(task, session)
-        return (ti.state, ti.dag_run.state, stored_xcoms(ti, session)) if ti else None
+        return TaskStatus(ti.state, ti.dag_run.state, stored_xcoms(ti, session).get("job_arn")) if ti else None
 
 
 def variable_keys() -> list[str]:

@@ -12,16 +12,17 @@ from sqlalchemy import delete, update
 from typer.testing import CliRunner
 
 from airflow_agentrft import CustomizationHook, StopOrphanedJobsOperator, errors
-from airflow_agentrft.cli import airflow_database, build_app
+from airflow_agentrft.cli import build_app
+from airflow_agentrft.cli.jobs import sweep_by_database
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.owner import DETACHED_TAG, INSTALLATION_TAG, Owner
 from airflow_agentrft.jobs.requests.step_args import OWN_TAGS, tag_value
 from airflow_agentrft.jobs.submission import orphans
-from airflow_agentrft.jobs.submission.orphans import Sweep, TaskStatus, reason_orphaned
+from airflow_agentrft.jobs.submission.orphans import TaskStatus, reason_orphaned
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.local.service import Outcome
 from airflow_agentrft.runtime import installation
-from airflow_agentrft.runtime.compat import HAS_LOOPS, task_sdk
+from airflow_agentrft.runtime.compat import HAS_LOOPS, database, task_sdk
 from tests.support.stepped_airflow import SteppedTask, pausing_clients
 from tests.support.tasks import both_apis, one_task, started, trainer
 
@@ -148,7 +149,7 @@ def test_a_task_cleared_during_the_grace_keeps_its_job(orphan, service, monkeypa
         set_task_state(None if cleared else "failed")
 
     monkeypatch.setattr(orphans, "time", type("Clock", (), {"sleep": staticmethod(sleep)}))
-    sweep = Sweep(CustomizationHook(None).aws, airflow_database.installation_names(), airflow_database.status_of)
+    sweep = sweep_by_database(CustomizationHook(None).aws)
     left = sweep.stop(sweep.find(), grace=600)
 
     assert (waits, job.status, len(left)) == ([600], status, not cleared)
@@ -255,6 +256,6 @@ def test_only_the_job_of_an_iteration_that_has_ended_is_an_orphan(run_dag, local
     assert [job.tags["airflow:iteration"] for job in service.jobs] == ["1", "2"]
     # The command reads the database.
     tasks = [Owner.from_tags(job.tags).task for job in service.jobs]
-    assert [airflow_database.status_of(each).state for each in tasks] == ["success", "success"]
-    assert airflow_database.status_of(replace(tasks[1], trajectory=2)) is None
+    assert [database.read_status(each).state for each in tasks] == ["success", "success"]
+    assert database.read_status(replace(tasks[1], trajectory=2)) is None
     assert [each.run_id for each in tasks] == [run.run_id] * 2
