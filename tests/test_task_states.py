@@ -122,3 +122,23 @@ def test_a_trigger_whose_try_was_replaced_stops_its_job_unless_a_new_try_will(
     xcoms = TaskXComs(TaskInstanceId("dag", "run", "sft", iteration=iteration))
 
     assert dropped_job(xcoms, SimpleNamespace(arn="arn"), 0) is dropped
+
+
+@pytest.mark.skipif(not HAS_LOOPS, reason="Task loops came with Airflow 3.4.")
+def test_an_earlier_iterations_value_never_passes_for_the_last_ones(run_dag):
+    @task
+    def judge(*, loop):
+        return "passed" if loop.index == 1 else None
+
+    @task
+    def after():
+        return RunReader(get_current_context()).sole(dag.get_task("rounds.judge")).pull()
+
+    @task_group
+    def rounds():
+        judge()
+
+    with DAG("gap") as dag:
+        rounds.loop(max_iterations=2) >> after()
+
+    assert "Only some iterations of rounds.judge" in str(run_dag(dag)["after"].error)

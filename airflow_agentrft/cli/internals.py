@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from airflow_agentrft.errors import AgentRFTError
 from airflow_agentrft.local.airflow.settings import isolated_environment
@@ -45,7 +46,7 @@ def missing_names(modules: Iterable[str]) -> Iterator[str]:
                 yield from (f"{name}({each}=)" for each in keywords if each not in inspect.signature(found).parameters)
 
 
-def _resolve(name: str) -> object:
+def _resolve(name: str) -> Any:
     """`boto3:Session()._session` is the attribute `_session` of a new `boto3.Session`."""
     module, _, path = name.partition(":")
     found: object = import_module(module)

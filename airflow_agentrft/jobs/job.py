@@ -80,7 +80,7 @@ class Transition:
 
 
 @dataclass(frozen=True, slots=True)
-class Progress:
+class TrainingProgress:
     """Steps count from the start of the job, also when SageMaker counts them within an epoch."""
 
     step: int
@@ -130,7 +130,7 @@ class Job:
     mlflow: MlflowRun | None = None
     billed_tokens: int | None = None
     billed_seconds: int | None = None
-    progress: Progress | None = None
+    progress: TrainingProgress | None = None
     hyperparameters: dict[str, Any] = field(default_factory=dict)
     training_config: dict[str, Any] = field(default_factory=dict)
     agent_config: dict[str, Any] = field(default_factory=dict)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import XComArg
 
+from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.runtime.compat import task_sdk
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
@@ -17,6 +19,8 @@ from airflow_agentrft.runtime.template_fields import HiddenValues
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
+
+log = logging.getLogger(__name__)
 
 #: An operator, or a mapped one. Airflow has no public type for the two.
 Task = Any
@@ -167,12 +171,20 @@ class RunReader:
     def _from_outside(
         self, task: Task, latest: dict[int, str | None], ended: dict[TaskInstanceId, str], all_iterations: bool
     ) -> list[Instance]:
-        values: dict[str, dict[TaskInstanceId, Any]] = {}
+        @cache
+        def values(key: str) -> dict[TaskInstanceId, Any]:
+            if (matched := _match(self.every_iteration(task, key), ended)) is not None:
+                return matched
+            problem = f"Only some iterations of {task.task_id} left the XCom {key!r}, and Airflow does not say which."
+            if not all_iterations:  # A caller that wants the last iteration decides on it. One that wants all reports.
+                raise InvalidInputError(
+                    f"{problem} Clear those that were marked by hand, or move this task into the loop."
+                )
+            log.warning("%s It is left out.", problem)
+            return {}
 
         def pull(instance: TaskInstanceId, key: str) -> Any:
-            if key not in values:
-                values[key] = _match(self.every_iteration(task, key), ended)
-            return values[key].get(instance)
+            return values(key).get(instance)
 
         if not ended:
             return [Instance(self._id(task, index), task, state, lambda _: None) for index, state in latest.items()]
@@ -184,17 +196,17 @@ class RunReader:
         ]
 
 
-def _match(values: list[Any], ended: dict[TaskInstanceId, str]) -> dict[TaskInstanceId, Any]:
+def _match(values: list[Any], ended: dict[TaskInstanceId, str]) -> dict[TaskInstanceId, Any] | None:
     """Say whose each value is. Airflow lists a loop's XComs in order, but without names and without gaps.
 
     With three iterations and three values, each has its own. With two values and two successes, those have them.
-    Otherwise it cannot be told, and no instance gets one.
+    Otherwise it cannot be told, and the result is None.
     """
     for having in (set(ended.values()), {"success", "failed", "skipped"}, {"success", "failed"}, {"success"}):
         owners = [each for each, state in ended.items() if state in having]
         if len(owners) == len(values):
             return dict(zip(owners, values, strict=True))
-    return {}
+    return None if values else {}
 
 
 def _templates(value: Any) -> Iterator[str]:

@@ -12,7 +12,7 @@ from airflow.providers.standard.operators.python import PythonOperator
 from airflow.sdk import DAG
 
 from airflow_agentrft import AgentRFTOperator, Job, JobSensor, SFTOperator
-from airflow_agentrft.jobs.job import Progress, Transition
+from airflow_agentrft.jobs.job import TrainingProgress, Transition
 from airflow_agentrft.jobs.polling.watched_job import WatchedJob
 from airflow_agentrft.jobs.progress_log import ProgressLog
 from airflow_agentrft.testing import Outcome
@@ -189,7 +189,7 @@ def test_the_log_times_a_resumed_job_by_the_steps_that_it_saw():
     job = Job("job", "AgentRFT", "arn", "InProgress", transitions=(Transition("Training", now),), resumed=True)
     log = ProgressLog(job)
     lines = [
-        log.news(replace(job, progress=Progress(step, 100)), now + timedelta(minutes=minutes))
+        log.news(replace(job, progress=TrainingProgress(step, 100)), now + timedelta(minutes=minutes))
         for step, minutes in [(61, 1), (71, 11)]
     ]
     assert lines == [["job: step 61 of 100 (61%)"], ["job: step 71 of 100 (71%), about 29 min left"]]

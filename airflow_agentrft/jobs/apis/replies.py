@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from airflow_agentrft.jobs.apis.base import Json
-from airflow_agentrft.jobs.job import MlflowRun, Progress
+from airflow_agentrft.jobs.job import MlflowRun, TrainingProgress
 
 
 def read_mlflow(config: Json, details: Json) -> MlflowRun | None:
@@ -15,17 +15,17 @@ def read_mlflow(config: Json, details: Json) -> MlflowRun | None:
     return MlflowRun(*(known.get(key) for key in keys)) if known else None
 
 
-def read_progress(info: Json) -> Progress | None:
+def read_progress(info: Json) -> TrainingProgress | None:
     step, epoch, epochs = (read_count(info.get(key)) for key in ("CurrentStep", "CurrentEpoch", "MaxEpoch"))
     per_epoch = read_count(info.get("TotalStepCountPerEpoch") or info.get("StepsPerEpoch"))
     if step is None:
         return None
     if total := read_count(info.get("MaxSteps")):
-        return Progress(step, total, epoch, epochs)
+        return TrainingProgress(step, total, epoch, epochs)
     if not per_epoch:
-        return Progress(step, None, epoch, epochs)
+        return TrainingProgress(step, None, epoch, epochs)
     earlier = max(0, (epoch or 1) - 1) * per_epoch if step <= per_epoch else 0
-    return Progress(earlier + step, per_epoch * epochs if epochs else None, epoch, epochs)
+    return TrainingProgress(earlier + step, per_epoch * epochs if epochs else None, epoch, epochs)
 
 
 def read_inputs(body: Json) -> dict[str, str]:

@@ -24,6 +24,7 @@ from airflow.sdk.execution_time import supervisor, task_runner
 from airflow.sdk.serde import deserialize
 from airflow.serialization.serialized_objects import LazyDeserializedDAG
 from airflow.utils.session import create_session
+from pydantic import TypeAdapter
 from sqlalchemy import delete, event, select
 from sqlalchemy.orm import Session
 
@@ -43,7 +44,7 @@ def configured_database() -> Iterator[None]:
     event.listen(settings.engine, "connect", lambda raw, _: raw.execute("PRAGMA synchronous=OFF"))
     with pytest.MonkeyPatch.context() as patch:
         # The task runner builds the same validator for each template field, and a trainer has about thirty.
-        patch.setattr(task_runner, "TypeAdapter", cache(task_runner.TypeAdapter))
+        patch.setattr(task_runner, "TypeAdapter", cache(TypeAdapter))
         _serve_newest_version_only(patch)
         yield
     settings.dispose_orm()

@@ -12,7 +12,7 @@ from airflow_agentrft.jobs.cost.charges import Charge
 from airflow_agentrft.jobs.cost.estimates import estimate
 from airflow_agentrft.jobs.cost.prices import Price
 from airflow_agentrft.jobs.cost.run_budget import CREATE_SECONDS, KEY_PREFIX, RunBudget
-from airflow_agentrft.jobs.job import Job, Progress
+from airflow_agentrft.jobs.job import Job, TrainingProgress
 from airflow_agentrft.jobs.requests.workload import Workload
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.stopping import Point
@@ -73,12 +73,12 @@ def test_an_sft_estimate_follows_the_data_the_epochs_and_the_steps(settings, wor
     ],
 )
 def test_no_reading_of_the_recorded_job_is_below_its_bill(billed, logged, usd):
-    job = replace(AGENT, billed_token_counts=billed, progress=Progress(10))
+    job = replace(AGENT, billed_token_counts=billed, progress=TrainingProgress(10))
     assert CHARGE.used(job, NOW, logged) == pytest.approx(usd, abs=0.01)
 
 
 def test_a_resumed_job_does_not_pay_again_for_its_checkpoints_steps():
-    assert replace(CHARGE, steps_before=9).used(replace(AGENT, progress=Progress(10)), NOW) == 0
+    assert replace(CHARGE, steps_before=9).used(replace(AGENT, progress=TrainingProgress(10)), NOW) == 0
 
 
 def test_a_completed_job_with_no_amounts_counts_at_its_high_estimate():

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from airflow_agentrft import CustomizationHook, MaxSteps, MaxTokens, NoImprovement, ScoreThreshold, Timeout
-from airflow_agentrft.jobs.job import Job, MlflowRun, Progress
+from airflow_agentrft.jobs.job import Job, MlflowRun, TrainingProgress
 from airflow_agentrft.jobs.results.history import HistoryReader
 from airflow_agentrft.jobs.results.metric_follower import MAX_REPEATED_POINTS
 from airflow_agentrft.jobs.results.metrics import MlflowClient
@@ -36,7 +36,7 @@ class Run:
         self.client.call("runs/log-batch", {"run_id": self.id, "metrics": points})
 
     def reason(self, history, step=None, seconds=100):
-        job = replace(self.job, progress=step and Progress(step))
+        job = replace(self.job, progress=step and TrainingProgress(step))
         history.read(self.aws, job)
         return history.reason_to_stop(self.aws, job, CREATED + timedelta(seconds=seconds))
 
