@@ -1,6 +1,6 @@
 import json
 import socket
-import time
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -17,7 +17,7 @@ class Agent(JsonServer):
 
     def __init__(self, fault=None, route="/invocations"):
         super().__init__()
-        self.fault, self.route = fault, route
+        self.fault, self.route, self.released = fault, route, threading.Event()
 
     def answer(self, method, path, body):
         if path != self.route:
@@ -32,7 +32,9 @@ class Agent(JsonServer):
                 return None
             return urllib3.request("POST", metadata["endpoint"] + route, json=fields, headers=token | (headers or {}))
 
-        time.sleep(1.5 if self.fault == "slow" else 0)
+        if self.fault == "slow":
+            self.released.wait()
+            return 500, {"detail": "Too late"}
         sampling = {} if self.fault == "own sampling" else {"temperature": body["inferenceParams"]["temperature"]}
         chat = {"messages": [{"role": "user", "content": body["prompt"]}], "tools": TOOLS, **sampling}
         route = "/chat/completions" if self.fault == "no /v1" else "/v1/chat/completions"
@@ -93,7 +95,11 @@ def test_any_openai_compatible_model_can_play(agentrft, serve):
 )
 def test_what_a_job_would_stumble_on_is_named(agentrft, serve, fault, code, finding):
     timeout = 1 if fault in ("no reward", "no completion", "no calls", "text reward", "slow") else 30
-    result = agentrft("agent", "test", serve(Agent(fault)).url, "--prompt", "1", "--timeout", timeout)
+    agent = serve(Agent(fault))
+    try:
+        result = agentrft("agent", "test", agent.url, "--prompt", "1", "--timeout", timeout)
+    finally:
+        agent.released.set()
     assert result.code == code
     assert finding in result.out
 

@@ -65,7 +65,7 @@ def test_a_timeout_does_not_hide_lost_access(run_in_memory, service, leniency, s
     job = started(service)
     service.after("Describe*", lambda _: service.inject("access_denied", "*"), times=1)
 
-    assert run_in_memory(sensing(job.arn, "deferred", timeout=0.3, **{leniency: True})).states == {"sense": state}
+    assert run_in_memory(sensing(job.arn, "deferred", timeout=0.001, **{leniency: True})).states == {"sense": state}
 
 
 def test_a_poking_sensor_takes_up_a_rotated_key(run_in_memory, service, monkeypatch):

@@ -1,8 +1,10 @@
-"""Retries, clears, timeouts, outages and quotas, through `dag.test()`. Kills and crashes are in the state machine."""
+"""Retries, clears, timeouts, outages and quotas, through Airflow. Kills and crashes are in the state machine."""
 
 import json
-import threading
+import signal
+import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from airflow.sdk.exceptions import AirflowTaskTimeout
@@ -19,13 +21,13 @@ QUOTA = {"SFT": ("customization", "L-92BDBBEF"), "AgentRFT": ("AgentRFT", "L-A9C
 
 @both_apis
 @pytest.mark.parametrize("quota", [1, 5])
-def test_a_lost_create_reply_makes_one_job(run_dag, service, technique, quota):
+def test_a_lost_create_reply_makes_one_job(run_in_memory, service, technique, quota):
     service.default_outcome = Outcome(hold=True)
     service.quotas[QUOTA[technique][0]] = quota
     service.inject("lost_reply", "Create*Job", times=1)
     once_watched(service, lambda job: job.complete())
 
-    result = run_dag(one_task(service, technique)).check()["train"]
+    result = run_in_memory(one_task(service, technique)).check()["train"]
 
     assert [job.package_arn for job in service.jobs] == [result.output]
 
@@ -71,11 +73,11 @@ def test_an_agent_retry_without_a_checkpoint_says_that_it_starts_over(run_dag, s
     ],
     ids=["stopped", "capped", "empty", "unknown"],
 )
-def test_other_ends_fail_without_retries(run_dag, service, technique, deferrable, end, error, words):
+def test_other_ends_fail_without_retries(run_in_memory, service, technique, deferrable, end, error, words):
     service.default_outcome = Outcome(hold=True)
     once_watched(service, lambda job: (job.step(2), end(job)))
 
-    result = run_dag(one_task(service, technique, retries=2, deferrable=deferrable))["train"]
+    result = run_in_memory(one_task(service, technique, retries=2, deferrable=deferrable))["train"]
 
     assert (result.state, result.tries, len(service.jobs), result.output) == ("failed", 1, 1, None)
     assert isinstance(result.error, error)
@@ -83,10 +85,10 @@ def test_other_ends_fail_without_retries(run_dag, service, technique, deferrable
 
 
 @both_apis
-def test_a_refused_request_fails_without_retries(run_dag, service, technique):
+def test_a_refused_request_fails_without_retries(run_in_memory, service, technique):
     service.inject("access_denied", "Create*Job")
 
-    result = run_dag(one_task(service, technique, retries=2))["train"]
+    result = run_in_memory(one_task(service, technique, retries=2))["train"]
 
     assert (result.state, result.tries, service.jobs) == ("failed", 1, [])
     assert isinstance(result.error, errors.RequestRefusedError)
@@ -132,30 +134,37 @@ def test_after_lost_contact_a_clear_adopts_the_job(run_dag, service, monkeypatch
 
 @both_apis
 @pytest.mark.parametrize("fault", ["throttle", "server_error", "unavailable", "drop", "expired_token", "malformed"])
-def test_polling_goes_on_through_faults(run_dag, service, technique, fault):
+def test_polling_goes_on_through_faults(run_in_memory, service, technique, fault):
     service.default_outcome = Outcome(hold=True)
     faults = []
     once_watched(service, lambda job: (faults.append(service.inject(fault, "Describe*Job", times=4)), job.complete()))
 
-    result = run_dag(one_task(service, technique, poll_interval=0.01)).check()["train"]
+    result = run_in_memory(one_task(service, technique, poll_interval=0.01)).check()["train"]
 
     assert (result.tries, faults[0].hits, result.output) == (1, 4, service.jobs[0].package_arn)
 
 
 @both_apis
-def test_submission_goes_on_through_faults(run_dag, service, technique):
+def test_submission_goes_on_through_faults(run_in_memory, service, technique):
     faults = [service.inject("unavailable", name, times=1) for name in ("DescribeHubContent", "Create*Job")]
 
-    run_dag(one_task(service, technique, botocore_config=NO_BOTOCORE_RETRIES)).check()
+    run_in_memory(one_task(service, technique, botocore_config=NO_BOTOCORE_RETRIES)).check()
 
     assert ([fault.hits for fault in faults], len(service.jobs)) == ([1, 1], 1)
 
 
 @both_apis
 @both_ways
-def test_execution_timeout_stops_the_job_and_a_retry_starts_anew(run_dag, service, technique, deferrable):
+def test_execution_timeout_stops_the_job_and_a_retry_starts_anew(run_dag, service, monkeypatch, technique, deferrable):
     service.script(Outcome(hold=True))
-    dag = one_task(service, technique, deferrable=deferrable, retries=1, execution_timeout=timedelta(seconds=8))
+    if deferrable:  # For the first try's trigger, the hour has passed.
+        late = SimpleNamespace(
+            time=lambda: time.time() + (0 if service.jobs[0].stop_calls else 3600), monotonic=time.monotonic
+        )
+        monkeypatch.setattr("airflow_agentrft.triggers.job.time", late)
+    else:  # Airflow's own alarm goes off early.
+        once_watched(service, lambda _: signal.setitimer(signal.ITIMER_REAL, 0.001))
+    dag = one_task(service, technique, deferrable=deferrable, retries=1, execution_timeout=timedelta(hours=1))
 
     result = run_dag(dag).check()["train"]
 
@@ -168,7 +177,12 @@ def test_execution_timeout_stops_the_job_and_a_retry_starts_anew(run_dag, servic
 def test_a_full_quota_is_waited_out_without_a_retry(run_dag, service, technique, deferrable):
     service.quotas[QUOTA[technique][0]] = 1
     [other] = service.add_jobs(1, technique)
-    service.after("Create*Job", lambda _: threading.Timer(0.5, other.complete).start(), times=1)
+
+    def free_the_slot_once_the_task_waits(_):
+        if service.calls_to("Create*Job") and other.running:
+            other.complete()
+
+    service.after("List*Jobs", free_the_slot_once_the_task_waits)
 
     result = run_dag(one_task(service, technique, deferrable=deferrable)).check()["train"]
 
@@ -178,23 +192,23 @@ def test_a_full_quota_is_waited_out_without_a_retry(run_dag, service, technique,
 
 
 @both_apis
-def test_quota_timeout_ends_the_wait(run_dag, service, technique):
+def test_quota_timeout_ends_the_wait(run_in_memory, service, technique):
     service.quotas[QUOTA[technique][0]] = 1
     service.add_jobs(1, technique)
 
-    result = run_dag(one_task(service, technique, quota_timeout=0.5))["train"]
+    result = run_in_memory(one_task(service, technique, quota_timeout=0.5))["train"]
 
     assert isinstance(result.error, errors.QuotaTimeoutError)
     assert len(service.jobs) == 1
 
 
 @both_apis
-def test_a_quota_of_zero_fails_soon_and_names_its_code(run_dag, service, technique):
+def test_a_quota_of_zero_fails_soon_and_names_its_code(run_in_memory, service, technique):
     name, code = QUOTA[technique]
     service.quotas[name] = 0
     service.add_jobs(1, "Training")  # Runs on another quota.
 
-    result = run_dag(one_task(service, technique, retries=3))["train"]
+    result = run_in_memory(one_task(service, technique, retries=3))["train"]
 
     assert (result.state, result.tries) == ("failed", 1)
     assert isinstance(result.error, errors.NoQuotaError)
@@ -220,15 +234,15 @@ def test_the_connection_and_its_settings_survive_deferral(run_dag, service):
     assert "team-secret" not in json.dumps([deferral, result.xcom, result.store, result.log])
 
 
-def test_a_misspelt_connection_does_not_fall_back_to_another_identity(run_dag, service):
-    result = run_dag(one_task(service, aws_conn_id="taem"))["train"]
+def test_a_misspelt_connection_does_not_fall_back_to_another_identity(run_in_memory, service):
+    result = run_in_memory(one_task(service, aws_conn_id="taem"))["train"]
 
     assert isinstance(result.error, errors.ConnectionMissingError)
     assert ("'taem'" in str(result.error), service.calls_to("*")) == (True, [])
 
 
-def test_a_proxy_password_is_refused_before_it_can_be_stored(run_dag, service):
-    result = run_dag(one_task(service, botocore_config={"proxies": {"https": "http://me:hunter2@127.0.0.1:1"}}))[
+def test_a_proxy_password_is_refused_before_it_can_be_stored(run_in_memory, service):
+    result = run_in_memory(one_task(service, botocore_config={"proxies": {"https": "http://me:hunter2@127.0.0.1:1"}}))[
         "train"
     ]
 
