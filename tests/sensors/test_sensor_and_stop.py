@@ -21,11 +21,11 @@ def sensing(job, mode, **options):
 
 @both_apis
 @all_modes
-def test_the_sensor_returns_the_package(run_in_memory, service, technique, mode):
+def test_the_sensor_returns_the_package(run_dag, service, technique, mode):
     job = started(service, technique)
     once_watched(service, lambda job: job.complete())
 
-    result = run_in_memory(sensing(job.arn, mode)).check()["sense"]
+    result = run_dag(sensing(job.arn, mode)).check()["sense"]
 
     assert result.output == result.xcom["output_model_package_arn"] == job.package_arn
     assert (result.xcom["job"]["status"], bool(result.deferrals)) == ("Completed", mode == "deferred")
@@ -34,13 +34,13 @@ def test_the_sensor_returns_the_package(run_in_memory, service, technique, mode)
 @all_modes
 @pytest.mark.parametrize(("soft_fail", "state"), [(False, "failed"), (True, "skipped")])
 @pytest.mark.parametrize("end", ["capacity", "stopped", "timeout"])
-def test_other_ends_are_the_same_in_every_mode(run_in_memory, service, mode, soft_fail, state, end):
+def test_other_ends_are_the_same_in_every_mode(run_dag, service, mode, soft_fail, state, end):
     job = started(service)
     if end != "timeout":
         once_watched(service, lambda job: job.stop() if end == "stopped" else job.fail(Outcome.CAPACITY, package=True))
     timeout = 0.3 if end == "timeout" else 600
 
-    result = run_in_memory(sensing(job.arn, mode, soft_fail=soft_fail, retries=2, timeout=timeout))["sense"]
+    result = run_dag(sensing(job.arn, mode, soft_fail=soft_fail, retries=2, timeout=timeout))["sense"]
 
     assert (result.state, result.tries, result.output, job.stop_calls) == (state, 1, None, 0)
     assert "output_model_package_arn" not in result.xcom
@@ -111,14 +111,14 @@ def test_a_sensor_picks_up_a_job_that_was_not_waited_for(run_in_memory, service,
 
 
 @both_apis
-def test_a_teardown_stops_the_job_after_a_failure(run_in_memory, service, technique):
+def test_a_teardown_stops_the_job_after_a_failure(run_dag, service, technique):
     service.default_outcome = Outcome(hold=True)
     with DAG("tidy") as dag:
         train = trainer(service, technique, wait_for_completion=False)
         stop = StopJobOperator(task_id="stop", job="{{ ti.xcom_pull('train', key='job_arn') }}")
         train >> task(lambda: 1 / 0, task_id="breaks")() >> stop.as_teardown()
 
-    assert run_in_memory(dag).states == {"train": "success", "breaks": "failed", "stop": "success"}
+    assert run_dag(dag).states == {"train": "success", "breaks": "failed", "stop": "success"}
     assert [job.status for job in service.jobs] == ["Stopped"]
 
 
