@@ -212,7 +212,9 @@ def test_every_action_exists_and_is_granted_on_a_resource_that_it_takes():
         kinds = {kind for entry in matches for kind in entry.get("Resources", ())}
         return [form for kind in kinds for form in service["Resources"][kind]["ARNFormats"]]
 
-    for action in re.findall(r"`([a-z3-]+:[A-Z]\w+)`", GUIDE):
+    mentioned = re.findall(r"`([a-z3-]+:[A-Z]\w+)`", GUIDE)
+    assert mentioned
+    for action in mentioned:
         resource_types(action)
     for statement in (each for policy in (AIRFLOW, API_SERVER, DOCTOR, JOB, REWARDS) for each in policy["Statement"]):
         for action in statement["Action"]:

@@ -85,10 +85,8 @@ class Task:
 
     def stop_once_deferred(self, client):
         """For a thread beside `run_dag`. The job is held, so the task stays deferred until the stop."""
-        from airflow_agentrft.runtime.compat.database import state_and_xcoms
-
         try:
-            until(lambda: state_and_xcoms(self.id)[0] == "deferred")
+            until(lambda: self.state() == "deferred")
             self.job.step(3)
             reply = self.stop(client)
             assert reply.status_code == 204, reply.text
@@ -105,6 +103,10 @@ class Task:
         with create_session() as session:
             yield find_task_instance(self.id, session), session
 
+    def state(self):
+        with self.row() as (ti, _):
+            return ti.state
+
     def set_state(self, state, **columns):
         with self.row() as (ti, _):
             for name, value in {"state": state, **columns}.items():
@@ -117,9 +119,10 @@ class Task:
             clear_task_instances([ti], session=session)
 
     def xcom(self, key="agentrft_status"):
-        from airflow_agentrft.runtime.compat.database import state_and_xcoms
+        from airflow_agentrft.runtime.compat.database import stored_xcoms
 
-        return state_and_xcoms(self.id)[1].get(key)
+        with self.row() as (ti, session):
+            return stored_xcoms(ti, session).get(key)
 
     def set_xcom(self, value, key="agentrft_status"):
         from airflow.models.xcom import XComModel

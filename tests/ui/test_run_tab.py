@@ -67,6 +67,7 @@ def test_no_edit_of_an_outcome_breaks_the_page(client, retrain):
     edits = {"gate": "agentrft_gate", "promote": "agentrft_decision", "deploy": "agentrft_deployment", "sft": "cost"}
     for task_id, key in edits.items():
         stored = task(task_id).xcom(key)
+        assert len(stored) > 1
         for number, path in enumerate(places_in(stored)):
             edited = place = [copy.deepcopy(stored)]
             *parents, last = (0, *path)
