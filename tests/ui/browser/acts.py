@@ -7,6 +7,7 @@ from urllib.parse import quote
 from playwright.sync_api import expect
 
 from airflow_agentrft.local.airflow.client import Run
+from airflow_agentrft.runtime.compat import HAS_LOOPS
 
 SCREENSHOTS = Path(__file__).parents[3] / "build" / "screenshots"
 
@@ -41,10 +42,11 @@ class Form:
         expect(self.dialog.get_by_text("Accept the licence")).to_be_visible()
 
     def _focus(self, section, name):
-        if section and section != self._section:
+        field = self.dialog.locator(f"[name=element_{name}]")
+        # Airflow 3.3 folds the form's sections, and 3.4 shows them all.
+        if not HAS_LOOPS and section and section != self._section:
             self.dialog.get_by_role("button", name=section).click()
             self._section = section
-        field = self.dialog.locator(f"[name=element_{name}]")
         field.click()
         return field
 
