@@ -175,8 +175,9 @@ def test_a_title_above_the_header_is_no_row(check, rows_of, above):
     assert rows_of(report.usable_uri) == [{"prompt": "Fly", "id": "1"}]
 
 
-def test_a_table_of_one_column_may_have_a_title_and_an_empty_row(check, rows_of):
-    assert rows_of(check("Tasks\n\nPrompt\nFly\n", "AgentRFT", "a.csv").usable_uri) == [{"prompt": "Fly"}]
+@pytest.mark.parametrize("above", ["Tasks\n\n", "sep=;\n", "# Exported: today\n# By: me\n"])
+def test_a_table_of_one_column_may_have_a_title(check, rows_of, above):
+    assert rows_of(check(f"{above}Prompt\nFly\n", "AgentRFT", "a.csv").usable_uri) == [{"prompt": "Fly"}]
 
 
 def test_a_row_of_an_array_keeps_its_text_and_its_line(check):

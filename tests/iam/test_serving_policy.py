@@ -116,7 +116,9 @@ def test_every_action_exists_and_takes_one_of_its_resources():
         arns = [arn for kind in kinds for arn in services[prefix]["Resources"][kind]["ARNFormats"]]
         return [re.sub(r"\$\{\w+\}", "[^:]*", arn) for arn in arns]
 
-    for action in re.findall(r"`([a-z3]+:[A-Z]\w+)`", PAGE):
+    named = re.findall(r"`([a-z3]+:[A-Z]\w+)`", PAGE)
+    assert named
+    for action in named:
         forms(action)
     for statement in (*DEPLOY["Statement"], *INSPECT["Statement"]):
         granted = [f"{arn}:log-stream:any" if ":logs:" in arn else arn for arn in statement["Resource"]]

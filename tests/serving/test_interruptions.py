@@ -30,6 +30,8 @@ def test_a_crash_after_every_change_makes_nothing_twice(service, tasks, hook, ki
             raise Crash
 
     def run(task):
+        with pytest.raises(Crash):
+            task.run()
         for _ in range(20):
             with suppress(Crash):
                 return task.run()

@@ -37,7 +37,7 @@ class Reader:
             self._found("Parquet")
             return _batched(parquet_rows(file))
         text = Text(file, self._encoding, self.quirks)
-        if "\0" in text.head[:100]:
+        if "\0" in text.head[:100].partition("\n")[0]:
             raise UnreadableError("it is not text. Save an Excel workbook as CSV, and unpack any archive but gzip")
         if text.head.startswith("```"):
             raise UnreadableError("it is wrapped in a Markdown code fence. Delete the lines that start with ```", 1)

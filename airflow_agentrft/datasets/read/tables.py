@@ -18,6 +18,8 @@ from airflow_agentrft.datasets.schema import Schema
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _HEADER_WITHIN = 30
+#: How a comment begins, and the line that tells Excel the separator.
+_NOTES = ("#", "sep=")
 
 #: The first records of a file, as each separator would cut them.
 _Samples = dict[str, list[list[str]]]
@@ -110,7 +112,7 @@ def _named_header(samples: _Samples, schema: Schema) -> _Header | None:
 def _only_titles_above(records: list[list[str]], header: _Header) -> bool:
     """A line that is as wide as the header may be a row. One such line is a title if an empty row sets it apart."""
     at = header.records_above
-    wide = sum(_filled(cells) >= len(header.cells) for cells in records[:at])
+    wide = sum(_filled(cells) >= len(header.cells) and not cells[0].startswith(_NOTES) for cells in records[:at])
     return not wide or (wide == 1 and not _filled(records[at - 1]) and all(map(_filled, records[at + 1 : at + 2])))
 
 

@@ -120,7 +120,8 @@ class Text:
     def raw_lines(self) -> Iterator[tuple[range, list[bytes]]]:
         """Batches of lines with their numbers. They are not verified, since parsing a row does that at no cost."""
         file, first = self._file.buffer, 1
-        while lines := io.BytesIO(file.read(CHUNK_BYTES)).readlines():
+        # Blocks of 64 KiB measured faster than whole chunks.
+        while lines := io.BytesIO(file.read(CHUNK_BYTES // 4)).readlines():
             if not lines[-1].endswith(b"\n"):
                 lines[-1] += file.readline(limits.MAX_ROW_BYTES + 1)
             if len(lines[-1]) > limits.MAX_ROW_BYTES:

@@ -92,4 +92,4 @@ def test_the_requests_are_the_same(service, case, instance_type):
             adapter["ArtifactUrl"] = adapter["ArtifactUrl"].replace("/model/model/", "/model/")
         if case == "adapter" and "Containers" in their:
             del their["Containers"][0]["ModelDataSource"]["S3DataSource"]["ModelAccessConfig"]
-    assert ours == theirs
+    assert ours == theirs != []
