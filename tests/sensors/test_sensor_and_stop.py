@@ -131,3 +131,12 @@ def test_with_nothing_to_stop_the_task_succeeds(run_in_memory, service, job):
     run_in_memory(dag).check()
 
     assert service.calls_to("Stop*") == []
+
+
+def test_silent_fail_does_not_poke_on_after_the_job_has_failed(run_in_memory, service):
+    job = started(service)
+    job.fail("ClientError: bad rows")
+
+    result = run_in_memory(sensing(job.arn, "poke", silent_fail=True, retries=2, timeout=2))["sense"]
+
+    assert (type(result.error), result.tries) == (errors.JobFailedError, 1)

@@ -83,10 +83,10 @@ class World:
         self.runs.append(Run(getattr(self.tasks, self.kind)(package, smoke_test=smoke_test), package))
         return self.runs[-1]
 
-    def work(self):
+    def work(self, at_most=None):
         if ready := [run for run in self.active() if not self.waits(run)]:
             run = self.chance.choice(ready)
-            for _ in range(self.chance.choice([self.chance.randint(1, 30), 1000])):
+            for _ in range(at_most or self.chance.choice([self.chance.randint(1, 30), 1000])):
                 if not self.step(run):
                     break
 
@@ -97,6 +97,8 @@ class World:
             self.observe()
 
     def crash(self):
+        if not any(run.worker for run in self.runs):
+            self.work(at_most=5)
         if busy := [run for run in self.runs if run.worker]:
             self.seen["crash"] += 1
             self.chance.choice(busy).crash()
