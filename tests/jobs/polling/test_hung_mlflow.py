@@ -9,7 +9,7 @@ from tests.jobs.polling.triggers import in_a_loop, until, waiting
 
 @in_a_loop
 async def test_stops_that_need_no_metric_are_made_while_every_read_hangs(service, unpaced, monkeypatch):
-    monkeypatch.setattr(TaskXComs, "_push", lambda *_: None)
+    monkeypatch.setattr(TaskXComs, "_write", lambda *_: None)
     monkeypatch.setattr(TaskXComs, "stop_reason", lambda *_: None)
     monkeypatch.setattr(metrics, "TIMEOUT", (600, 600))
     metrics._connections.cache_clear()

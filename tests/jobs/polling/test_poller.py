@@ -1,13 +1,14 @@
 """Many triggers on one event loop, as in a triggerer."""
 
 import asyncio
-import inspect
 import json
+from dataclasses import asdict, fields
 
 import pytest
 
 from airflow_agentrft import CustomizationHook
 from airflow_agentrft.jobs.polling import create_queue, status_poller
+from airflow_agentrft.jobs.submission.events import TryState, Wait
 from airflow_agentrft.triggers.job import JobTrigger
 from benchmarks.throttling import ENDS, simulate
 from tests.jobs.polling.triggers import all_end_well, in_a_loop, more_calls, until, waiting
@@ -151,15 +152,15 @@ def test_a_trigger_is_the_same_after_storage(service):
         "task": {"dag_id": "dag", "run_id": "run", "task_id": "train", "map_index": 2},
         "owns_job": True,
         "stop_when": {"type": "MaxSteps"},
-        "slot": {"since": 1.0, "refused": True},
-        "carry": {"waits_for": "slot"},
+        "slot": {"since": 1.0, "refused": True, "quota": "training"},
+        "carry": asdict(TryState(waits_for="slot")),
         "cap": {"usd": 5.0},
         "version": 1,
     }
 
     path, kwargs = JobTrigger(**given).serialize()
 
-    assert given.keys() == inspect.signature(JobTrigger).parameters.keys()
+    assert given.keys() == {"version", *(field.name for field in fields(Wait))}
     assert (path, json.loads(json.dumps(kwargs))) == ("airflow_agentrft.triggers.job.JobTrigger", given)
 
 
