@@ -16,6 +16,13 @@ from airflow_agentrft.jobs.submission.orphans import TaskStatus
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.runtime.compat import HAS_LOOPS
 
+#: `agentrft doctor` checks that each exists.
+PRIVATE_NAMES = {
+    f"airflow.models.dynamic_region:DynamicRegion.{column}": ()
+    for column in ("node_id", "parent_region_id", "parent_region_index", "forked_from_region_id")
+    if HAS_LOOPS
+}
+
 
 def identify_row(row: Any, session: Session) -> TaskInstanceId:
     """`row` is a `TaskInstance`, or a row of the task state store."""

@@ -68,7 +68,7 @@ def test_keeps_each_tasks_errors_and_log_and_retries_at_once(run_dag):
         result.check()
 
 
-def test_clear_keeps_the_state_store(run_dag):
+def test_clear_treats_the_state_store_as_the_ui_does(run_dag):
     with DAG("example") as dag:
 
         @task
@@ -77,8 +77,9 @@ def test_clear_keeps_the_state_store(run_dag):
 
         count()
 
-    again = run_dag(dag).clear("count").check()
+    again = run_dag(dag).clear("count", keep_task_state=True).check()
     assert (again["count"].store, again["count"].tries) == ({"runs": 2}, 2)
+    assert again.clear("count")["count"].store == {"runs": 1 if HAS_LOOPS else 3}
     assert run_dag(dag)["count"].store == {"runs": 1}
 
 
