@@ -10,16 +10,18 @@ from airflow.sdk import Variable
 
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.client import JobClient
-from airflow_agentrft.jobs.cost.accounting import COST_KEY
+from airflow_agentrft.jobs.cost.accounting import COST_KEY, JobCost
 from airflow_agentrft.jobs.cost.caps import Caps, read_cap
 from airflow_agentrft.jobs.cost.charges import Charge
 from airflow_agentrft.jobs.cost.run_budget import RunBudget
-from airflow_agentrft.jobs.cost.task_account import ChargeStore, TaskAccount
+from airflow_agentrft.jobs.cost.task_account import ChargeStore, TaskAccount, job_costs
 from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.submission.record import STATE_KEY, Record
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.compat import task_sdk
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
+from airflow_agentrft.runtime.task_store import stored_in_run
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -70,6 +72,12 @@ def push_cost(context: Context, account: TaskAccount, job: Job | None = None, pl
             context["ti"].xcom_push(COST_KEY, cost.to_json())
     except Exception as error:
         log.warning("Could not push the task's cost: %r", error)
+
+
+def recorded_costs(context: Context) -> dict[str, list[JobCost]]:
+    """The jobs of each task instance of the run, by its label. Unlike the XCom `cost`, this survives a clear."""
+    records = {label: Record.from_json(stored) for label, stored in stored_in_run(context, STATE_KEY).items()}
+    return {label: costs for label, record in records.items() if (costs := job_costs(record))}
 
 
 def _has_run_cap(task: upstream.Task) -> bool:

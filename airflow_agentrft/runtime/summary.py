@@ -15,6 +15,7 @@ from airflow_agentrft.jobs.results.metrics import format_number
 from airflow_agentrft.registry.markdown import escaped, score_table, short_name
 from airflow_agentrft.registry.packages import APPROVED, REJECTED
 from airflow_agentrft.registry.verdict import DECISION_KEY, GATE_KEY, REVIEW_KEY, Decision, Review, Row, Verdict
+from airflow_agentrft.runtime.cost import recorded_costs
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.upstream import Instance, RunReader
 
@@ -88,7 +89,8 @@ class _Run:
 
     def cost(self) -> Json:
         jobs = {name: [JobCost.unread(arn)] for name, arn in self.xcoms(TaskKind.JOB, "job_arn").items()}
-        for each in self.instances:  # Money stays spent when a task is skipped or cleared.
+        jobs |= recorded_costs(self._context)  # Airflow 3.4 deletes a cleared task's XComs, but its money stays spent.
+        for each in self.instances:
             stored = each.pull(COST_KEY) if is_kind(each.task, TaskKind.JOB) else None
             if stored and (listed := TaskCost.from_json(stored).jobs):
                 jobs[each.label] = listed

@@ -37,11 +37,22 @@ class StateCopy(Stored):
     try_number: int
     #: How often any task of the run had been cleared.
     run_clears: int
+    key: str
+    #: The task instance's label, such as `sft#2[3]`.
+    task: str
 
     def precedes(self, later: StateCopy) -> bool:
         """False for the copy of a deleted run whose id has been used again, since its counters start over."""
         has_moved_on = later.try_number > self.try_number or later.run_clears > self.run_clears
         return later.run_after == self.run_after and has_moved_on
+
+
+def stored_in_run(context: Context, key: str) -> dict[str, Any]:
+    """What each task instance of the run last stored under `key`, by its label."""
+    names = sorted(Variable.keys(variables.run_prefix(KEY_PREFIX, identify(context["ti"]))))
+    copies = [StateCopy.from_json(json.loads(text)) for name in names if (text := Variable.get(name, default=None))]
+    run_after = str(context["dag_run"].run_after)
+    return {copy.task: copy.value for copy in copies if (copy.key, copy.run_after) == (key, run_after)}
 
 
 class TaskStore:
@@ -58,7 +69,7 @@ class TaskStore:
         if (value := self._store.get(key)) is not None or not (names := self._copies_of(key)):
             return value
         copy = StateCopy.from_json(json.loads(Variable.get(names[-1])))
-        if not copy.precedes(self._copy(None)):
+        if not copy.precedes(self._copy(key, None)):
             self._delete_copies(key)
             return None
         log.info("Airflow has deleted the task's stored state %r. Restoring it from the Variable %s.", key, names[-1])
@@ -74,12 +85,13 @@ class TaskStore:
         if not self._copies_of(key) and self._task.map_index <= 0:
             variables.delete_expired(Variable, KEY_PREFIX)
         about = f"A copy of the stored state {key!r} of {self._task}, which survives a clear."
-        Variable.set(name, json.dumps(self._copy(value).to_json()), about)
+        Variable.set(name, json.dumps(self._copy(key, value).to_json()), about)
         self._delete_copies(key, but=name)
 
-    def _copy(self, value: Any) -> StateCopy:
+    def _copy(self, key: str, value: Any) -> StateCopy:
         run = self._context["dag_run"]
-        return StateCopy(value, str(run.run_after), self._context["ti"].try_number, run.clear_number or 0)
+        try_number, clears = self._context["ti"].try_number, run.clear_number or 0
+        return StateCopy(value, str(run.run_after), try_number, clears, key, self._task.label)
 
     def _copies_of(self, key: str) -> list[str]:
         if key not in self._copies:

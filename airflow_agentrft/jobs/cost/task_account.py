@@ -156,13 +156,7 @@ class TaskAccount:
         record = self.store.record
         if (last := planned or (record.charge if record else None)) is None:
             return None
-        not_created = record.charge if record and record.phase == "named" else None
-        jobs = [
-            charge.cost or JobCost.unread(charge.name)
-            for charge in self._charges
-            if charge.cost or (charge.settled is None and charge != not_created)
-        ]
-        caps = self.caps()
+        jobs, caps = job_costs(record) if record else [], self.caps()
         expected = last.estimate.summary() if last.estimate else None
         return TaskCost(jobs, caps.max_cost, caps.max_run_cost, last.allowance, expected)
 
@@ -240,6 +234,16 @@ class TaskAccount:
 
     def _look_up(self, charge: Charge) -> tuple[Charge, Job | None]:
         return retry_transient(lambda: self.budget.look_up(charge), self.store.retry_seconds)
+
+
+def job_costs(record: StoredCharges) -> list[JobCost]:
+    """Leaves out the jobs that were named and never created."""
+    not_created = record.charge if record.phase == "named" else None
+    return [
+        charge.cost or JobCost.unread(charge.name)
+        for charge in record.charges
+        if charge.cost or (charge.settled is None and charge != not_created)
+    ]
 
 
 def _as_job(step_args: StepArgs) -> Job:

@@ -252,3 +252,17 @@ def test_a_loop_goes_round_until_the_runs_money_is_spent(run_dag, service, capsy
     capsys.readouterr()
     assert agentrft(["cost", "--dag", "rounds", "--run", service.jobs[0].tags["airflow:run-id"]]) == 0
     assert re.findall(r"round\.train\S*", capsys.readouterr().out) == ["round.train#1", "round.train#2"]
+
+
+def test_the_summary_counts_a_cleared_task_that_did_not_run_again(run_dag, service):
+    with DAG("cleared") as dag:
+        only_once = task.short_circuit(lambda: not service.jobs, task_id="once", ignore_downstream_trigger_rules=False)
+        summary = task(lambda **context: rft.run_summary(context), task_id="summary", trigger_rule="all_done")
+        only_once() >> trainer(service) >> summary()
+    first = run_dag(dag).check()
+    paid = first["train"].xcom["cost"]["usd"]
+
+    again = first.clear("once", "train", "summary")
+
+    assert again["train"].state == "skipped"
+    assert again["summary"].output["cost"]["usd"] == paid > 0
