@@ -82,10 +82,8 @@ def triggerer_faults(trial):
         assert {task.state for task in tasks} == {"deferred"}
         return {task.triggerer_id for task in tasks}
 
-    false_kills = 0
     for fault in ("pause", "restart", "pause its event loop", "kill"):
         holder, holder_id = sole_holder(trial)
-        false_kills += sum(trial.log(api).count("invoking on_kill") for api in APIS)
         members = trial.stack.processes.members(holder)
         with {
             "pause": paused(trial, members),
@@ -94,7 +92,8 @@ def triggerer_faults(trial):
             "kill": down(trial, [holder]),
         }[fault]:
             trial.until(lambda struck=holder_id: not owners() & {None, struck}, f"a takeover after '{fault}'")
-    assert false_kills, "A triggerer that wakes should have called on_kill for tasks that are alive and well."
+    woke = [name for name in TRIGGERERS if "reassigned to another triggerer" in trial.stack.processes.log(name)]
+    assert woke, "A paused triggerer should have woken to find its triggers taken over."
 
     with down(trial, TRIGGERERS):  # The jobs end while nobody is watching.
         for job in trial.jobs:
