@@ -191,3 +191,16 @@ def test_unchanged_data_skips_the_whole_loop(run_dag, service, is_inside):
 
     assert [each.state for each in run_dag(dag).check().iterations("g.gate")] == ["success", "success"]
     assert [each.state for each in run_dag(dag).check().iterations("g.gate")] == ["skipped"]
+
+
+def test_a_loop_that_was_only_planned_has_not_used_the_data(run_dag, service):
+    @task_group
+    def g():
+        rft.SFTOperator(task_id="sft", model=service.model, training_dataset=data.output["train"], plan_only=True)
+
+    where = {"sources": service.datasets["SFT"], "destination": f"s3://{service.bucket}/prepared"}
+    with DAG("planned", default_args=defaults(service)) as dag:
+        data = rft.PrepareDatasetOperator(task_id="data", technique="SFT", skip_if_unchanged=True, **where)
+        g.loop(max_iterations=2)
+
+    assert [run_dag(dag).check()["data"].state for _ in range(2)] == ["success", "success"]

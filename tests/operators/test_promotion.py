@@ -63,22 +63,22 @@ def test_a_stale_baseline_is_refused_until_it_is_scored_again(run_dag, service):
 
 
 @pytest.mark.parametrize("wiring", [through_templates, by_own_code])
-def test_a_first_run_is_over_once_anything_is_in_use(run_dag, service, wiring):
+def test_a_first_run_is_over_once_anything_is_in_use(run_in_memory, service, wiring):
     first, candidate = service.add_package(quality=0.9), service.add_package()
-    run = run_dag(gated(service, candidate, wiring, lambda: decide(service, first, "Approved")))
+    run = run_in_memory(gated(service, candidate, wiring, lambda: decide(service, first, "Approved")))
     assert "as a first model" in str(run["promote"].error)
     assert in_use(service) == first
 
 
 @pytest.mark.parametrize("baseline", ["base model", "numbers"])
-def test_a_baseline_that_is_something_else_on_purpose_is_not_checked(run_dag, service, baseline):
+def test_a_baseline_that_is_something_else_on_purpose_is_not_checked(run_in_memory, service, baseline):
     service.add_package(approval="Approved", quality=0.9)
     other, candidate = service.add_package(), service.add_package()
 
     def wiring(lookup):
         return {"accuracy": 0.1} if baseline == "numbers" else lookup >> scored(service.model)
 
-    run_dag(gated(service, candidate, wiring, lambda: decide(service, other, "Approved"))).check()
+    run_in_memory(gated(service, candidate, wiring, lambda: decide(service, other, "Approved"))).check()
     assert in_use(service) == candidate
 
 
@@ -90,9 +90,9 @@ def test_a_baseline_that_is_something_else_on_purpose_is_not_checked(run_dag, se
         (lambda lookup: None, "promote", "Give the gate that model's scores"),
     ],
 )
-def test_a_lost_baseline_is_no_first_run(run_dag, service, wiring, failing, message):
+def test_a_lost_baseline_is_no_first_run(run_in_memory, service, wiring, failing, message):
     current = service.add_package(approval="Approved", quality=0.9)
-    run = run_dag(gated(service, service.add_package(), wiring))
+    run = run_in_memory(gated(service, service.add_package(), wiring))
     assert message in str(run[failing].error)
     assert in_use(service) == current
 
@@ -159,9 +159,9 @@ def test_a_clear_leaves_a_persons_rejection_alone(run_task, service):
 
 
 @pytest.mark.parametrize("technique", ["SFT", "AgentRFT"])
-def test_what_a_failed_job_left_behind_is_refused(run_task, service, technique):
+def test_what_a_failed_job_left_behind_is_refused(task_in_memory, service, technique):
     started(service, technique).fail("AlgorithmError: out of memory", package=True)
-    result = run_task(PromoteModelOperator, model=service.packages()[-1].arn, retries=1)["task"]
+    result = task_in_memory(PromoteModelOperator, model=service.packages()[-1].arn, retries=1)["task"]
     assert (isinstance(result.error, InvalidInputError), result.tries) == (True, 1)
     assert "left behind by job outside, which failed (AlgorithmError: out of memory)" in str(result.error)
     assert in_use(service) is None

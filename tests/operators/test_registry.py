@@ -25,10 +25,10 @@ def test_latest_is_the_highest_approved_version_however_many_pages(service):
     assert latest_approved(service.client(), service.group_arn) == approved[-1]
 
 
-def test_a_first_run_falls_back_or_skips(run_task, service):
+def test_a_first_run_falls_back_or_skips(task_in_memory, service):
     service.add_package()
-    assert run_task(LatestModelOperator, fallback="base-model").check()["task"].output == "base-model"
-    assert run_task(LatestModelOperator)["task"].state == "skipped"
+    assert task_in_memory(LatestModelOperator, fallback="base-model").check()["task"].output == "base-model"
+    assert task_in_memory(LatestModelOperator)["task"].state == "skipped"
 
 
 @pytest.mark.parametrize(("group", "message"), [("suport", "suport was not found in us-west-2"), ("", "name or ARN")])
@@ -60,13 +60,13 @@ def test_promotion_records_the_scores_and_the_run_and_can_be_repeated(run_task, 
     assert len(service.calls_to("UpdateModelPackage")) == 1
 
 
-def test_rejecting_the_latest_rolls_back_to_the_one_before(run_dag, service):
+def test_rejecting_the_latest_rolls_back_to_the_one_before(run_in_memory, service):
     older, _ = (service.add_package(approval="Approved") for _ in range(2))
     with DAG("roll_back", default_args={"model_package_group": service.group}) as dag:
         in_use = LatestModelOperator(task_id="in_use")
         reject = PromoteModelOperator(task_id="reject", model=in_use.output, approval_status="Rejected")
         reject >> LatestModelOperator(task_id="now_in_use")
-    assert run_dag(dag).check()["now_in_use"].output == older
+    assert run_in_memory(dag).check()["now_in_use"].output == older
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ import typer
 from airflow.sdk import DAG
 
 from airflow_agentrft.cli import build_app
+from airflow_agentrft.runtime.compat import HAS_LOOPS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,6 +47,8 @@ def run_python(page, monkeypatch):
 
 @pages_with("python")
 def test_python_snippets_run(page, tmp_path, monkeypatch):
+    if page.name == "loops.md" and not HAS_LOOPS:
+        pytest.skip("Loops came with Airflow 3.4.")
     monkeypatch.chdir(tmp_path)
     code = blocks(page, "python")
     if not any("def test_" in block for block in code):
