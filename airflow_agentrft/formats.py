@@ -4,6 +4,7 @@ A new field with a default needs no new version. Raise `stored_version` when an 
 value, and turn the old form into the new one in `migrate`.
 """
 
+from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any, ClassVar, Self
 
@@ -29,8 +30,10 @@ class Stored:
         return value
 
     def to_json(self) -> Json:
+        # Given the dataclass itself, msgspec would leave out the defaults of a value that `from_json` made.
+        fields = asdict(self)  # type: ignore[call-overload]
         # Through JSON text, so that tuples become lists. Airflow would store a tuple in a wrapper of its own.
-        return {"version": self.stored_version, **msgspec.json.decode(msgspec.json.encode(self))}
+        return {"version": self.stored_version, **msgspec.json.decode(msgspec.json.encode(fields))}
 
     @classmethod
     def from_json(cls, stored: Any) -> Self:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
@@ -77,10 +77,6 @@ class Wait(Stored):
     #: Wait for a turn to create the job, not for its end.
     slot: Slot | None = None
     carry: TryState | None = None
-
-    def to_json(self) -> Json:
-        # msgspec would leave out the fields that `from_json` was not given.
-        return {"version": self.stored_version, **asdict(self)}
 
 
 @dataclass(frozen=True)
