@@ -14,6 +14,16 @@ from tests.ui.reading import text_of, until
 pytestmark = pytest.mark.skipif(not HAS_LOOPS, reason="Loops came with Airflow 3.4.")
 
 
+def looped(iterations, options):
+    @task_group(group_id="round")
+    def body():
+        AgentRFTOperator(task_id="train", **options)
+
+    with DAG("panel") as dag:
+        body.loop(max_iterations=iterations)
+    return dag
+
+
 def region_of(task):
     """How Airflow's UI and REST API name an iteration."""
     with task.row() as (ti, _):
@@ -28,10 +38,7 @@ def links_of(task, browser):
 def test_stopping_the_second_iteration(client, run_dag, local_sagemaker, arguments, task_at):
     service, browser = local_sagemaker, client()
     service.script(Outcome(steps=2), Outcome(hold=True, steps=10), Outcome(steps=2))
-    with DAG("panel") as dag:
-        task_group(lambda: AgentRFTOperator(task_id="train", **arguments("AgentRFT")), group_id="round").loop(
-            max_iterations=3
-        )
+    dag = looped(3, arguments("AgentRFT"))
 
     def iteration(number):
         job = service.jobs[number - 1]
@@ -72,10 +79,7 @@ def test_stopping_the_second_iteration(client, run_dag, local_sagemaker, argumen
 
 def test_an_iteration_cannot_stop_another_ones_job(client, run_dag, local_sagemaker, arguments, task_at):
     local_sagemaker.default_outcome = Outcome(hold=True, steps=10)
-    starts = arguments("AgentRFT", wait_for_completion=False)
-    with DAG("panel") as dag:
-        task_group(lambda: AgentRFTOperator(task_id="train", **starts), group_id="round").loop(max_iterations=2)
-    run_id = run_dag(dag).check().run_id
+    run_id = run_dag(looped(2, arguments("AgentRFT", wait_for_completion=False))).check().run_id
     first, second = (task_at("panel", run_id, "round.train", iteration=number) for number in (1, 2))
     second.set_state("deferred")
     second.set_xcom(first.xcom())
