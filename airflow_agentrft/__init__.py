@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from airflow_agentrft.hooks.customization import CustomizationHook
     from airflow_agentrft.hooks.sandbox import SandboxHook
     from airflow_agentrft.jobs.job import Job
+    from airflow_agentrft.operators.bedrock import DeployBedrockOperator
     from airflow_agentrft.operators.best_model import BestModelOperator
     from airflow_agentrft.operators.dataset import ValidateDatasetOperator
     from airflow_agentrft.operators.evaluation import AgentEvaluationOperator, ModelEvaluationOperator
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from airflow_agentrft.operators.registry import LatestModelOperator, PromoteModelOperator, RollbackModelOperator
     from airflow_agentrft.operators.review import ReviewModelOperator
     from airflow_agentrft.operators.sandbox import SandboxDatasetOperator, SandboxRolloutOperator
-    from airflow_agentrft.operators.serving import DeleteEndpointOperator, DeployBedrockOperator, DeployEndpointOperator
+    from airflow_agentrft.operators.serving import DeleteEndpointOperator, DeployEndpointOperator
     from airflow_agentrft.operators.stop import StopJobOperator
     from airflow_agentrft.operators.submit import SubmitJobOperator
     from airflow_agentrft.operators.training import (
@@ -59,7 +60,7 @@ _MODULES = {
     "CustomizationHook": "hooks.customization",
     "DPOOperator": "operators.training",
     "DeleteEndpointOperator": "operators.serving",
-    "DeployBedrockOperator": "operators.serving",
+    "DeployBedrockOperator": "operators.bedrock",
     "DeployEndpointOperator": "operators.serving",
     "GEPAOperator": "operators.gepa",
     "History": "stopping",

@@ -19,6 +19,7 @@ def get_provider_info() -> dict[str, Any]:
         "operators": _modules(
             "operators",
             *(
+                "bedrock",
                 "best_model",
                 "dataset",
                 "evaluation",

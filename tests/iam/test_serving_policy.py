@@ -16,8 +16,9 @@ from tests.serving.tasks import NOVA, QWEN, Tasks, silent
 
 pytestmark = pytest.mark.usefixtures("libraries_unchecked")
 
-PAGE = (Path(__file__).parents[2] / "docs/serving.md").read_text()
-DEPLOY, INSPECT = map(json.loads, re.findall(r"```json\n(.*?)```", PAGE, re.DOTALL))
+PAGE = "".join((Path(__file__).parents[2] / f"docs/{name}.md").read_text() for name in ("serving", "bedrock"))
+ENDPOINTS, INSPECT, IN_BEDROCK = map(json.loads, re.findall(r"```json\n(.*?)```", PAGE, re.DOTALL))
+DEPLOY = {"Statement": ENDPOINTS["Statement"] + IN_BEDROCK["Statement"]}
 
 SAGEMAKER, BEDROCK = (f"arn:aws:{service}:us-east-1:123456789012:" for service in ("sagemaker", "bedrock"))
 ACTIONS = {
