@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
+from airflow.sdk import Variable
+
 from airflow_agentrft.errors import AgentRFTError, InvalidInputError
+from airflow_agentrft.jobs import variables
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.outcome import without_log
 from airflow_agentrft.jobs.results.history import HistoryReader, not_finite_steps, thinned
@@ -77,7 +81,13 @@ class TaskXComs:
         self._tell_panel(Heartbeat(job.arn, heard_at, now + timedelta(seconds=next_in), lost_contact))
 
     def note_dropped(self, job_name: str) -> None:
-        self._tell_panel(DroppedJob(job_name, datetime.now(UTC)))
+        key = DroppedJob.variable_prefix(self.task, job_name) + variables.today()
+        note = json.dumps(DroppedJob(job_name, datetime.now(UTC)).to_json())
+        try:
+            Variable.set(key, note, f"Tells the panel that {self.task} stopped its job.")
+        except Exception as error:
+            log.warning("Could not update the job's panel: %r", error)
+        variables.delete_expired(Variable, DroppedJob.variable_family)
 
     def note_failure(self, error: AgentRFTError) -> None:
         message = without_log(str(error))

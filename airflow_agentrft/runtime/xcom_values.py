@@ -14,9 +14,11 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 
 from airflow_agentrft.formats import Stored, check_times
+from airflow_agentrft.jobs import variables
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.results.history import MAX_CURVE_POINTS
 from airflow_agentrft.jobs.results.metrics import headline
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 
 #: The first heartbeat is due this long after the status, and a trigger never writes them more often.
 HEARTBEAT_SECONDS = 15.0
@@ -131,9 +133,14 @@ class Heartbeat(XComValue):
 
 @dataclass(frozen=True)
 class DroppedJob(XComValue):
-    """The task was marked, cleared or timed out, and SageMaker accepted the stop of its job."""
+    """The task was marked, cleared or timed out, and SageMaker accepted the stop of its job.
 
+    It is kept in a Variable, because Airflow 3.4 refuses a trigger's XComs once its task has been marked or cleared.
+    """
+
+    #: Release 0.2 stored it as this XCom.
     key = "agentrft_dropped"
+    variable_family = "agentrft_dropped_"
     stored_name = "note of a dropped job"
 
     job_name: str
@@ -141,6 +148,11 @@ class DroppedJob(XComValue):
 
     def __post_init__(self) -> None:
         check_times(self.at)
+
+    @classmethod
+    def variable_prefix(cls, task: TaskInstanceId, job_name: str) -> str:
+        """The Variable's key, up to its date."""
+        return variables.key_without_date(cls.variable_family, task, job_name)
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,15 @@ def _task_view(row: InstanceRow, now: datetime, *, with_tries: bool) -> TaskView
     job = values["status"].job if "status" in values else None
     if runs_jobs and (with_tries or (job and job.is_evaluation)):  # A judge runs two jobs in one try.
         values["tries"] = read_tries(row)
-    return TaskView(row, now, runs_jobs=runs_jobs, unreadable=unreadable, **values)
+    view = TaskView(row, now, runs_jobs=runs_jobs, unreadable=unreadable, **values)
+    return replace(view, dropped=_read_dropped(row, job)) if job and view.staleness == "unwatched" else view
+
+
+def _read_dropped(row: InstanceRow, job: Job) -> DroppedJob | None:
+    with suppress(InvalidInputError, ValueError):
+        if stored := panel_store.variable_starting_with(DroppedJob.variable_prefix(row.task, job.name)):
+            return DroppedJob.from_json(json.loads(stored))
+    return None
 
 
 def _resolved(stored: Any) -> Any:

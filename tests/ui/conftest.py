@@ -137,9 +137,14 @@ class Task:
 
     @contextmanager
     def as_its_trigger(self):
+        from airflow import models, sdk
+
         from airflow_agentrft.runtime.task_xcoms import TaskXComs
 
-        with patch.object(task_sdk, "push_xcom", lambda _, key, value: self.set_xcom(value, key)):
+        with (
+            patch.object(task_sdk, "push_xcom", lambda _, key, value: self.set_xcom(value, key)),
+            patch.object(sdk.Variable, "set", models.Variable.set),
+        ):
             yield TaskXComs(self.id)
 
     def beat(self, *, silence=0, next_in=15, lost_contact=False):

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 from typing import Any
 from uuid import UUID
 
-from airflow.models import DagRun, Log, TaskInstance
+from airflow.models import DagRun, Log, TaskInstance, Variable
 from airflow.models.xcom import XComModel
 from airflow.sdk.bases.xcom import BaseXCom
 from airflow.sdk.execution_time.xcom import resolve_xcom_backend
@@ -110,6 +110,12 @@ def task_state(row: InstanceRow, key: str) -> Any:
     scope = TaskScope(row.task.dag_id, row.task.run_id, row.task.task_id, row.region_index, **region)
     stored = get_state_backend().get(scope, key)
     return json.loads(stored) if stored else None
+
+
+def variable_starting_with(prefix: str) -> str | None:
+    with create_session() as session:
+        found = session.scalar(select(Variable).where(Variable.key.startswith(prefix, autoescape=True)))
+        return found.val if found else None
 
 
 def has_xcom_backend() -> bool:

@@ -6,7 +6,6 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from airflow_agentrft.runtime.compat import HAS_LOOPS
 from airflow_agentrft.testing import Outcome
 from tests.ui.browser.acts import open_panel, shoot
 
@@ -54,18 +53,11 @@ def test_outages_then_a_clear_with_the_pool_full_then_a_mark(log_in, service, st
         stack.start("triggerer-1")
     expect(panel.locator("#figures")).to_contain_text("Step5")
 
-    def expect_to_be_dropped(job):
-        stack.processes.wait_for(lambda: job.stop_calls, "the stop")
-        if HAS_LOOPS:  # Airflow 3.4 refuses a trigger's XComs once its task has been cleared or marked.
-            expect(panel.locator("#stale")).to_contain_text("The task no longer watches this job")
-        else:
-            expect(panel.locator("#stale")).to_contain_text("SageMaker accepted the stop")
-            expect(panel.locator("main")).not_to_contain_text("may still run")
-
     stack.admin.upsert("pools", [{"name": "narrow", "slots": 0}])
     run.clear("train")
     expect(panel.locator("#left-over")).to_contain_text("The task waits to run again")
-    expect_to_be_dropped(first)
+    expect(panel.locator("#stale")).to_contain_text("SageMaker accepted the stop")
+    assert first.stop_calls
     shoot(page, "cleared")
 
     stack.admin.upsert("pools", [{"name": "narrow", "slots": 1}])
@@ -75,7 +67,9 @@ def test_outages_then_a_clear_with_the_pool_full_then_a_mark(log_in, service, st
     expect(panel.locator("#figures")).to_contain_text("Step1")
     expect(panel.locator("#earlier")).to_contain_text(re.compile(f"Try 1.*{first.name}.*Stopped at step 5", re.S))
     run.mark("failed", "train")
-    expect_to_be_dropped(second)
+    expect(panel.locator("#stale")).to_contain_text("SageMaker accepted the stop")
+    expect(panel.locator("main")).not_to_contain_text("may still run")
+    assert second.stop_calls
     shoot(page, "marked")
 
     for number, job in enumerate([first, second], 1):
