@@ -35,6 +35,7 @@ from airflow_agentrft.runtime import installation, reporting, task_states
 from airflow_agentrft.runtime.compat.task_sdk import dag_version, identify
 from airflow_agentrft.runtime.cost import open_account, push_cost
 from airflow_agentrft.runtime.kinds import TaskKind
+from airflow_agentrft.runtime.preflight import ask_later_tasks
 from airflow_agentrft.runtime.task_store import TaskStore
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.stopping.conditions import cautions, direction_notes
@@ -332,6 +333,8 @@ class JobOperator(DeferringOperator):
             problems += self._waiting_problems(plan.step_args)
             plan.step_args.check(self.hook.get_conn())
         problems.raise_any()
+        if not earlier and not plan.reused:
+            ask_later_tasks(self._run_context)
         return replace(plan, charge=self._account.quote(plan.step_args, plan.workload, reused=bool(plan.reused)))
 
     def prepare_job(self, plan: Plan) -> Plan:

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 Task = Any
 
 _QUOTED = re.compile(r"""['"]([\w.-]+)['"]""")
+_OWN_CONTEXT = re.compile(r"\b(task|ti|task_instance|task_state_store|loop|map_index)\b")
 
 
 def as_written(task: Task) -> Task:
@@ -55,6 +56,11 @@ def references(task: Task, name: str) -> set[tuple[str, str]]:
     named = {word for template in _templates(value) for word in _QUOTED.findall(template) if word in task.dag.task_dict}
     wired = {(source.task_id, key) for source, key in XComArg.iter_xcom_references(value)}
     return wired | {(task_id, "return_value") for task_id in named}
+
+
+def varies_by_task(value: Any) -> bool:
+    """Whether it holds a template that may render differently in another task of the run, or at another time."""
+    return any(_OWN_CONTEXT.search(template) for template in _templates(value))
 
 
 def sources(task: Task, name: str) -> list[Task]:

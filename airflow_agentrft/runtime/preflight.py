@@ -1,0 +1,122 @@
+"""Before a task pays for a job, it asks the tasks downstream whether they are bound to refuse the result.
+
+An operator answers with a class method, which returns a sentence for each problem:
+
+    @classmethod
+    def preflight(cls, later: LaterTask) -> list[str]: ...
+
+It may also raise an error whose `retryable` is False. If it needs an argument that is not known yet, it is left out.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Hashable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from airflow_agentrft.aws.clients import AwsClients
+from airflow_agentrft.aws.errors import error_message
+from airflow_agentrft.errors import AgentRFTError, InvalidInputError
+from airflow_agentrft.hooks.customization import CustomizationHook
+from airflow_agentrft.runtime import upstream
+from airflow_agentrft.runtime.upstream import RunReader, Task
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_CONNECTION = {"aws_conn_id": "aws_default", "region_name": None, "verify": None, "botocore_config": None}
+
+
+class NotKnownYet(Exception):
+    """An argument depends on a task that has not succeeded, or differs between a mapped task's instances."""
+
+
+class LaterTask:
+    """A task of the running task's DAG, with as much of its arguments as the run has settled."""
+
+    def __init__(self, context: Context, task: Task, cache: dict[Hashable, Any]) -> None:
+        #: The context of the running task, which is about to create a job.
+        self.context = context
+        #: As written in the DAG. It may be mapped.
+        self.task = task
+        self._cache = cache
+
+    def other(self, task: Task) -> LaterTask:
+        return LaterTask(self.context, task, self._cache)
+
+    def value(self, name: str, default: Any = None) -> Any:
+        """The rendered argument. `default` stands in where a mapped task was not given it. Raises `NotKnownYet`."""
+        task = self.task
+        if task.is_mapped:
+            expanded = task.expand_input.value
+            if name in expanded if isinstance(expanded, Mapping) else name not in task.partial_kwargs:
+                raise NotKnownYet(name)
+            if name not in task.partial_kwargs:
+                return default
+        written = upstream.argument(task, name)
+        if not all(map(self.has_succeeded, upstream.sources(task, name))) or upstream.varies_by_task(written):
+            raise NotKnownYet(name)
+        if name not in task.template_fields:
+            return written
+        return self.context["task"].render_template(written, self.context)
+
+    def has_succeeded(self, task: Task) -> bool:
+        def look() -> bool:
+            instances = RunReader(self.context).instances(task)
+            return bool(instances) and all(each.state == "success" for each in instances)
+
+        return self.once(("succeeded", task.task_id), look)
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Share a costly answer among all the tasks that are asked."""
+        if key not in self._cache:
+            self._cache[key] = compute()
+        answer: T = self._cache[key]
+        return answer
+
+    @cached_property
+    def aws(self) -> AwsClients:
+        """The clients of the task's own connection and region."""
+        settings = {name: self.value(name, default) for name, default in _CONNECTION.items()}
+        return self.once(("aws", repr(settings)), lambda: CustomizationHook(**settings).aws)
+
+
+def ask_later_tasks(context: Context) -> None:
+    """Raise what a task downstream is bound to raise. A check that cannot be made stops nothing."""
+    cache: dict[Hashable, Any] = {}
+    problems = []
+    for task in _bound_to_follow(upstream.as_written(context["task"])):
+        if (preflight := getattr(task.operator_class, "preflight", None)) is None:
+            continue
+        try:
+            found = preflight(LaterTask(context, task, cache))
+        except NotKnownYet as unknown:
+            log.debug("Task %s was not checked ahead, since its %s is not known yet.", task.task_id, unknown)
+            continue
+        except InvalidInputError as error:
+            found = error.problems
+        except Exception as error:
+            if isinstance(error, AgentRFTError) and not error.retryable:
+                raise
+            log.warning("Task %s could not be checked ahead: %s", task.task_id, error_message(error))
+            continue
+        problems += [f"No job was created, since task {task.task_id} would fail later. {each}" for each in found]
+    if problems:
+        raise InvalidInputError(problems)
+
+
+def _bound_to_follow(running: Task) -> list[Task]:
+    """The tasks downstream, except those that a branch may skip while the job's result is used elsewhere."""
+    branches = [task for task in running.dag.tasks if hasattr(task.operator_class, "do_branch")]
+    optional = {
+        each
+        for branch in branches
+        if running.task_id not in branch.get_flat_relative_ids(upstream=False)
+        for each in branch.get_flat_relative_ids(upstream=False)
+    }
+    later = [task for task in running.get_flat_relatives(upstream=False) if task.task_id not in optional]
+    return sorted(later, key=lambda task: task.task_id)
