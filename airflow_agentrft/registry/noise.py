@@ -12,6 +12,11 @@ PROMPT_COUNT = "eval/reward/num_prompts"
 MIN_PROMPTS = 5
 
 
+def fewest_rows(confidence: float = 0.95, tries: int = 1) -> int:
+    """The smallest test set on which any result can pass. Five of five rows get better by luck 1 time in 32."""
+    return math.ceil(math.log2(tries / (1 - confidence)))
+
+
 def missing_figures(metric: str, scores: Mapping[str, Any]) -> str | None:
     """What the scores would need for `margin`, if they lack it."""
     if standard_error(scores, metric) is None:

@@ -19,6 +19,12 @@ def in_same_loop(task: Task, other: Task) -> bool:
     return loop is not None and loop == enclosing_loop(other)
 
 
+def rounds(task: Task) -> int:
+    """How many rounds the task's loop may run. 1 outside a loop."""
+    loop = enclosing_loop(task)
+    return int(task.dag.task_group_dict[loop].max_iterations) if loop else 1
+
+
 def go_on_after_rejection(gate: Task) -> None:
     """Let the loop's gate run although `gate` has skipped the rest of the round. Call it once the DAG is complete.
 
