@@ -1,7 +1,6 @@
 """Turns the layouts of public datasets into SageMaker's rows. A row that could be read in two ways is refused."""
 
 import json
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -11,7 +10,6 @@ from airflow_agentrft.datasets.rules.tool_calls import parse_if_json
 from airflow_agentrft.datasets.schema import EVALUATION, Row, RowError, Schema, kind_of
 
 ALPACA, QUESTIONS, SHAREGPT = "the Alpaca layout", "a question and answer layout", "the ShareGPT layout"
-_HEADER_WORDS = ("instruction", "output", "question", "answer")
 
 _OPENINGS = {"instruction": ALPACA, "question": QUESTIONS, "conversations": SHAREGPT, "conversation": SHAREGPT}
 _ANSWERS = ("output", "answer", "response", "completion")
@@ -22,12 +20,6 @@ _OTHER_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bo
 _SPEAKERS = _OTHER_ROLES | {"observation": "tool"} | {role: role for role in ("system", "user", "assistant", "tool")}
 _TURN_EXTRAS = ("weight", "tool_calls", "tool_call_id")
 _ANSWER_BY = "Say which with `columns` of PrepareDatasetOperator"
-
-
-def with_layout_columns(schema: Schema, *mapped: str) -> Schema:
-    """The schema, able to find the header of a table that is in one of these layouts or has the `mapped` columns."""
-    # An agent's table may be one column of prompts, in which "Answer" is a row like any other.
-    return replace(schema, other_columns=(*map(plain_name, mapped), *(() if schema.takes_tables else _HEADER_WORDS)))
 
 
 def from_layout(row: Row, schema: Schema) -> tuple[Row, str] | None:
