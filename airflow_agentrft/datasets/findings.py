@@ -57,6 +57,12 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def losses(lost: Counter[str]) -> list[str]:
+    """A warning for each part that rows lost when they were converted."""
+    found = [f"Left out of {count(rows, 'row')}: {part}." for part, rows in lost.most_common(MAX_KINDS)]
+    return [*found, f"And {count(len(lost) - MAX_KINDS, 'more part')}."] if len(lost) > MAX_KINDS else found
+
+
 def too_long(subject: str, rows: int, limit: str) -> str:
     return (
         f"{subject} has {count(rows, 'row')} likely to be longer than {limit}. "

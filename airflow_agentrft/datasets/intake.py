@@ -2,17 +2,18 @@
 
 import codecs
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Protocol
 
 from airflow_agentrft.datasets.convert import families
 from airflow_agentrft.datasets.convert.layouts import from_layout, null_layout_field
-from airflow_agentrft.datasets.convert.spelling import plain_name, with_plain_names
 from airflow_agentrft.datasets.findings import Place
 from airflow_agentrft.datasets.read import limits
 from airflow_agentrft.datasets.read.parsing import NOT_STRICT, encode_row, ordinary_decoder, parse_line
 from airflow_agentrft.datasets.read.readers import Reader
+from airflow_agentrft.datasets.read.spelling import plain_name, with_plain_names
 from airflow_agentrft.datasets.read.tables import BrokenRecord
 from airflow_agentrft.datasets.read.text import UnreadableError, undecodable
 from airflow_agentrft.datasets.rules.rows import Example, Rules
@@ -46,7 +47,7 @@ class Findings(Protocol):
 
     def add_bad_row(self, place: Place, error: RowError, line: bytes) -> None: ...
 
-    def add_doubts(self, place: Place, doubts: list[Doubt], line: bytes) -> bool:
+    def add_doubts(self, place: Place, doubts: list[Doubt], line: bytes, example: Example) -> bool:
         """Returns whether to keep the row."""
 
 
@@ -58,7 +59,10 @@ class Intake:
         self.quirks = self._reader.quirks
         #: How many rows were converted, by what they were.
         self.converted: dict[str, int] = {}
-        self.left_out = 0
+        #: Rows that are not bad but were left out, by reason.
+        self.left_out: Counter[str] = Counter()
+        #: For each part that rows lost on the way, how many rows lost it.
+        self.lost: Counter[str] = Counter()
         self._uri = uri
         self._reading = reading
         self._rules = Rules(reading.schema, reading.nova, reading.scorer)
@@ -110,12 +114,12 @@ class Intake:
             self._findings.add_bad_row(self.place(number), error, line)
             return []
         if example is None:
-            self.left_out += 1
+            self.left_out["filtered"] += 1
             return []
         self._try_as_it_stands = example.line is line
         if not strict:
             doubts = [Doubt("", NOT_STRICT), *doubts]
-        return [example] if not doubts or self._findings.add_doubts(self.place(number), doubts, line) else []
+        return [example] if not doubts or self._findings.add_doubts(self.place(number), doubts, line, example) else []
 
     def _judge(self, saved: Row, line: bytes, strict: bool) -> tuple[Example | None, list[Doubt]]:
         reading = self._reading

@@ -12,6 +12,15 @@ Row = dict[str, Any]
 EVALUATION = "evaluation"
 ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython")
 NULL = "is null. Fill it in, or drop the row"
+#: Why a row that is not bad may be left out. Each completes "3 rows ...".
+LEFT_OUT = {
+    "filtered": "filtered by the transform",
+    "failed": "whose call failed or was refused",
+    "cut_off": "whose reply was cut off",
+    "not_a_chat": "that log something other than a chat",
+    "incomplete": "whose log does not hold the whole request and reply",
+    "no_ground_truth": "with no ground truth for the scorer to compare with",
+}
 
 _REWARDED = ("prompt", "messages", "reward_model", "reference_answer"), ("data_source", "extra_info")
 #: For each row rule, its main fields and its other fields.
@@ -78,6 +87,14 @@ class RowError(Exception):
         self.field = field
         #: Whether the row may hold the field under another name.
         self.misnamed = misnamed
+
+
+class LeftOut(Exception):
+    """A row is not bad, but has nothing to teach or to score. `reason` is a key of `LEFT_OUT`."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
 class Doubt(NamedTuple):

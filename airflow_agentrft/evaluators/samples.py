@@ -5,9 +5,9 @@ from functools import reduce
 from itertools import islice
 from typing import Any
 
-from airflow_agentrft.datasets.convert.spelling import with_plain_names
 from airflow_agentrft.datasets.read.parsing import parse_row
 from airflow_agentrft.datasets.read.readers import Reader
+from airflow_agentrft.datasets.read.spelling import with_plain_names
 from airflow_agentrft.datasets.read.text import UnreadableError, check_encoding
 from airflow_agentrft.datasets.schema import Row, RowError, Schema
 from airflow_agentrft.datasets.storage import DataFile, list_files, open_file

@@ -11,11 +11,11 @@ from airflow_agentrft.aws.s3 import is_s3_uri
 from airflow_agentrft.datasets import storage
 from airflow_agentrft.datasets.check.report import Report
 from airflow_agentrft.datasets.check.scan import Scan
-from airflow_agentrft.datasets.convert.layouts import with_layout_columns
 from airflow_agentrft.datasets.findings import count, some, too_long
 from airflow_agentrft.datasets.intake import ReadOptions
 from airflow_agentrft.datasets.manifest import Manifest, OutputFile, SourceFile, write_manifest
 from airflow_agentrft.datasets.read.readers import looks_like_data
+from airflow_agentrft.datasets.read.spelling import with_layout_columns
 from airflow_agentrft.datasets.read.text import check_encoding
 from airflow_agentrft.datasets.schema import Schema
 from airflow_agentrft.datasets.storage import AccessError, DataFile, LocationError

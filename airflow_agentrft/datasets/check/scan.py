@@ -116,7 +116,7 @@ class Scan:
         self.bad_rows += 1
         self._bad.add(place, [(error.field, str(error))])
 
-    def add_doubts(self, place: Place, doubts: list[Doubt], line: bytes) -> bool:
+    def add_doubts(self, place: Place, doubts: list[Doubt], line: bytes, example: Example) -> bool:
         if unfit := [(doubt.field, doubt.reason) for doubt in doubts if doubt.unfit]:
             self.unfit_rows += 1
             self._unfit.add(place, unfit)
@@ -132,5 +132,5 @@ class _Ignored:
     def add_bad_row(self, place: Place, error: RowError, line: bytes) -> None:
         pass
 
-    def add_doubts(self, place: Place, doubts: list[Doubt], line: bytes) -> bool:
+    def add_doubts(self, place: Place, doubts: list[Doubt], line: bytes, example: Example) -> bool:
         return True

@@ -4,8 +4,8 @@ import json
 from functools import lru_cache
 from typing import Any
 
-from airflow_agentrft.datasets.convert.spelling import plain_name
 from airflow_agentrft.datasets.findings import some
+from airflow_agentrft.datasets.read.spelling import plain_name
 from airflow_agentrft.datasets.rules.tool_calls import parse_if_json
 from airflow_agentrft.datasets.schema import EVALUATION, Row, RowError, Schema, kind_of
 

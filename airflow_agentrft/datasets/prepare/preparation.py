@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
 from airflow_agentrft.datasets import storage
-from airflow_agentrft.datasets.convert.layouts import with_layout_columns
 from airflow_agentrft.datasets.findings import count, some, too_long
 from airflow_agentrft.datasets.intake import ReadOptions
 from airflow_agentrft.datasets.manifest import MANIFEST_NAME, Manifest, OutputFile, SourceFile, write_manifest
@@ -18,6 +17,7 @@ from airflow_agentrft.datasets.prepare.report import PreparationReport
 from airflow_agentrft.datasets.prepare.reshape import Reshape
 from airflow_agentrft.datasets.prepare.sorter import Sorter
 from airflow_agentrft.datasets.prepare.splits import is_far_from_its_share
+from airflow_agentrft.datasets.read.spelling import with_layout_columns
 from airflow_agentrft.datasets.rules.forms import mixed_forms_warning, mixes_families, needs_one_form
 from airflow_agentrft.datasets.storage import AccessError, DataFile, LocationError
 from airflow_agentrft.errors import InvalidInputError

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from airflow_agentrft.datasets.convert.spelling import plain_name
 from airflow_agentrft.datasets.read.parsing import encode_row, parse_line
+from airflow_agentrft.datasets.read.spelling import plain_name
 from airflow_agentrft.datasets.schema import Row, RowError
 
 log = logging.getLogger(__name__)

@@ -51,8 +51,8 @@ class Sorter:
                 yield
         except UnreadableError as error:
             self.unreadable.append(f"{intake.place(error.line)}: {error}.")
-        self.rows += intake.left_out
-        self.filtered += intake.left_out
+        self.rows += intake.left_out.total()
+        self.filtered += intake.left_out.total()
         self.converted.update(intake.converted)
 
     def _sort(self, examples: list[Example]) -> None:
@@ -82,7 +82,7 @@ class Sorter:
             entry = {"source": place.uri, "line": place.number, "reason": reason, "row": row}
             file.write(f"{json.dumps(entry, ensure_ascii=False)}\n")
 
-    def add_doubts(self, place: Place, doubts: list[Doubt], line: bytes) -> bool:
+    def add_doubts(self, place: Place, doubts: list[Doubt], line: bytes, example: Example) -> bool:
         """The check can only warn of an unfit row. Here it can be left out."""
         if unfit := next((doubt for doubt in doubts if doubt.unfit), None):
             self.add_bad_row(place, RowError(unfit.field, unfit.reason), line)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from airflow_agentrft.datasets.convert.spelling import plain_name
 from airflow_agentrft.datasets.read import limits
+from airflow_agentrft.datasets.read.spelling import plain_name
 from airflow_agentrft.datasets.read.text import Quirks, Text, UnreadableError
 from airflow_agentrft.datasets.schema import Schema
 

@@ -1,17 +1,25 @@
 """Respells field names and roles that were saved in another case or with spaces."""
 
 import re
+from dataclasses import replace
 from functools import lru_cache
 from operator import is_not
 
 from airflow_agentrft.datasets.findings import some
 from airflow_agentrft.datasets.schema import ROLES, Row, RowError, Schema
 
+_HEADER_WORDS = ("instruction", "output", "question", "answer")
 _CHAT_FIELDS = ("messages", "prompt", "completion", "chosen", "rejected")
 
 
 def plain_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.replace("\ufeff", "").strip().lower())
+
+
+def with_layout_columns(schema: Schema, *mapped: str) -> Schema:
+    """The schema, able to find the header of a table that is in another layout or has the `mapped` columns."""
+    # An agent's table may be one column of prompts, in which "Answer" is a row like any other.
+    return replace(schema, other_columns=(*map(plain_name, mapped), *(() if schema.takes_tables else _HEADER_WORDS)))
 
 
 def with_plain_names(row: Row, schema: Schema) -> Row:
