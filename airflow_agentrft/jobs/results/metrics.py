@@ -127,10 +127,10 @@ class MlflowClient:
         """Each metric's points, one a step and in step order. A metric that was never logged has none."""
         return {name: measurements(point for _, page in self.pages(run_id, name) for point in page) for name in names}
 
-    def call(self, route: str, body: Mapping[str, Any] | None = None, **query: str) -> Any:
+    def call(self, route: str, body: Mapping[str, Any] | None = None, *, version: int = 2, **query: str) -> Any:
         """Any route of MLflow's REST API, such as `runs/search`: a POST of `body`, or else a GET."""
         with self._outages(f"call {route}"):
-            return self._send(route, body, query)
+            return self._send(route, body, query, version)
 
     def pages(
         self, run_id: str, name: str, token: str | None = None, first_size: int | None = None
@@ -160,11 +160,12 @@ class MlflowClient:
                 f"Could not {action} at {self._resource.arn}: {type(error).__name__}: {error}"
             ) from error
 
-    def _send(self, route: str, body: Mapping[str, Any] | None, query: Mapping[str, str]) -> Any:
+    def _send(self, route: str, body: Mapping[str, Any] | None, query: Mapping[str, str], version: int = 2) -> Any:
         from botocore.exceptions import ConnectionClosedError
         from botocore.utils import get_environ_proxies
 
-        url = f"{self._resource.endpoint}/api/2.0/mlflow/{route}?{urlencode(query, quote_via=quote)}".removesuffix("?")
+        path = f"api/{version}.0/mlflow/{route}?{urlencode(query, quote_via=quote)}".removesuffix("?")
+        url = f"{self._resource.endpoint}/{path}"
         proxies = get_environ_proxies(url) if self._proxies is None else self._proxies
         connections = _connections(self._verify, frozenset(proxies.items()), frozenset(self._proxies_config.items()))
         try:

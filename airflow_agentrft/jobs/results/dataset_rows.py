@@ -1,0 +1,172 @@
+"""Reads the rows that an evaluation was given, and matches its scored rows to them by the prompt."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from airflow_agentrft.datasets import storage
+from airflow_agentrft.datasets.manifest import read_manifest
+from airflow_agentrft.datasets.read.readers import Reader, looks_like_data
+from airflow_agentrft.datasets.schema import EVALUATION, Schema
+from airflow_agentrft.evaluators.handler import ground_truth, question
+from airflow_agentrft.formats import Json
+from airflow_agentrft.jobs.results.aws_rows import plain_turns
+from airflow_agentrft.jobs.results.rows import ScoredRow
+
+Turns = Sequence[dict[str, str]]
+
+#: The fields that hold the prompt or the truth. All others are the row's own.
+_CHAT_FIELDS = frozenset(
+    {"messages", "prompt", "query", "system", "response", "completion", "chosen", "rejected", "reference_answer"}
+)
+
+
+def read_dataset(uri: str, s3: Any, *, agent: bool) -> list[ScoredRow]:
+    """Each row with its id and its cluster, and with no answer yet."""
+    rows = [_agent_task(row) if agent else _question(row) for row in raw_rows(uri, s3, agent=agent)]
+    manifest = read_manifest(uri, s3)
+    identify(rows, split_by=getattr(manifest, "split_by", None))
+    return rows
+
+
+def raw_rows(uri: str, s3: Any, *, agent: bool) -> Iterator[Json]:
+    listed = storage.list_files(uri, s3)
+    files = [file for file in listed if file.uri == uri] or [file for file in listed if looks_like_data(file.uri)]
+    schema = Schema.named("AgentRFT" if agent else EVALUATION)
+    with storage.open_each(files, s3) as opened:
+        for file, stream in opened:
+            for _, lines in Reader(file.uri, schema, None).batches(stream):
+                yield from (row for line in lines if line.strip() and isinstance(row := json.loads(line), dict) and row)
+
+
+def identify(rows: Sequence[ScoredRow], split_by: str | None = None) -> None:
+    """Set each row's `id` and `cluster`. An `id` that is already set stands in for the prompt."""
+    by_prompt: dict[str, list[ScoredRow]] = defaultdict(list)
+    for row in rows:
+        by_prompt[_digest([row.id] if row.id else _spoken(row.messages))].append(row)
+    for prompt, repeats in by_prompt.items():
+        # Sorted, so that two jobs number the repeats alike in whatever order they wrote them.
+        if len(repeats) > 1:
+            repeats.sort(key=lambda row: (_whole(row.messages), _truth(row)))
+        sessions = {json.dumps(_lookup(row.fields, split_by)) for row in repeats} if split_by else {"null"}
+        # A prompt that many sessions share, such as "Hi", is a cluster of its own. Joining them would leave only one.
+        if len(sessions) == 1 and sessions != {"null"}:
+            cluster = _digest(["session", *sessions])
+        else:
+            cluster = _start_of_chat(repeats[0].messages, by_prompt) or prompt
+        for number, row in enumerate(repeats):
+            row.id, row.cluster = f"{prompt}-{number}", cluster
+
+
+def join(scored: Sequence[ScoredRow], dataset: Sequence[ScoredRow]) -> int:
+    """Give each scored row the id, the prompt and the fields of its row in the dataset. Returns how many have none."""
+    index, uses, unmatched = _Index(dataset), Counter[str](), []
+    for row in scored:
+        if (source := index.take(row)) is None:
+            unmatched.append(row)
+            continue
+        # An agent plays each row several times.
+        row.id = f"{source.id}.{uses[source.id]}" if uses[source.id] else source.id
+        uses[source.id] += 1
+        row.cluster, row.messages, row.fields = source.cluster, source.messages, row.fields | source.fields
+        if source.ground_truth is not None:
+            row.ground_truth = source.ground_truth
+    identify(unmatched)
+    for row in unmatched:
+        while uses[row.id]:
+            row.id += "+"
+    return len(unmatched)
+
+
+class _Index:
+    """Finds a dataset's row from any of the ways in which AWS writes its prompt."""
+
+    def __init__(self, dataset: Sequence[ScoredRow]) -> None:
+        self._rows: dict[tuple[str, str | None], list[ScoredRow]] = defaultdict(list)
+        self._taken = Counter[tuple[str, str | None]]()
+        last_turns: dict[tuple[str, str | None], list[ScoredRow]] = defaultdict(list)
+        for row in dataset:
+            labelled = " ".join(f"{turn['role'].title()}: {turn['content']}" for turn in row.messages)
+            whole = {_whole(row.messages), _plain(labelled)}
+            parts = {_plain(" ".join(_spoken(row.messages))), _plain(row.messages[-1]["content"])} - whole
+            for truth in (_truth(row), None):
+                for table, texts in ((self._rows, whole), (last_turns, parts)):
+                    for text in texts:
+                        table[text, truth].append(row)
+        self._rows = last_turns | self._rows
+
+    def take(self, row: ScoredRow) -> ScoredRow | None:
+        """Of the rows with this prompt, those with the same truth. Rows that are still alike are taken in turn."""
+        for text in _readings(row.messages):
+            for key in ((text, _truth(row)), (text, None)):
+                if found := self._rows.get(key):
+                    self._taken[key] += 1
+                    return found[(self._taken[key] - 1) % len(found)]
+        return None
+
+
+def _readings(messages: Turns) -> Iterator[str]:
+    """The prompt as it stands, without a system turn that AWS added, and without paragraphs that an agent added."""
+    yield _whole(messages)
+    yield _plain(" ".join(_spoken(messages)))
+    text = messages[-1]["content"]
+    while text:
+        yield _plain(text)
+        text = text.rpartition("\n\n")[0]
+
+
+def _start_of_chat(messages: Turns, by_prompt: dict[str, list[ScoredRow]]) -> str | None:
+    """The prompt of the earliest row that this one continues."""
+    turns = [turn for turn in messages if turn["role"] != "system"]
+    for position, turn in enumerate(turns):
+        if position and turn["role"] == "assistant":
+            prompt = _digest(_spoken(turns[:position]))
+            if any(_truth(row) in ("", _plain(turn["content"])) for row in by_prompt.get(prompt, ())):
+                return prompt
+    return None
+
+
+def _question(row: Json) -> ScoredRow:
+    fields = {name: value for name, value in row.items() if name not in _CHAT_FIELDS}
+    messages = plain_turns(question(row))
+    return ScoredRow(messages=messages, answer="", ground_truth=ground_truth(row), scores={}, fields=fields)
+
+
+def _agent_task(row: Json) -> ScoredRow:
+    """An agent is sent the column `prompt`, or else the first."""
+    column = "prompt" if "prompt" in row else next(iter(row))
+    prompt = row[column] if isinstance(row[column], str) else json.dumps(row[column])
+    fields = {name: value for name, value in row.items() if name != column}
+    return ScoredRow(messages=[{"role": "user", "content": prompt}], answer="", scores={}, fields=fields)
+
+
+def _lookup(fields: Json, path: str) -> Any:
+    if path in fields:
+        return fields[path]
+    outer, _, inner = path.partition(".")
+    return _lookup(fields[outer], inner) if isinstance(fields.get(outer), dict) else None
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _whole(messages: Turns) -> str:
+    return _plain(" ".join(turn["content"] for turn in messages))
+
+
+def _spoken(messages: Turns) -> list[str]:
+    return [turn["content"] for turn in messages if turn["role"] != "system"]
+
+
+def _truth(row: ScoredRow) -> str:
+    truth = row.ground_truth
+    return "" if truth is None else _plain(truth if isinstance(truth, str) else json.dumps(truth, ensure_ascii=False))
+
+
+def _digest(texts: Iterable[str]) -> str:
+    return hashlib.blake2b("\0".join(map(_plain, texts)).encode(errors="replace"), digest_size=10).hexdigest()
