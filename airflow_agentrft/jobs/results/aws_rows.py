@@ -39,7 +39,9 @@ def rows_in_files(files: Sequence[DataFile], s3: Any) -> list[ScoredRow]:
             try:
                 rows += read(file.uri, stream)
             except (ValueError, KeyError, TypeError, AttributeError) as error:
-                raise MissingScoresError(f"{file.uri} does not hold rows in a form that is known: {error!r}.") from error
+                raise MissingScoresError(
+                    f"{file.uri} does not hold rows in a form that is known: {error!r}."
+                ) from error
     return rows
 
 
@@ -103,9 +105,7 @@ def _scores(metrics: Mapping[str, Any]) -> dict[str, float | None]:
     named = {**metrics, **own} if isinstance(own, dict) else dict(metrics)
     # Guess: the scorer's metrics are a plain dict. In case they are its whole reply, that is read too.
     named |= {entry["name"]: entry["value"] for entry in named.pop("metrics_list", None) or ()}
-    scores = {
-        str(name): finite(float(value)) for name, value in named.items() if isinstance(value, int | float)
-    }
+    scores = {str(name): finite(float(value)) for name, value in named.items() if isinstance(value, int | float)}
     return {"accuracy": scores[name] for name in _ACCURACIES.intersection(scores)} | scores
 
 

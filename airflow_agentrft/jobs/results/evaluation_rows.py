@@ -68,7 +68,9 @@ def collect_rows(aws: AwsClients, job: Job) -> list[ScoredRow]:
     rows = _rollouts(aws, job) if agent else _rows_in_s3(aws.client("s3"), job)
     dataset = _dataset(aws, job, agent=agent)
     if (unmatched := join(rows, dataset)) and dataset:
-        log.warning("%d of %d scored rows match no prompt of the dataset, so they lack its fields.", unmatched, len(rows))
+        log.warning(
+            "%d of %d scored rows match no prompt of the dataset, so they lack its fields.", unmatched, len(rows)
+        )
     return rows
 
 
