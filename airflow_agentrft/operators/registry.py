@@ -8,6 +8,7 @@ from airflow.sdk import NEVER_EXPIRE, Context
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_agentrft.aws.errors import error_message, is_denied
+from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.registry import packages
 from airflow_agentrft.registry.origin.provenance import StartedBy
@@ -19,17 +20,20 @@ from airflow_agentrft.registry.writer import STATE_KEY, Writer
 from airflow_agentrft.rendered import Problems, is_empty, literal, mapping, text
 from airflow_agentrft.runtime import comparison, reporting
 from airflow_agentrft.runtime.compat.task_sdk import dag_version, identify
-from airflow_agentrft.runtime.kinds import TaskKind
+from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.openlineage import keeps_result
 from airflow_agentrft.runtime.task_store import TaskStore
+from airflow_agentrft.runtime.upstream import as_written
 from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
+from airflow_agentrft.serving import inventory
 
 
 class LatestModelOperator(AwsOperator):
-    """Return the ARN of a group's newest approved package.
+    """Return the ARN of the model in use: a group's newest approved package that has not failed a smoke test.
 
     :param model_package_group: The group's name or ARN. It must exist.
-    :param fallback: What to return while nothing is approved, such as a base model's id. Without it the task skips.
+    :param fallback: What to return while nothing is approved, such as a base model's id. Without it the task skips,
+        or fails if it feeds a deployment and a rejected package of the group still serves.
     """
 
     task_kind = TaskKind.LOOKUP
@@ -45,15 +49,41 @@ class LatestModelOperator(AwsOperator):
         group = text("model_package_group", self.model_package_group)
         sagemaker = self.hook.client("sagemaker")
         group_arn = packages.group_arn(sagemaker, group)
-        arn = packages.model_in_use(sagemaker, str(group))
+        approved = packages.approved_packages(sagemaker, str(group))
+        arn = packages.first_usable(sagemaker, approved)
         context["ti"].xcom_push(LOOKUP_KEY, Lookup(group_arn, arn).to_json())
+        for failed in approved[: approved.index(arn)] if arn else approved:
+            self.log.warning(
+                "%s is approved, but failed its smoke test. To try it again, clear the task that deployed it.", failed
+            )
         if arn:
-            self.log.info("The newest approved package of %s is %s", group, arn)
+            self.log.info("The model in use of %s is %s", group, arn)
             return arn
         if is_empty(self.fallback):
-            raise AirflowSkipException(f"{group} has no approved package yet, and the task has no fallback.")
-        self.log.info("%s has no approved package yet. Falling back on %s", group, self.fallback)
+            self._refuse_if_still_served(context, group_arn)
+            raise AirflowSkipException(f"{group} has no approved package in use, and the task has no fallback.")
+        self.log.info("%s has no approved package in use. Falling back on %s", group, self.fallback)
         return self.fallback
+
+    def _refuse_if_still_served(self, context: Context, group: str) -> None:
+        """A skip would also skip the deployment, and leave a rejected package serving in a run that succeeds."""
+        if not any(
+            lookup.task_id == self.task_id
+            for task in as_written(context["task"]).get_flat_relatives(upstream=False)
+            if is_kind(task, TaskKind.DEPLOYMENT) and "model" in task.template_fields
+            for lookup in comparison.producers(task, "model", TaskKind.LOOKUP)
+        ):
+            return
+        listed = packages.list_packages(self.hook.client("sagemaker"), group, REJECTED)
+        if not (rejected := {summary["ModelPackageArn"] for summary in listed}):
+            return
+        for each in inventory.deployments(self.hook.aws):
+            if each.package in rejected:
+                raise InvalidInputError(
+                    f"{each.package} is rejected and still serves on {each.address}, since its group has no other "
+                    "package to serve. Approve one, give this task a base model as its fallback, or delete "
+                    "the deployment."
+                )
 
     def _lineage_inputs(self) -> list[Any]:
         return [packages.group_of(self._lineage_result), self._lineage_result]
@@ -157,7 +187,8 @@ class PromoteModelOperator(AwsOperator):
             return msgspec.UNSET
         if promotion.status == APPROVED and in_use != promotion.package_arn:
             self.log.warning(
-                "%s stays in use, since it is the highest approved version. To go back, use RollbackModelOperator.",
+                "%s stays in use: it is the highest approved version that has not failed a smoke test. "
+                "To go back, use RollbackModelOperator.",
                 in_use,
             )
         else:
@@ -169,12 +200,13 @@ class PromoteModelOperator(AwsOperator):
 
 
 class RollbackModelOperator(AwsOperator):
-    """Reject the model in use, so that an earlier approved one takes its place. Returns the ARN now in use.
+    """Reject the model in use, so that the last one that served well takes its place. Returns the ARN now in use.
 
     A retry or a clear goes back no further. Each outlet asset's event names the model now in use.
 
     :param model_package_group: The group's name or ARN.
-    :param to: The ARN or version of an approved package. All above it are rejected. The default is one step back.
+    :param to: The ARN or version of an approved package. All above it are rejected. By default it is the highest
+        earlier version that has served, or if none has, the highest that has not failed a smoke test.
     """
 
     task_kind = TaskKind.ROLLBACK

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,8 @@ CONFLICT_RETRY_SECONDS = 10.0
 SCORE = "score:"
 #: The prefixes of the properties that the provider writes.
 OWN_PREFIXES = (SCORE, "airflow:", "agentrft:")
+#: The deployments on which a package has served, and those on which it failed its smoke test. See `deployments.py`.
+PASSED_ON, FAILED_ON = "agentrft:passed-on", "agentrft:failed-on"
 
 _GROUP_NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9-]{0,62}")
 
@@ -64,18 +66,31 @@ def list_packages(sagemaker: Any, group: str, status: str | None = None) -> list
 
 
 def approved_packages(sagemaker: Any, group: str) -> list[str]:
-    """Highest version first, so the first is the model in use."""
+    """Highest version first."""
     listed = list_packages(sagemaker, group, APPROVED)
     return [package["ModelPackageArn"] for package in listed if package.get("ModelPackageStatus") == "Completed"]
 
 
-def model_in_use(sagemaker: Any, group: str) -> str | None:
-    """For a group that is known to exist."""
-    return next(iter(approved_packages(sagemaker, group)), None)
+def model_in_use(sagemaker: Any, group: str, retrying: str | None = None) -> str | None:
+    """The highest approved version that has not failed a smoke test, in a group that is known to exist.
+
+    :param retrying: A package that is being deployed again, so its own earlier failure does not count.
+    """
+    return first_usable(sagemaker, approved_packages(sagemaker, group), retrying)
+
+
+def first_usable(sagemaker: Any, arns: Iterable[str], retrying: str | None = None) -> str | None:
+    usable = (arn for arn in arns if arn == retrying or not places(describe_package(sagemaker, arn), FAILED_ON))
+    return next(usable, None)
+
+
+def places(package: Json, key: str) -> list[str]:
+    """The deployments that `PASSED_ON` or `FAILED_ON` lists."""
+    return properties_of(package).get(key, "").split()
 
 
 def latest_approved(sagemaker: Any, group: object) -> str | None:
-    """The ARN of the group's approved package with the highest version, if it has one."""
+    """The model in use. Raises if there is no such group."""
     group_arn(sagemaker, group)
     return model_in_use(sagemaker, str(group))
 

@@ -65,6 +65,8 @@ class Promotion:
             self._is_new, self._state = False, replace(self._state, found=current)
             self._save_phase("read")
         entries = {**self.metadata, **self.writer.run_entries(), **self.writer.marked(package, self.status)}
+        if self.status == APPROVED and not self.automatic and not self.writer.has_written(package, APPROVED):
+            entries[packages.FAILED_ON] = None  # A person's approval gives a package that failed another chance.
         if current != self.status:
             self._respect_decisions(package)
             if self.status == APPROVED:
@@ -115,7 +117,8 @@ class Promotion:
         if not expected or any(each.package and packages.version_of(each.package) > version for each in expected):
             return
         approved = packages.approved_packages(self._sagemaker, self.group)
-        displaced = next((arn for arn in approved if packages.version_of(arn) < version), None)
+        lower = [arn for arn in approved if packages.version_of(arn) < version]
+        displaced = packages.first_usable(self._sagemaker, lower)
         if refusal := self._refusal(displaced):
             log.warning("The registry changed while %s was being approved. Withdrawing the approval.", self.package_arn)
             packages.update_package(self._sagemaker, self.package_arn, self._withdrawal)

@@ -16,6 +16,8 @@ class TaskKind(Flag):
     REVIEW = auto()
     PROMOTION = auto()
     ROLLBACK = auto()
+    #: Puts a package into service, or deletes a deployment.
+    DEPLOYMENT = auto()
 
 
 def is_kind(task: Any, kinds: TaskKind) -> bool:

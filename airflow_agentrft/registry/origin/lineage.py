@@ -68,6 +68,8 @@ def recorded(package: Json) -> Json:
         "promotion": run | _round(properties.get(ITERATION_PROPERTY)) if any(run.values()) else None,
         "review": review if any(review.values()) else None,
         "rolled_back_by": properties.get(ROLLBACK_PROPERTY),
+        "passed_on": packages.places(package, packages.PASSED_ON),
+        "failed_on": packages.places(package, packages.FAILED_ON),
     }
 
 
