@@ -254,13 +254,15 @@ class CustomizationHook(BaseHook):
         self,
         deployment: Mapping[str, Any] | str,
         messages: str | Sequence[Mapping[str, Any]],
-        *,
-        max_tokens: int | None = None,
-    ) -> str:
+        **options: Any,
+    ) -> Any:
         """A deployed model's answer to text or to chat messages. Waits through a cold start.
+
+        `options` are those of OpenAI's chat API, such as `max_tokens`, `temperature` and `tools`. The answer is text,
+        or with `tools` the whole message: `role`, `content` and `tool_calls`.
 
         `deployment` is what a deploying task returned, an endpoint's name, or the ARN of a model in Bedrock.
         """
-        from airflow_agentrft.serving.chat import MAX_TOKENS, chat
+        from airflow_agentrft.serving.chat import chat
 
-        return chat(self.aws, deployment, messages, max_tokens or MAX_TOKENS)
+        return chat(self.aws, deployment, messages, **options)

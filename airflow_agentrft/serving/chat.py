@@ -1,9 +1,11 @@
-"""One chat turn with a deployed model, on an endpoint or in Bedrock."""
+"""One chat turn with a deployed model, on an endpoint or in Bedrock. Requests and replies have OpenAI's form."""
 
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,8 +16,10 @@ from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import InvalidInputError, NoAnswerError
 from airflow_agentrft.jobs.apis.serving import COMPONENTS
 from airflow_agentrft.rendered import literal
-from airflow_agentrft.serving import names
+from airflow_agentrft.serving import bedrock_converse, names
 from airflow_agentrft.serving.calls import Calls, Json
+
+log = logging.getLogger(__name__)
 
 Messages = str | Sequence[Mapping[str, Any]]
 
@@ -26,27 +30,54 @@ COLD_START_SECONDS = 600.0
 _MODEL_ERRORS = {"ModelError", "ModelErrorException", "ModelTimeoutException"}
 
 
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    tool_calls: list[Json]
+    #: It reached `max_tokens` before the model had finished.
+    cut_off: bool
+
+    def for_caller(self, options: Mapping[str, Any]) -> str | Json:
+        """The text, or the whole message if the caller offered tools."""
+        if not options.get("tools"):
+            return self.text
+        return {"role": "assistant", "content": self.text, "tool_calls": self.tool_calls}
+
+
 def as_messages(messages: Any) -> list[Json]:
     if isinstance(messages, str) and messages.strip():
         return [{"role": "user", "content": messages}]
     turns = messages if isinstance(messages, list | tuple) else []
-    if not turns or not all(isinstance(each, Mapping) and each.keys() >= {"role", "content"} for each in turns):
+    if not turns or not all(
+        isinstance(each, Mapping) and "role" in each and each.keys() & {"content", "tool_calls"} for each in turns
+    ):
         raise InvalidInputError(
             f'A prompt must be text, or a list of {{"role": ..., "content": ...}} messages, not {messages!r}.'
         )
     return [dict(each) for each in turns]
 
 
-def chat(aws: AwsClients, deployment: Mapping[str, Any] | str, messages: Messages, max_tokens: int = MAX_TOKENS) -> str:
-    """The model's answer. Waits through throttling and a cold start."""
-    turns, address = as_messages(messages), _address(aws, deployment)
+def chat(aws: AwsClients, deployment: Mapping[str, Any] | str, messages: Messages, **options: Any) -> str | Json:
+    reply = ask(aws, deployment, messages, **options)
+    if reply.cut_off:
+        log.warning("The reply was cut off at the token limit. Raise max_tokens to get all of it.")
+    return reply.for_caller(options)
+
+
+def ask(aws: AwsClients, deployment: Mapping[str, Any] | str, messages: Messages, **options: Any) -> Reply:
+    """Waits through throttling and a cold start."""
+    if options.get("stream"):
+        raise InvalidInputError("chat returns a whole reply, so it does not take stream.")
+    given = {key: value for key, value in options.items() if value is not None}
+    limit = {} if "max_completion_tokens" in given else {"max_tokens": MAX_TOKENS}
+    request, address = {"messages": as_messages(messages), **limit, **given}, _address(aws, deployment)
     if "model_id" not in address:
-        ask = partial(_ask_endpoint, aws, address)
+        send = partial(_ask_endpoint, aws, address, request)
     else:
         nova = ":custom-model-deployment/" in address["model_id"]
-        ask = partial(_converse if nova else _ask_imported_model, aws, address["model_id"])
+        send = partial(_ask_nova if nova else _ask_imported_model, aws, address["model_id"], request)
     try:
-        return retry_transient(lambda: ask(turns, max_tokens), COLD_START_SECONDS, when=_is_passing)
+        return retry_transient(send, COLD_START_SECONDS, when=_is_passing)
     except Exception as error:
         if error_code(error) in _MODEL_ERRORS:
             raise NoAnswerError(f"The model failed on the prompt: {error_message(error)}") from error
@@ -75,41 +106,35 @@ def _address(aws: AwsClients, deployment: Any) -> Json:
     return {"endpoint_name": name} | ({"inference_component_name": names.component(name)} if has_component else {})
 
 
-def _ask_endpoint(aws: AwsClients, address: Json, messages: list[Json], max_tokens: int) -> str:
+def _ask_endpoint(aws: AwsClients, address: Json, request: Json) -> Reply:
     component = address.get("inference_component_name")
     reply = aws.client("sagemaker-runtime").invoke_endpoint(
         EndpointName=address["endpoint_name"],
         ContentType="application/json",
-        Body=json.dumps({"messages": messages, "max_tokens": max_tokens}),
+        Body=json.dumps(request),
         **({"InferenceComponentName": component} if component else {}),
     )
-    return _text_of(reply["Body"].read())
+    return _read(reply["Body"].read())
 
 
-def _ask_imported_model(aws: AwsClients, model_id: str, messages: list[Json], max_tokens: int) -> str:
+def _ask_imported_model(aws: AwsClients, model_id: str, request: Json) -> Reply:
     """Converse refuses imported Qwen and GPT-OSS models, and OpenAI's chat format works for all."""
-    body = json.dumps({"messages": messages, "max_tokens": max_tokens})
-    reply = aws.client("bedrock-runtime").invoke_model(modelId=model_id, contentType="application/json", body=body)
-    return _text_of(reply["body"].read())
+    client = aws.client("bedrock-runtime")
+    reply = client.invoke_model(modelId=model_id, contentType="application/json", body=json.dumps(request))
+    return _read(reply["body"].read())
 
 
-def _converse(aws: AwsClients, model_id: str, messages: list[Json], max_tokens: int) -> str:
-    def blocks(message: Json) -> list[Json]:
-        content = message["content"]
-        return [{"text": content}] if isinstance(content, str) else list(content)
-
-    system = [block for each in messages if each["role"] == "system" for block in blocks(each)]
-    reply = aws.client("bedrock-runtime").converse(
-        modelId=model_id,
-        messages=[{"role": each["role"], "content": blocks(each)} for each in messages if each["role"] != "system"],
-        inferenceConfig={"maxTokens": max_tokens},
-        **({"system": system} if system else {}),
-    )
-    return "".join(block.get("text", "") for block in reply["output"].get("message", {}).get("content", ()))
+def _ask_nova(aws: AwsClients, model_id: str, request: Json) -> Reply:
+    reply = aws.client("bedrock-runtime").converse(modelId=model_id, **bedrock_converse.request(request))
+    blocks = reply["output"].get("message", {}).get("content", ())
+    text = "".join(block.get("text", "") for block in blocks)
+    return Reply(text, bedrock_converse.tool_calls(blocks), cut_off=reply.get("stopReason") == "max_tokens")
 
 
-def _text_of(body: bytes) -> str:
+def _read(body: bytes) -> Reply:
     try:
-        return str(json.loads(body)["choices"][0]["message"].get("content") or "")
+        choice = json.loads(body)["choices"][0]
+        message, cut_off = choice["message"], choice.get("finish_reason") == "length"
+        return Reply(str(message.get("content") or ""), list(message.get("tool_calls") or ()), cut_off)
     except (ValueError, LookupError, TypeError, AttributeError):
         raise NoAnswerError(f"The model's reply is not a chat completion: {body[:300]!r}") from None

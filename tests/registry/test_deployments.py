@@ -2,6 +2,7 @@
 
 import pytest
 
+from airflow_agentrft import CustomizationHook
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.registry import packages
 from airflow_agentrft.registry.deployments import record_failure, record_pass
@@ -48,10 +49,10 @@ def test_a_package_that_has_served_is_dropped_only_where_an_earlier_one_serves_i
 
 
 @pytest.mark.parametrize("automatic", [True, False])
-def test_only_a_persons_approval_lifts_a_failure(service, aws, automatic):
+def test_only_a_persons_approval_lifts_a_failure(service, automatic):
     good, bad = history(service, "passed", "failed")
 
-    Promotion(aws, writer(), bad, "Approved", automatic=automatic).apply()
+    Promotion(CustomizationHook(None).aws, writer(), bad, "Approved", automatic=automatic).apply()
 
     assert in_use(service) == (good if automatic else bad)
 

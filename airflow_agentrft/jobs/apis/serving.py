@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import ClassVar
 
-from airflow_agentrft.aws.errors import is_absent
+from airflow_agentrft.aws.errors import error_code, is_absent
 from airflow_agentrft.jobs.apis.base import Call, JobApi, Json
 from airflow_agentrft.jobs.apis.replies import read_time
 from airflow_agentrft.jobs.job import Job
@@ -84,16 +84,42 @@ class ModelImports(_BedrockResource):
     name_field, arn_field, status_field = "jobIdentifier", "jobArn", "status"
 
 
-class CustomModels(_BedrockResource):
+class _NovaResource(_BedrockResource):
+    list_method: ClassVar[str]
+    list_field: ClassVar[str]
+    listed_name_field: ClassVar[str]
+
+    def find(self, call: Call, name: str) -> Json | None:
+        """Bedrock calls an unknown name invalid, as it would any request that it rejects, so a listing decides."""
+        try:
+            return super().find(call, name)
+        except Exception as error:
+            if error_code(error) != "ValidationException":
+                raise
+        paging: Json = {}
+        while True:
+            page = call(self.list_method, nameContains=name, **paging)
+            for summary in page.get(self.list_field, ()):
+                if summary[self.listed_name_field] == name:
+                    return super().find(call, summary[self.arn_field])
+            if not page.get("nextToken"):
+                return None
+            paging = {"nextToken": page["nextToken"]}
+
+
+class CustomModels(_NovaResource):
     kind = "CustomModel"
     method = "get_custom_model"
     name_field, arn_field, status_field = "modelIdentifier", "modelArn", "modelStatus"
+    list_method, list_field, listed_name_field = "list_custom_models", "modelSummaries", "modelName"
 
 
-class CustomModelDeployments(_BedrockResource):
+class CustomModelDeployments(_NovaResource):
     kind = "CustomModelDeployment"
     method = "get_custom_model_deployment"
     name_field, arn_field, status_field = "customModelDeploymentIdentifier", "customModelDeploymentArn", "status"
+    list_method, list_field = "list_custom_model_deployments", "modelDeploymentSummaries"
+    listed_name_field = "customModelDeploymentName"
 
     def aws_status(self, reply: Json) -> str:
         """A deployment stays Active while its model is swapped."""

@@ -38,6 +38,7 @@ class CustomModels(BedrockApi):
             "modelName": name,
             "modelStatus": "Creating",
             "creationTime": self.account.now(),
+            **present({"modelKmsKeyArn": params.get("modelKmsKeyArn")}),
         }
         self.models.append(BedrockResource(name, arn, description, package))
         self.begin("custom model", name, "Creating", lambda outcome: _created(description, "modelStatus", outcome))
@@ -45,7 +46,7 @@ class CustomModels(BedrockApi):
 
     @operation("bedrock")
     def get_custom_model(self, params: Json) -> Json:
-        return find(self.models, params["modelIdentifier"]).description
+        return _named(self.models, params["modelIdentifier"], "model").description
 
     @operation("bedrock")
     def list_custom_models(self, params: Json) -> Json:
@@ -78,7 +79,8 @@ class CustomModels(BedrockApi):
 
     @operation("bedrock")
     def get_custom_model_deployment(self, params: Json) -> Json:
-        return present(find(self.deployments, params["customModelDeploymentIdentifier"]).description)
+        identifier = params["customModelDeploymentIdentifier"]
+        return present(_named(self.deployments, identifier, "custom model deployment").description)
 
     @operation("bedrock")
     def list_custom_model_deployments(self, params: Json) -> Json:
@@ -118,6 +120,13 @@ class CustomModels(BedrockApi):
         if deployment.description["status"] == "Creating" or len(_models_of(deployment)) > 1:
             raise conflict(f"The deployment {deployment.name} is being changed.")
         return deployment
+
+
+def _named(resources: list[BedrockResource], identifier: str, what: str) -> BedrockResource:
+    """As recorded, an unknown name gets a 400. Guess: an unknown ARN gets a 404."""
+    if not identifier.startswith("arn:") and all(each.name != identifier for each in resources):
+        raise invalid(f"The provided {what} identifier is invalid.")
+    return find(resources, identifier)
 
 
 def _created(description: Json, status_field: str, outcome: DeploymentOutcome) -> None:

@@ -7,7 +7,7 @@ from typing import ClassVar
 from airflow_agentrft.local.service.account import Account, operation
 from airflow_agentrft.local.service.apis.admission import check_role
 from airflow_agentrft.local.service.errors import ApiError
-from airflow_agentrft.local.service.http.wire import Json
+from airflow_agentrft.local.service.http.wire import Json, present
 from airflow_agentrft.local.service.serving.bedrock import BedrockApi, BedrockResource, conflict, find, listing
 from airflow_agentrft.local.service.serving.outcomes import DeploymentOutcome
 from airflow_agentrft.local.service.serving.weights import has_file, package_at
@@ -42,6 +42,9 @@ class Imports(BedrockApi):
                 raise ApiError("ServiceQuotaExceededException", f"Your account has reached its quota of {quota}.")
         arn = self.new_arn("model-import-job", params.get("jobTags", []), token)
         echoed = {key: params[key] for key in ("jobName", "importedModelName", "roleArn", "modelDataSource")}
+        echoed |= present(
+            {"vpcConfig": params.get("vpcConfig"), "importedModelKmsKeyArn": params.get("importedModelKmsKeyId")}
+        )
         state = {"jobArn": arn, "status": "InProgress", "creationTime": self.account.now()}
         self.jobs.append(job := BedrockResource(name, arn, echoed | state))
         self.begin("import", name, "Creating", lambda outcome: self._end(job, params, outcome))
@@ -76,6 +79,7 @@ class Imports(BedrockApi):
             return
         arn = self.new_arn("imported-model", request.get("importedModelTags", []))
         description = {"modelArn": arn, "modelName": name, "jobArn": job.arn, "creationTime": self.account.now()}
+        description |= present({"modelKmsKeyArn": request.get("importedModelKmsKeyId")})
         self.models.append(BedrockResource(name, arn, description, package_at(self.account, uri), outcome.cold_start))
         job.description |= {"status": "Completed", "importedModelArn": arn}
 

@@ -1,6 +1,8 @@
 """The calls that invoke a deployed model. Its answer says which package gave it, unless the package has a script."""
 
 import json
+from itertools import pairwise
+from typing import Any
 
 from airflow_agentrft.local.service.account import Api, operation
 from airflow_agentrft.local.service.apis.packages import Package
@@ -42,15 +44,25 @@ class Runtime(Api):
             if deployment.description["status"] != "Active":
                 raise invalid(f"The deployment {deployment.name} is not Active.")
             package = deployment.package
+        roles = [turn["role"] for turn in params.get("messages", ())]
+        if roles[:1] != ["user"] or any(first == second for first, second in pairwise(roles)):
+            raise invalid("A conversation must start with a user message, and its roles must alternate.")
         turns = [{"role": "system", "content": params["system"]}] if "system" in params else []
         messages = [
             {"role": turn["role"], "content": "".join(block.get("text", "") for block in turn["content"])}
-            for turn in (*turns, *params.get("messages", ()))
+            for turn in (*turns, *params["messages"])
         ]
-        text = self._answer(
-            package, messages, params.get("inferenceConfig", {}).get("maxTokens"), "ModelErrorException"
-        )
-        return {"output": {"message": {"role": "assistant", "content": [{"text": text}]}}, "stopReason": "end_turn"}
+        request = {"messages": messages, "max_tokens": params.get("inferenceConfig", {}).get("maxTokens")}
+        message = self._answer(package, request, "ModelErrorException")
+        blocks: list[Json] = [{"text": message["content"]}] if message.get("content") else []
+        for call in message.get("tool_calls", ()):
+            name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
+            blocks.append({"toolUse": {"toolUseId": call["id"], "name": name, "input": arguments}})
+        reason = "tool_use" if message.get("tool_calls") else "end_turn"
+        return {
+            "output": {"message": {"role": "assistant", "content": blocks}},
+            "stopReason": "max_tokens" if message.get("finish_reason") == "length" else reason,
+        }
 
     def _on_endpoint(self, name: str, component_name: str | None) -> Package | None:
         endpoint = self.account.api(Endpoints).by_name.get(name.lower())
@@ -68,27 +80,30 @@ class Runtime(Api):
     def _completion(self, package: Package | None, body: bytes, error_code: str) -> bytes:
         try:
             request = json.loads(body)
-            messages = request["messages"]
+            request["messages"] = list(request["messages"])
         except (ValueError, LookupError, TypeError):
             raise ApiError(error_code, "The body must be JSON with `messages`.", 424) from None
-        message = {
-            "role": "assistant",
-            "content": self._answer(package, messages, request.get("max_tokens"), error_code),
-        }
-        choice = {"index": 0, "message": message, "finish_reason": "eos_token"}
+        message = self._answer(package, request, error_code)
+        reason = message.pop("finish_reason", "tool_calls" if message.get("tool_calls") else "eos_token")
+        choice = {"index": 0, "message": message, "finish_reason": reason}
         return json.dumps({"object": "chat.completion", "choices": [choice]}).encode()
 
-    def _answer(self, package: Package | None, messages: list[Json], max_tokens: int | None, error_code: str) -> str:
-        if package is None:
-            return "A simulated answer from the base model."
-        answer = getattr(self.account.cloud.backend, "answer", None)
+    def _answer(self, package: Package | None, request: Json, error_code: str) -> Json:
+        """A script returns text, or a message's fields with an optional `finish_reason`."""
         try:
-            if package.answers:
-                return package.answers({"messages": messages, "prompt": messages[-1]["content"]})
-            if answer and (text := answer(self._adapter_files(package), messages, max_tokens)) is not None:
-                return str(text)
+            answer = self._generate(package, request)
         except Exception as error:
             raise ApiError(error_code, f"Received server error (500) from the model: {error}", 424) from error
+        return {"role": "assistant", "content": None} | (answer if isinstance(answer, dict) else {"content": answer})
+
+    def _generate(self, package: Package | None, request: Json) -> Any:
+        if package is None:
+            return "A simulated answer from the base model."
+        messages, answer = request["messages"], getattr(self.account.cloud.backend, "answer", None)
+        if package.answers:
+            return package.answers(request | {"prompt": messages[-1].get("content")})
+        if answer and (text := answer(self._adapter_files(package), messages, request.get("max_tokens"))) is not None:
+            return str(text)
         return f"A simulated answer from {package.arn}."
 
     def _adapter_files(self, package: Package) -> dict[str, bytes]:
