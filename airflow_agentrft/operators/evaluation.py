@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -10,26 +11,43 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.requests.arguments import Arguments
-from airflow_agentrft.jobs.requests.evaluation import agent_evaluation_step_args, model_evaluation_step_args
+from airflow_agentrft.jobs.requests.evaluation import (
+    agent_evaluation_step_args,
+    check_ahead,
+    model_evaluation_step_args,
+)
 from airflow_agentrft.jobs.requests.reuse import evaluation_label, find_reusable, label_of
 from airflow_agentrft.jobs.requests.step_args import StepArgs
 from airflow_agentrft.jobs.results.output import evaluation_is_readable
 from airflow_agentrft.jobs.submission.submit import Plan
 from airflow_agentrft.operators.model_job import Dict, ModelJobOperator, Text
-from airflow_agentrft.rendered import is_empty
-from airflow_agentrft.runtime.comparison import record_evaluation
+from airflow_agentrft.rendered import is_empty, text
+from airflow_agentrft.runtime import upstream
+from airflow_agentrft.runtime.evaluation_record import record_result, record_start
 from airflow_agentrft.runtime.kinds import TaskKind
+from airflow_agentrft.runtime.preflight import LaterTask, NotKnownYet
 from airflow_agentrft.runtime.scores import push_scores
 from airflow_agentrft.runtime.template_fields import unless_misplaced
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+_CHECKED_AHEAD = (
+    "benchmark",
+    "subtasks",
+    "evaluator_model",
+    "builtin_metrics",
+    "custom_metrics",
+    "check_dataset",
+    "s3_output_path",
+)
+
 
 class EvaluationOperator(ModelJobOperator):
     """Base of the evaluators. Each returns `{metric: number}`, and fails if the job left no scores.
 
-    Each metric is also an XCom, such as ``task.output["accuracy"]``.
+    Each metric is also an XCom, such as ``task.output["accuracy"]``. The XCom ``rows_uri`` names a JSONL file with
+    each row's prompt, answer and scores.
 
     One `default_args` can serve these and the trainers, as long as it leaves out `hyperparameters`.
 
@@ -87,12 +105,47 @@ class EvaluationOperator(ModelJobOperator):
         return Plan(step_args, label, reused, arguments.workload)
 
     def _record_inputs(self, context: Context, job: Job) -> None:
-        record_evaluation(context, self.hook.aws, job, self._lifecycle.record.earlier)
+        record_start(context, self.hook.aws, job, self._lifecycle.record.earlier)
 
     def result(self, context: Context, job: Job) -> Any:
         scores = super().result(context, job)
         push_scores(context, scores or {})
+        record = self._lifecycle.record
+        record_result(
+            context,
+            self.hook.aws,
+            job,
+            record.earlier,
+            output_path=text("s3_output_path", self.s3_output_path),
+            kms_key_id=text("kms_key_id", self.kms_key_id),
+            reused=record.reused,
+        )
         return scores
+
+    @classmethod
+    def preflight(cls, later: LaterTask) -> list[str]:
+        given = {name: later.value(name) for name in _CHECKED_AHEAD if name in cls.template_fields}
+        # Of these two, it is enough to know whether they are set. The scorer may still be being registered.
+        for name in {"evaluator", "agent_env"}.intersection(cls.template_fields):
+            try:
+                given[name] = later.value(name)
+            except NotKnownYet:
+                given[name] = "arn:"
+        with suppress(NotKnownYet):
+            given["dataset"] = later.dataset()
+        arguments = Arguments(given | {"plan_only": True}, later.aws.region)
+        check_ahead(later.aws, arguments, nova=_will_be_nova(later))
+        return list(arguments.problems)
+
+
+def _will_be_nova(later: LaterTask) -> bool | None:
+    """Known only if the task that asks is training the model."""
+    from airflow_agentrft.datasets import is_nova
+
+    running = later.context["task"]
+    if [task.task_id for task in upstream.sources(later.task, "model")] != [running.task_id]:
+        return None
+    return is_nova(str(getattr(running, "model", "")))
 
 
 class AgentEvaluationOperator(EvaluationOperator):

@@ -8,6 +8,7 @@ from typing import Any
 
 from airflow_agentrft.formats import Json, Stored
 from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.results.scores import finite
 from airflow_agentrft.registry.noise import PROMPT_COUNT
 from airflow_agentrft.registry.origin.provenance import DataVersion
 from airflow_agentrft.registry.verdict import ExpectedInUse
@@ -16,13 +17,15 @@ SETUP_KEY = "agentrft_setup"
 
 #: Hyperparameters that differ between any two jobs, or only say which model is scored.
 _INCIDENTAL = ("name", "inference_data_s3_path", "output_path", "mlflow", "model_name_or_path", "base_model")
+#: Nova's requests and the others spell the same test with different ones of these.
+_BY_FAMILY = ("metric", "evaluation_metric", "lambda_type")
 #: Scores that describe the test, not the model.
 _TEST_FIGURES = (PROMPT_COUNT, "eval/reward/rollouts_per_prompt", "eval/reward/success_threshold")
 
 
 @dataclass(frozen=True)
 class EvaluationSetup(Stored):
-    """An evaluation task records this when its job starts, if a gate follows it."""
+    """An evaluation task records this if a gate follows it."""
 
     stored_name = "evaluation's setup"
 
@@ -34,6 +37,11 @@ class EvaluationSetup(Stored):
     settings: Json = field(default_factory=dict)
     #: Empty unless `model` was chosen as the model in use. None before release 0.3.
     expected_in_use: list[ExpectedInUse] | None = None
+    #: A digest of the scorer's or the agent's Lambda function, or of a judge's own metrics. None if it is unknown.
+    scorer_code: str | None = None
+    #: None until the job has ended, before release 0.3, and if `rows_problem` says why there are no rows.
+    rows_uri: str | None = None
+    rows_problem: str | None = None
 
     def with_model_of(self, job: Json | None) -> EvaluationSetup:
         """Releases 0.1 and 0.2 stored the model only in the task's XCom `job`."""
@@ -49,7 +57,15 @@ class EvaluationSetup(Stored):
                 f"The candidate was scored on {_named(self.data)}, and the baseline on {_named(baseline.data)}."
             )
         ours, theirs = self.settings, baseline.settings
-        return found + [_difference(name, ours, theirs) for name in ours | theirs if ours.get(name) != theirs.get(name)]
+        names = [
+            name for name in ours | theirs if name not in _BY_FAMILY and not _same(ours.get(name), theirs.get(name))
+        ]
+        found += [_difference(name, ours, theirs) for name in names]
+        if not found and self.scorer_code and baseline.scorer_code and self.scorer_code != baseline.scorer_code:
+            found.append(
+                f"The scorer's code is {self.scorer_code} for the candidate, {baseline.scorer_code} for the baseline."
+            )
+        return found
 
 
 def settings_of(job: Job) -> Json:
@@ -62,6 +78,11 @@ def score_differences(scores: Mapping[str, Any], baseline: Mapping[str, Any]) ->
     """The differences that show in the scores themselves, such as the number of prompts."""
     shared = [name for name in _TEST_FIGURES if name in scores and name in baseline]
     return [_difference(name, scores, baseline) for name in shared if scores[name] != baseline[name]]
+
+
+def _same(ours: object, theirs: object) -> bool:
+    """A request holds numbers as text, so a temperature may be "0" on one side and "0.0" on the other."""
+    return ours == theirs or (finite(ours) is not None and finite(ours) == finite(theirs))
 
 
 def _named(data: list[DataVersion]) -> str:

@@ -1,6 +1,6 @@
 """Tells a gate which models it compares. Its arguments hold only numbers, and the promotion must know whose they are.
 
-Each evaluation records its setup with `record_evaluation`, and the gate reads those records with `with_models`.
+Each evaluation records its setup (`evaluation_record.py`), and the gate reads those records with `with_models`.
 """
 
 from __future__ import annotations
@@ -12,11 +12,8 @@ from typing import Any
 from airflow.sdk import Context, XComArg
 
 from airflow_agentrft.aws.clients import AwsClients
-from airflow_agentrft.aws.errors import error_message
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.registry.evaluation import SETUP_KEY, EvaluationSetup, score_differences, settings_of
-from airflow_agentrft.registry.origin.provenance import data_of
+from airflow_agentrft.registry.evaluation import SETUP_KEY, EvaluationSetup, score_differences
 from airflow_agentrft.registry.packages import group_of, model_in_use
 from airflow_agentrft.registry.verdict import LOOKUP_KEY, ExpectedInUse, Lookup, Verdict
 from airflow_agentrft.runtime import upstream
@@ -32,26 +29,6 @@ def producers(task: Task, argument: str, kinds: TaskKind) -> list[Task]:
     The search stops at any job: a model that was trained from the one in use is another model.
     """
     return [each for each in upstream.trace(task, argument, TaskKind.LOOKUP | TaskKind.JOB) if is_kind(each, kinds)]
-
-
-def record_evaluation(context: Context, aws: AwsClients, job: Job, earlier: list[Job]) -> None:
-    """Record the setup of the running task's job. `earlier` holds the task's finished jobs.
-
-    It never fails the task, since the job is already running and paid for.
-    """
-    task = upstream.as_written(context["task"])
-    gates = [each for each in task.get_flat_relatives(upstream=False) if is_kind(each, TaskKind.GATE)]
-    if not gates:
-        return
-    try:
-        model = job.source_model_package_arn or job.base_model_arn
-        is_baseline = any(task in producers(gate, "baseline", TaskKind.EVALUATION) for gate in gates)
-        expected = _expected_in_use(context, aws, task, model) if is_baseline else []
-        # A judge's second job reads the first one's answers, so the data is that of the first.
-        data = data_of(aws, earlier[0] if earlier else job)
-        context["ti"].xcom_push(SETUP_KEY, EvaluationSetup(model, data, settings_of(job), expected).to_json())
-    except Exception as error:
-        log.warning("Could not record what job %s scores: %s", job.name, error_message(error))
 
 
 def with_models(context: Context, gate: Task, verdict: Verdict, *, scores: Any, baseline: Any) -> Verdict:
@@ -118,7 +95,7 @@ def _setups(context: Context, gate: Task, argument: str, scores: Any = None) -> 
     return found
 
 
-def _expected_in_use(context: Context, aws: AwsClients, evaluator: Task, model: str | None) -> list[ExpectedInUse]:
+def in_use_when_scored(context: Context, aws: AwsClients, evaluator: Task, model: str | None) -> list[ExpectedInUse]:
     if producers(evaluator, "model", TaskKind.LOOKUP):
         return _from_lookups(context, evaluator, model)
     # The DAG names the model in its own way, so only the registry can tell whether it is the one in use.

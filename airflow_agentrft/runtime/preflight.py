@@ -15,11 +15,13 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from airflow_agentrft import rendered
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_message
 from airflow_agentrft.errors import AgentRFTError, InvalidInputError
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.runtime import upstream
+from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.upstream import RunReader, Task
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+_WRITE_NO_DATA = TaskKind.JOB | TaskKind.LOOKUP | TaskKind.GATE | TaskKind.REVIEW | TaskKind.PROMOTION
 _CONNECTION = {"aws_conn_id": "aws_default", "region_name": None, "verify": None, "botocore_config": None}
 
 
@@ -63,6 +66,14 @@ class LaterTask:
         if name not in task.template_fields:
             return written
         return self.context["task"].render_template(written, self.context)
+
+    def dataset(self) -> str | None:
+        """The argument `dataset`, once no task that might still write its files is left. Raises `NotKnownYet`."""
+        harmless = upstream.sources(self.task, "evaluator")
+        for task in self.task.get_flat_relatives(upstream=True):
+            if task not in harmless and not is_kind(task, _WRITE_NO_DATA) and not self.has_succeeded(task):
+                raise NotKnownYet("dataset")
+        return rendered.text("dataset", self.value("dataset"))
 
     def has_succeeded(self, task: Task) -> bool:
         def look() -> bool:

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 #: A user's scorer may name a metric anything, but these XComs of the task already mean something else.
-_TAKEN = frozenset({"return_value", "job", "job_arn", "cost", "step_args", "transcripts", "output_model_package_arn"})
+_TAKEN = frozenset(
+    {"return_value", "job", "job_arn", "rows_uri", "cost", "step_args", "transcripts", "output_model_package_arn"}
+)
 
 
 def push_scores(context: Context, scores: Mapping[str, float]) -> None:

@@ -128,6 +128,26 @@ def model_evaluation_step_args(aws: AwsClients, arguments: Arguments, answers: J
     return _finish(arguments, "CreateTrainingJob", request)
 
 
+def check_ahead(aws: AwsClients, arguments: Arguments, *, nova: bool | None) -> None:
+    """Add the mistakes that show before the model exists. With `plan_only` among the arguments, nothing is written.
+
+    :param nova: Whether the model will be a Nova model. None if that is not known.
+    """
+    has_data = "dataset" in arguments.given
+    method = "agent_env" if "agent_env" in arguments.given else _method(arguments)
+    if method == "benchmark":
+        _subtasks(arguments, *_named_benchmark(arguments))
+    elif method == "evaluator_model":
+        _check_judge(aws, arguments, nova=bool(nova))
+        judges.custom_metrics(aws, arguments)
+        if has_data:
+            _judged_dataset(aws, arguments)
+    elif method == "evaluator" and has_data:
+        _dataset(aws, arguments, "evaluation", arguments.text("evaluator"), nova=nova)
+    elif method and has_data:
+        _dataset(aws, arguments, "AgentRFT")
+
+
 def _method(arguments: Arguments) -> str | None:
     chosen = [name for name in _METHODS if arguments.text(name)]
     if len(chosen) != 1:
@@ -145,11 +165,15 @@ def _method(arguments: Arguments) -> str | None:
     return chosen[0]
 
 
-def _benchmark(aws: AwsClients, arguments: Arguments, model: Model) -> _Work:
+def _named_benchmark(arguments: Arguments) -> tuple[str, Benchmark]:
     name = (arguments.text("benchmark") or "").lower()
     if name not in BENCHMARKS:
         arguments.problems.append(f"benchmark must be one of {', '.join(BENCHMARKS)}, not {name!r}.")
-    benchmark, recipe = BENCHMARKS.get(name, Benchmark("", "", None)), "DeterministicEvaluation"
+    return name, BENCHMARKS.get(name, Benchmark("", "", None))
+
+
+def _benchmark(aws: AwsClients, arguments: Arguments, model: Model) -> _Work:
+    (name, benchmark), recipe = _named_benchmark(arguments), "DeterministicEvaluation"
     if model.nova:
         recipe = "DeterministicMultiModalBenchmark" if benchmark.multimodal else "DeterministicTextBenchmark"
     elif benchmark.multimodal and model.hub_id:
@@ -191,7 +215,8 @@ def _scorer(aws: AwsClients, arguments: Arguments, model: Model) -> _Work:
         arguments.problems.append(
             f"evaluator must be {', '.join(_PRESET_SCORERS)} or a registered evaluator's ARN, not {evaluator!r}."
         )
-    return _Work("CustomScorerEvaluation", settings, _dataset(aws, arguments, "evaluation", evaluator), arn)
+    dataset = _dataset(aws, arguments, "evaluation", evaluator, nova=model.nova)
+    return _Work("CustomScorerEvaluation", settings, dataset, arn)
 
 
 def answers_uri(job: Job) -> str:
@@ -202,18 +227,12 @@ def answers_uri(job: Job) -> str:
 
 def _judge(aws: AwsClients, arguments: Arguments, model: Model, answers: Job | None) -> _Work:
     # Only the second job uses these. They are checked before the first, so that a mistake in them wastes no job.
-    if model.nova:
-        arguments.problems.append(
-            f"SageMaker's judge cannot evaluate a Nova model such as {model.hub_id}. Use evaluator or benchmark."
-        )
+    _check_judge(aws, arguments, nova=model.nova)
     builtin = judges.builtin_metrics(arguments, None if model.nova else _spec(aws, arguments, model, "LLMAJEvaluation"))
-    if not rendered.names(arguments.given.get("builtin_metrics")) and not arguments.text("custom_metrics"):
-        arguments.problems.append("The judge needs builtin_metrics, such as ['Correctness'], or custom_metrics.")
-    arguments.problems += judges.judge_problems(aws, arguments.text("evaluator_model") or "")
     settings = _JUDGE_SETTINGS | _known(arguments, {name: {} for name in _JUDGE_SETTINGS})
     custom = judges.custom_metrics(aws, arguments)
     if answers is None:
-        dataset = _dataset(aws, arguments, "evaluation")
+        dataset = _judged_dataset(aws, arguments)
         return _Work("BenchmarkEvaluation", {"name": _ANSWERS, "task": "inference_only"}, dataset)
     return _Work(
         "LLMAJEvaluation",
@@ -228,6 +247,24 @@ def _judge(aws: AwsClients, arguments: Arguments, model: Model, answers: Job | N
             **settings,
         },
     )
+
+
+def _check_judge(aws: AwsClients, arguments: Arguments, *, nova: bool) -> None:
+    if nova:
+        arguments.problems.append("SageMaker's judge cannot evaluate a Nova model. Use evaluator or benchmark.")
+    if not rendered.names(arguments.given.get("builtin_metrics")) and not arguments.text("custom_metrics"):
+        arguments.problems.append("The judge needs builtin_metrics, such as ['Correctness'], or custom_metrics.")
+    arguments.problems += judges.judge_problems(aws, arguments.text("evaluator_model") or "")
+
+
+def _judged_dataset(aws: AwsClients, arguments: Arguments) -> str | None:
+    dataset = _dataset(aws, arguments, "evaluation")
+    if (rows := arguments.workload.rows or 0) > judges.MAX_ROWS:
+        arguments.problems.append(
+            f"{arguments.text('dataset')} has {rows:,} rows, and a judge takes at most {judges.MAX_ROWS:,}. "
+            "Use a smaller test set, or a scorer (evaluator), which has no such limit."
+        )
+    return dataset
 
 
 def _spec(aws: AwsClients, arguments: Arguments, model: Model, evaluation_type: str) -> Spec | None:
@@ -269,9 +306,11 @@ def _metric_key(model: Model) -> str:
     return "metric" if model.nova else "evaluation_metric"
 
 
-def _dataset(aws: AwsClients, arguments: Arguments, rows: str, scorer: str | None = None) -> str | None:
+def _dataset(
+    aws: AwsClients, arguments: Arguments, rows: str, scorer: str | None = None, nova: bool | None = None
+) -> str | None:
     given = Datasets(arguments.dataset("dataset", required=True))
-    return usable_datasets(aws, arguments, given, rows, scorer=scorer).training
+    return usable_datasets(aws, arguments, given, rows, scorer=scorer, nova=nova).training
 
 
 def _runtime(arguments: Arguments, max_days: int) -> dict[str, int]:

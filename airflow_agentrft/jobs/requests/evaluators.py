@@ -52,6 +52,17 @@ def resolve_evaluator(aws: AwsClients, arguments: Arguments, name: str, wanted: 
     return str(arn)
 
 
+def reference_of(aws: AwsClients, evaluator_arn: str) -> str | None:
+    """The Lambda function or the prompt's file that a registered evaluator refers to."""
+    if (arn := parse_arn(evaluator_arn, "evaluator")) is None:
+        return None
+    _, hub, _, content, version = arn.path
+    reply = aws.client("sagemaker").describe_hub_content(
+        HubName=hub, HubContentType="JsonDoc", HubContentName=content, HubContentVersion=version
+    )
+    return _content(reply["HubContentDocument"])[1]
+
+
 def _content(document: str) -> tuple[str, str]:
     """An evaluator's type, and the Lambda function or the prompt's file that it refers to."""
     try:

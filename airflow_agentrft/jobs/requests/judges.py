@@ -18,6 +18,9 @@ from airflow_agentrft.jobs.requests.recipes import Spec
 
 log = logging.getLogger(__name__)
 
+#: Bedrock's limit on the records of one evaluation.
+MAX_ROWS = 1000
+
 _JUDGE_LIST = "fmhMetadata/supported-llmaj-judge-models.json"
 
 

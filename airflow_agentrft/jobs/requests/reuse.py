@@ -16,6 +16,7 @@ from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.outcome import failure_of
 from airflow_agentrft.jobs.requests.lookups import dataset_location, unless_denied
+from airflow_agentrft.jobs.requests.scorer_code import scorer_code
 from airflow_agentrft.jobs.requests.step_args import StepArgs
 from airflow_agentrft.rendered import digest
 
@@ -37,6 +38,9 @@ def evaluation_label(aws: AwsClients, step_args: StepArgs) -> str:
     settings = work.pop("HyperParameters", {})
     work["HyperParameters"] = {key: value for key, value in settings.items() if key not in {"name", "output_path"}}
     metrics_file = [settings["custom_metrics"]] if settings.get("custom_metrics") else []
+    evaluator = work.get("ServerlessJobConfig", {}).get("EvaluatorArn")
+    if code := scorer_code(aws, evaluator, work.get("AgentConfig", {}), None):
+        work["ScorerCode"] = code.digest
     return _label(aws, work, _datasets(step_args) + metrics_file)
 
 

@@ -106,7 +106,9 @@ def _scores(metrics: Mapping[str, Any]) -> dict[str, float | None]:
     # Guess: the scorer's metrics are a plain dict. In case they are its whole reply, that is read too.
     named |= {entry["name"]: entry["value"] for entry in named.pop("metrics_list", None) or ()}
     scores = {str(name): finite(float(value)) for name, value in named.items() if isinstance(value, int | float)}
-    return {"accuracy": scores[name] for name in _ACCURACIES.intersection(scores)} | scores
+    for name in _ACCURACIES.intersection(scores):
+        scores.setdefault("accuracy", scores[name])
+    return scores
 
 
 def _verdicts(uri: str, stream: IO[bytes]) -> Iterator[ScoredRow]:

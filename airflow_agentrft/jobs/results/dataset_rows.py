@@ -27,13 +27,26 @@ _CHAT_FIELDS = frozenset(
 
 def read_dataset(uri: str, s3: Any, *, agent: bool) -> list[ScoredRow]:
     """Each row with its id and its cluster, and with no answer yet."""
-    rows = [_agent_task(row) if agent else _question(row) for row in raw_rows(uri, s3, agent=agent)]
+    rows = [_agent_task(row) if agent else _question(row) for row in _raw_rows(uri, s3, agent=agent)]
     manifest = read_manifest(uri, s3)
     identify(rows, split_by=getattr(manifest, "split_by", None))
     return rows
 
 
-def raw_rows(uri: str, s3: Any, *, agent: bool) -> Iterator[Json]:
+def trained_prompts(uri: str, s3: Any, *, agent: bool) -> Iterator[str]:
+    """The `prompt_key` of all that a training set teaches an answer to. A chat teaches each of its answers."""
+    for row in _raw_rows(uri, s3, agent=agent):
+        turns = _agent_task(row).messages if agent else plain_turns(question(row))
+        yield prompt_key(turns)
+        yield from (prompt_key(turns[:at]) for at, turn in enumerate(turns) if turn["role"] == "assistant")
+
+
+def prompt_key(messages: Turns) -> str:
+    """Equal for prompts that differ only in white space or in their system turn."""
+    return _digest(_spoken(messages))
+
+
+def _raw_rows(uri: str, s3: Any, *, agent: bool) -> Iterator[Json]:
     listed = storage.list_files(uri, s3)
     files = [file for file in listed if file.uri == uri] or [file for file in listed if looks_like_data(file.uri)]
     schema = Schema.named("AgentRFT" if agent else EVALUATION)
@@ -47,12 +60,12 @@ def identify(rows: Sequence[ScoredRow], split_by: str | None = None) -> None:
     """Set each row's `id` and `cluster`. An `id` that is already set stands in for the prompt."""
     by_prompt: dict[str, list[ScoredRow]] = defaultdict(list)
     for row in rows:
-        by_prompt[_digest([row.id] if row.id else _spoken(row.messages))].append(row)
+        by_prompt[_digest([row.id]) if row.id else prompt_key(row.messages)].append(row)
     for prompt, repeats in by_prompt.items():
         # Sorted, so that two jobs number the repeats alike in whatever order they wrote them.
         if len(repeats) > 1:
             repeats.sort(key=lambda row: (_whole(row.messages), _truth(row)))
-        sessions = {json.dumps(_lookup(row.fields, split_by)) for row in repeats} if split_by else {"null"}
+        sessions = {json.dumps(field_of(row.fields, split_by)) for row in repeats} if split_by else {"null"}
         # A prompt that many sessions share, such as "Hi", is a cluster of its own. Joining them would leave only one.
         if len(sessions) == 1 and sessions != {"null"}:
             cluster = _digest(["session", *sessions])
@@ -124,7 +137,7 @@ def _start_of_chat(messages: Turns, by_prompt: dict[str, list[ScoredRow]]) -> st
     turns = [turn for turn in messages if turn["role"] != "system"]
     for position, turn in enumerate(turns):
         if position and turn["role"] == "assistant":
-            prompt = _digest(_spoken(turns[:position]))
+            prompt = prompt_key(turns[:position])
             if any(_truth(row) in ("", _plain(turn["content"])) for row in by_prompt.get(prompt, ())):
                 return prompt
     return None
@@ -144,11 +157,12 @@ def _agent_task(row: Json) -> ScoredRow:
     return ScoredRow(messages=[{"role": "user", "content": prompt}], answer="", scores={}, fields=fields)
 
 
-def _lookup(fields: Json, path: str) -> Any:
+def field_of(fields: Json, path: str) -> Any:
+    """`path` is a name, or names joined by dots. None if the row has no such field."""
     if path in fields:
         return fields[path]
     outer, _, inner = path.partition(".")
-    return _lookup(fields[outer], inner) if isinstance(fields.get(outer), dict) else None
+    return field_of(fields[outer], inner) if isinstance(fields.get(outer), dict) else None
 
 
 def _plain(text: str) -> str:

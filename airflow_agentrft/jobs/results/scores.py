@@ -24,6 +24,7 @@ RETRY_SECONDS = 60.0
 _RESULTS_FILE = re.compile(r"results_.*\.json")
 _JUDGE_FILE = "bedrock_llm_judge_results.json"
 _SCORER_FAILURES = "byoc_failure_count"
+_BUILT_IN = re.compile(rf"(rouge[12L]|q?em|f1(_score_quasi)?|bleu)(_stderr)?|{_SCORER_FAILURES}")
 _PASS_RATE = re.compile(r"eval/reward/pass_(at|power)_\d+")
 
 
@@ -112,6 +113,12 @@ def _model_scores(s3: Any, job: Job) -> dict[str, float]:
         raise MissingScoresError(
             f"The scorer of job {job.name} failed on {failures:.0f} rows ({_SCORER_FAILURES} in s3://{bucket}/{key}), "
             "and its metrics leave those rows out. Read the Lambda function's log, fix it, and clear this task."
+        )
+    asked_a_lambda = job.hyperparameters.get("lambda_type") and job.training_config.get("EvaluatorArn")
+    if asked_a_lambda and all(map(_BUILT_IN.fullmatch, scores)):
+        raise MissingScoresError(
+            f"s3://{bucket}/{key} has only the built-in text metrics, so Nova's job {job.name} did not use the scorer. "
+            "Read the Lambda function's log, and check that the job's role may invoke it."
         )
     return _with_plain_accuracy(scores, str(job.hyperparameters.get("task")))
 

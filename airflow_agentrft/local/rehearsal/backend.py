@@ -18,7 +18,7 @@ from airflow_agentrft.local.rehearsal.process import StopRequestedError, Worker
 from airflow_agentrft.local.rehearsal.rewards import Handler, Judge, Rewards
 from airflow_agentrft.local.rehearsal.rows import Example, examples_of, plain_chat
 from airflow_agentrft.local.rollouts import Agent, Policy, SampleRequest, reward_metrics
-from airflow_agentrft.local.rollouts.backend import AgentBackend, Groups, Rows
+from airflow_agentrft.local.rollouts.backend import AgentBackend, Groups, Rows, evaluation_of
 from airflow_agentrft.local.service import JobContext, JobFailed
 
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -139,7 +139,7 @@ class RehearsalBackend(AgentBackend):
         rows = self._evaluated(job)
         with self._loaded(job):
             groups = self._episodes(job, rows, 0, int(job.hyperparameters.get("eval_group_size", 1)))
-        job.save_scores(_prefixed("eval", job, groups))
+        job.save_scores(evaluation_of(job, groups))
 
     def _score_model(self, job: JobContext) -> None:
         settings, method = job.hyperparameters, job.request["ServerlessJobConfig"]["EvaluationType"]
@@ -155,8 +155,8 @@ class RehearsalBackend(AgentBackend):
         with self._loaded(job) as worker:
             answers = evaluation.answers_to(worker, examples, self.scale, most, *sampling)
         if scorer:
-            job.save_scores({"em": evaluation.exact_match(answers), **scorer(answers)})
-        evaluation.save_inference(job, answers)
+            job.save_scores(evaluation.score_answers(job, answers, scorer(answers)))
+        job.save_inference(evaluation.as_rows(answers))
 
     def _plan(self, job: JobContext, rows: Rows) -> Plan:
         plan = Plan.of(job.kind, job.hyperparameters, len(rows), self.scale)

@@ -1,8 +1,8 @@
 """Single-turn evaluation jobs, and the scoring of a model's answers."""
 
 import json
-import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 
 from airflow_agentrft.local.rehearsal.plan import Scale
 from airflow_agentrft.local.rehearsal.process import Worker
@@ -10,7 +10,8 @@ from airflow_agentrft.local.rehearsal.rewards import Answers, Rewards, reference
 from airflow_agentrft.local.rehearsal.rows import Example
 from airflow_agentrft.local.rollouts import SampleRequest
 from airflow_agentrft.local.service import JobContext, JobFailed
-from airflow_agentrft.local.service.jobs.rows import read_rows
+from airflow_agentrft.local.service.jobs.row_files import Scored, means, with_own_scores
+from airflow_agentrft.local.service.jobs.simulated_scores import read_answers
 
 
 def answers_to(
@@ -26,18 +27,17 @@ def answers_to(
     return list(zip(examples, texts, strict=True))
 
 
-def exact_match(answers: Answers) -> float:
-    return statistics.fmean(answer.strip() == reference_of(example).strip() for example, answer in answers)
+def as_rows(answers: Answers) -> list[Scored]:
+    return [Scored(example["prompt"], answer, reference_of(example)) for example, answer in answers]
 
 
-def save_inference(job: JobContext, answers: Answers) -> None:
-    """Guess: the fields of this file."""
-    job.save_inference(
-        [
-            {"prompt": example["prompt"][-1]["content"], "inference": answer, "gold": example["reference"]}
-            for example, answer in answers
-        ]
-    )
+def score_answers(job: JobContext, answers: Answers, own: Sequence[dict[str, float]]) -> dict[str, float]:
+    """The totals of an exact match, and of the scorer's `own` metrics for each answer."""
+    rows = [replace(row, scores={"em": float(row.answer.strip() == row.gold.strip())}) for row in as_rows(answers)]
+    totals, scored = with_own_scores(rows, own)
+    if job.reward_lambda is None:
+        del totals["byoc_failure_count"]
+    return job.keep_rows(means(rows) | totals, scored)
 
 
 def judge_inference(job: JobContext, rewards: Rewards) -> dict[str, float]:
@@ -45,12 +45,8 @@ def judge_inference(job: JobContext, rewards: Rewards) -> dict[str, float]:
     settings = job.hyperparameters
     if settings.get("custom_metrics"):
         raise JobFailed("ClientError: A rehearsal cannot read custom_metrics. Use builtin_metrics.")
-    uri = settings["inference_data_s3_path"]
-    answers = [
-        ({"prompt": [{"role": "user", "content": row["prompt"]}], "reference": row.get("gold")}, row["inference"])
-        for row in read_rows(uri, job.read(uri), any_format=False)
-    ]
-    return {
-        name: statistics.fmean(rewards.judged(job, criterion=name)(answers))
-        for name in json.loads(settings["llmaj_metrics"])
-    }
+    rows = read_answers(job.read(settings["inference_data_s3_path"]))
+    answers = [({"prompt": row.prompt, "reference": row.gold}, row.answer) for row in rows]
+    verdicts = {name: rewards.judged(job, criterion=name)(answers) for name in json.loads(settings["llmaj_metrics"])}
+    rows = [replace(row, scores={name: each[at] for name, each in verdicts.items()}) for at, row in enumerate(rows)]
+    return job.keep_rows(means(rows), rows)

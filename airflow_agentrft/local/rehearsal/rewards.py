@@ -2,7 +2,6 @@
 
 import json
 import re
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -81,11 +80,12 @@ class Rewards:
 
         return reward
 
-    def scorer(self, job: JobContext) -> Callable[[Answers], dict[str, float]]:
+    def scorer(self, job: JobContext) -> Callable[[Answers], list[dict[str, float]]]:
+        """Gives each answer's metrics, which are empty where the scorer failed."""
         if invoke := self._deployed(job):
             return lambda answers: evaluation_scores(job, invoke, _with_rows(answers))
         reward = self.verifiable(job)
-        return lambda answers: {"reward": statistics.fmean(reward(answers))}
+        return lambda answers: [{"reward": each} for each in reward(answers)]
 
     def judged(self, job: JobContext, criterion: str = "") -> Reward:
         if (judge := self.judge) is None:

@@ -12,6 +12,7 @@ from airflow_agentrft.local.rollouts.driver import Agent, play_rollouts, prompt_
 from airflow_agentrft.local.rollouts.policy import Policy, SimulatedPolicy
 from airflow_agentrft.local.rollouts.runtime import JobRuntimeApi, Trajectory
 from airflow_agentrft.local.service import JobContext, JobFailed, LocalService, Request, Response, SimulatedBackend
+from airflow_agentrft.local.service.jobs.row_files import Scored
 
 Rows = Sequence[Mapping[str, Any]]
 Groups = list[list[Trajectory]]
@@ -103,8 +104,8 @@ class AgentBackend(SimulatedBackend):
     def evaluate(self, job: JobContext, rows: Rows) -> dict[str, float]:
         if job.agent_arn not in self.agents:
             return super().evaluate(job, [dict(row) for row in rows])
-        scores = self._scores(job, rows, 0, int(job.hyperparameters.get("eval_group_size", 1)))
-        return {f"eval/{name}": value for name, value in scores.items()}
+        groups = self.play(job, rows, 0, int(job.hyperparameters.get("eval_group_size", 1)))
+        return evaluation_of(job, groups) if groups else {}
 
     def play(self, job: JobContext, rows: Rows, step: int, group_size: int) -> Groups:
         """A group of rollouts for each row, or nothing if the job is stopping. Fails the job if too many break."""
@@ -149,6 +150,21 @@ class AgentBackend(SimulatedBackend):
     def _scores(self, job: JobContext, rows: Rows, step: int, group_size: int) -> dict[str, float]:
         groups = self.play(job, rows, step, group_size)
         return reward_metrics(groups, float(job.hyperparameters.get("success_threshold", 1))) if groups else {}
+
+
+def evaluation_of(job: JobContext, groups: Groups) -> dict[str, float]:
+    """An evaluation's totals. The job keeps each rollout, to leave as a trace."""
+    metrics = reward_metrics(groups, float(job.hyperparameters.get("success_threshold", 1)))
+    rows = [
+        Scored(
+            [{"role": "user", "content": one.prompt}],
+            "\n".join(turn.completion for turn in one.turns),
+            scores={"reward": one.reward},
+        )
+        for group in groups
+        for one in group
+    ]
+    return job.keep_rows({f"eval/{name}": value for name, value in metrics.items()}, rows)
 
 
 @contextmanager

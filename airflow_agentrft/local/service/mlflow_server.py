@@ -1,8 +1,10 @@
 """A real MLflow server in a subprocess. Each of SageMaker's MLflow resources is one of its workspaces."""
 
+import base64
 import json
 import math
 import os
+import re
 import sys
 import threading
 import time
@@ -57,6 +59,7 @@ class MlflowServer:
         self._http = urllib3.PoolManager(maxsize=16, timeout=120, retries=urllib3.Retry(1, allowed_methods=None))
         self._used: set[str] = set()
         self._creating = threading.Lock()
+        self._traces: dict[str, list[str]] = {}
 
     def start(self) -> None:
         """Start the server if it is not up, and wait until it answers."""
@@ -99,6 +102,7 @@ class MlflowServer:
 
     def reset(self) -> None:
         """Put every experiment out of sight. MLflow keeps a deleted one's name taken, hence the renaming."""
+        self._traces.clear()
         while self._used:
             workspace = self._used.pop()
             for found in self._call(workspace, "POST", "experiments/search", {"max_results": 1000}).get(
@@ -118,7 +122,27 @@ class MlflowServer:
         reply = self._http.request(
             request.method, f"{self.url}{path}?{request.query}", body=request.body, headers=headers
         )
-        return Response(reply.status, reply.data, {"Content-Type": reply.headers.get("Content-Type", "text/plain")})
+        body = reply.data
+        if reply.status == 200 and path.endswith("/3.0/mlflow/traces/search"):
+            body = self._page_of_traces(json.loads(request.body)) or body
+        return Response(reply.status, body, {"Content-Type": reply.headers.get("Content-Type", "text/plain")})
+
+    def add_traces(self, run: Run, folders: list[str]) -> None:
+        """A search for the run's traces finds these S3 folders. MLflow would take a request to store each one."""
+        self._traces[run.id] = folders
+
+    def _page_of_traces(self, search: Json) -> bytes | None:
+        """For a search that MLflow has accepted. Its page tokens are the offset as JSON, in base64."""
+        run = re.fullmatch(r"attribute\.run_id = '(\w+)'", search.get("filter", ""))
+        if not run or (folders := self._traces.get(run[1])) is None:
+            return None
+        start = json.loads(base64.b64decode(search["page_token"]))["offset"] if search.get("page_token") else 0
+        end = start + search.get("max_results", 100)
+        traces = [
+            {"trace_id": each.split("/")[-2], "tags": {"mlflow.artifactLocation": each}} for each in folders[start:end]
+        ]
+        token = base64.b64encode(json.dumps({"offset": end}).encode()).decode()
+        return json.dumps({"traces": traces} | ({"next_page_token": token} if end < len(folders) else {})).encode()
 
     def open_run(self, workspace: str, experiment: str, name: str, tags: Mapping[str, str]) -> Run:
         if not self.enabled:

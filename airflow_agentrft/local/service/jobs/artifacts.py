@@ -5,13 +5,15 @@ import json
 import math
 import tarfile
 import time
+import uuid
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from airflow_agentrft.local.service.apis.mlflow_apps import MlflowApps
 from airflow_agentrft.local.service.apis.packages import Group, Package, Registry, trained_package
 from airflow_agentrft.local.service.catalog.benchmarks import BENCHMARKS
 from airflow_agentrft.local.service.http.wire import Json
+from airflow_agentrft.local.service.jobs import row_files
 from airflow_agentrft.local.service.jobs.outcomes import EVALUATIONS
 from airflow_agentrft.local.service.jobs.state import JobState
 from airflow_agentrft.local.service.mlflow_server import Run
@@ -99,6 +101,28 @@ class Artifacts:
         job = self._job
         folder = job.spec.hyperparameters.get("name", job.name)
         job.account.cloud.storage.put(f"{job.spec.output_path}/{job.name}/output/output/{folder}/{path}", content)
+
+    def write_answers(self, rows: Sequence[row_files.Scored]) -> None:
+        self.write_result("eval_results/inference_output.jsonl", row_files.answers_file(rows))
+
+    def write_rows(self, rows: Sequence[row_files.Scored]) -> None:
+        job, cloud, settings = self._job, self._job.account.cloud, self._job.spec.hyperparameters
+        if job.kind == "AgentRFTEvaluation":
+            # Guess: the folder. On AWS it is in the bucket of the MLflow app.
+            folders = {f"{job.spec.output_path}/mlflow/traces/tr-{uuid.uuid4().hex}/artifacts": row for row in rows}
+            for folder, row in folders.items():
+                cloud.storage.put(f"{folder}/traces.json", row_files.trace_file(row))
+            if job.mlflow_run:
+                cloud.mlflow.add_traces(job.mlflow_run, sorted(folders))
+        elif "inference_data_s3_path" in settings:
+            cloud.storage.put(
+                *row_files.verdicts_file(rows, {"output_path": job.spec.output_path} | settings, job.label)
+            )
+        else:
+            for path, content in row_files.details_files(rows, settings, tuned=job.spec.source is not None):
+                self.write_result(f"eval_results/{path}", content)
+            if "nova" in job.spec.base_model and settings.get("task") == "gen_qa":
+                self.write_answers(rows)
 
     def _register(self, group: Group, uri: str, step: int, checkpoint: bool) -> Package:
         job = self._job

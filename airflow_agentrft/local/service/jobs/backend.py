@@ -1,6 +1,5 @@
 """The seam between the service and whatever does a job's work."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
@@ -10,6 +9,7 @@ from airflow_agentrft.local.service.http.wire import Json
 from airflow_agentrft.local.service.jobs.artifacts import Artifacts, Files, result_file
 from airflow_agentrft.local.service.jobs.outcomes import Answers
 from airflow_agentrft.local.service.jobs.reward_calls import Invoke, RewardFailed, read_payload
+from airflow_agentrft.local.service.jobs.row_files import Scored
 from airflow_agentrft.local.service.jobs.rows import read_rows
 from airflow_agentrft.local.service.jobs.state import JobState
 
@@ -46,6 +46,8 @@ class JobContext:
         self.hyperparameters, self.channels = job.spec.hyperparameters, job.spec.channels
         self.base_model, self.evaluator = job.spec.base_model, job.spec.evaluator
         self.endpoint_url = self._cloud.url
+        self._totals: dict[str, float] = {}
+        self._scored: Sequence[Scored] = ()
 
     @property
     def agent_arn(self) -> str:
@@ -156,18 +158,27 @@ class JobContext:
         # Converted now, so that a wrong type fails the job here and not while it ends.
         self._artifacts.model = {path: memoryview(content).tobytes() for path, content in files.items()}
 
-    def save_inference(self, rows: Sequence[Json]) -> None:
+    def save_inference(self, rows: Sequence[Scored]) -> None:
         """The answers of an `inference_only` job, which the judge's job reads."""
         if self._job.running:
-            content = "".join(json.dumps(row) + "\n" for row in rows).encode()
-            self._artifacts.write_result("eval_results/inference_output.jsonl", content)
+            self._artifacts.write_answers(rows)
+
+    def keep_rows(self, totals: Mapping[str, float], rows: Sequence[Scored]) -> dict[str, float]:
+        """`save_scores` also writes these rows if its scores include these totals. Returns the totals."""
+        self._totals, self._scored = dict(totals), rows
+        return dict(totals)
 
     def save_scores(self, scores: Mapping[str, float]) -> None:
         """An evaluation's result. It goes to MLflow, and for a single-turn job also to S3."""
         self.log_metrics(scores, 0)
         if local := self._job.local_only_metrics:
             self.log(f"Local only, since AWS is not known to report them: {', '.join(local)}")
+        rows = self._scored if self._totals.items() <= scores.items() else ()
+        if rows and self._job.running:
+            self._artifacts.write_rows(rows)
         if self.kind == "Evaluation" and self._job.running:
             judged = self.hyperparameters.get("inference_data_s3_path")
-            path, content = result_file(self._job, scores, len(self.read(judged).splitlines()) if judged else 0)
+            unscored = sum(None in row.scores.values() for row in rows)
+            verdicts = len(self.read(judged).splitlines()) - unscored if judged else 0
+            path, content = result_file(self._job, scores, verdicts)
             self._artifacts.write_result(f"eval_results/{path}", content)

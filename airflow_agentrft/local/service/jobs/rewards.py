@@ -1,7 +1,6 @@
-"""How a job calls a reward Lambda that was deployed to the service, and what a simulated model says to it."""
+"""How a job calls a reward Lambda that was deployed to the service."""
 
 import statistics
-import zlib
 from collections.abc import Sequence
 
 from airflow_agentrft.local.service.errors import JobFailed
@@ -12,16 +11,14 @@ from airflow_agentrft.local.service.jobs.reward_calls import (
     RewardFailed,
     evaluation_event,
     read_results,
-    reference_text,
     training_event,
 )
+from airflow_agentrft.local.service.jobs.simulated_scores import simulated_answers
 
 #: Rows, each with the model's answer.
 Answered = Sequence[tuple[Json, str]]
 
-_WRONG_ANSWER = "I do not know."
 _ROWS_PER_STEP = 32
-_ROWS_PER_EVALUATION = 200
 
 
 def training_rewards(job: JobContext, invoke: Invoke, answered: Answered) -> list[float]:
@@ -40,49 +37,32 @@ def training_rewards(job: JobContext, invoke: Invoke, answered: Answered) -> lis
     return rewards
 
 
-def evaluation_scores(job: JobContext, invoke: Invoke, answered: Answered) -> dict[str, float]:
-    """The mean of each metric. As on AWS, a call that fails is counted and left out, and the job goes on."""
+def evaluation_scores(job: JobContext, invoke: Invoke, answered: Answered) -> list[dict[str, float]]:
+    """Each row's metrics. As on AWS, a call that fails leaves its row without any, and the job goes on."""
     make_sample = training_event if _is_nova(job) else evaluation_event
-    scores: list[tuple[float, dict[str, float]]] = []
+    scores: list[dict[str, float]] = [{} for _ in answered]
     for number, (row, answer) in enumerate(answered):
+        if job.stop_requested:
+            break
         samples = [make_sample(row, answer, number)]
         try:
             reply = invoke(samples)
             _check_body(job, reply)
-            scores += read_results(reply, samples)
+            ((reward, metrics),) = read_results(reply, samples)
+            # Guess: the aggregate is reported under this name. AWS's samples read only the names in `metrics_list`.
+            scores[number] = {"aggregate_reward_score": reward, **metrics}
         except RewardFailed as error:
             job.log(f"The scorer failed on row {number + 1}: {error}")
-        if job.stop_requested:
-            return {}
-    # Guess: the aggregate is reported under this name. AWS's samples read only the names in `metrics_list`.
-    measured = [{"aggregate_reward_score": reward, **metrics} for reward, metrics in scores]
-    names = dict.fromkeys(name for row in measured for name in row)
-    means = {name: statistics.fmean(row[name] for row in measured if name in row) for name in names}
-    return means | {"byoc_failure_count": len(answered) - len(scores)}
+    return scores
 
 
 def simulated_reward(job: JobContext, batch: Sequence[Json], step: int) -> float | None:
     """One step's mean reward. None unless the job has a real reward function, and rows to call it on."""
     if job.kind != "RLVR" or not batch or (invoke := job.reward_lambda) is None:
         return None
-    return statistics.fmean(training_rewards(job, invoke, _simulated_answers(job, batch[:_ROWS_PER_STEP], step)))
-
-
-def simulated_scores(job: JobContext, rows: Sequence[Json]) -> dict[str, float]:
-    """What the job's scorer makes of a simulated model. Empty unless it has a real scorer."""
-    if (invoke := job.reward_lambda) is None:
-        return {}
-    return evaluation_scores(job, invoke, _simulated_answers(job, rows[:_ROWS_PER_EVALUATION], 0))
-
-
-def _simulated_answers(job: JobContext, rows: Sequence[Json], step: int) -> Answered:
-    """The scripted answers, or else the ground truth for the share of rows that the model's quality gives."""
-    if (script := job.scripted_answers) is not None:
-        return [(row, script(row)) for row in rows]
-    # One order of difficulty for all models, so that a better one gets right whatever a worse one does.
-    easiest_first = sorted(range(len(rows)), key=lambda number: zlib.crc32(str(number).encode()))
-    known = set(easiest_first[: round(job.simulated_quality(step) * len(rows))])
-    return [(row, (number in known and reference_text(row)) or _WRONG_ANSWER) for number, row in enumerate(rows)]
+    rows = batch[:_ROWS_PER_STEP]
+    answers = [each.answer for each in simulated_answers(rows, job.simulated_quality(step), job.scripted_answers)]
+    return statistics.fmean(training_rewards(job, invoke, list(zip(rows, answers, strict=True))))
 
 
 def _is_nova(job: JobContext) -> bool:

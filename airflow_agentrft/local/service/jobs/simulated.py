@@ -9,13 +9,16 @@ from airflow_agentrft.local.service.errors import JobFailed
 from airflow_agentrft.local.service.http.wire import Json
 from airflow_agentrft.local.service.jobs.backend import JobContext
 from airflow_agentrft.local.service.jobs.outcomes import EVALUATIONS, KINDS
-from airflow_agentrft.local.service.jobs.reward_calls import plain_text, prompt_of
-from airflow_agentrft.local.service.jobs.rewards import simulated_reward, simulated_scores
+from airflow_agentrft.local.service.jobs.rewards import evaluation_scores, simulated_reward
+from airflow_agentrft.local.service.jobs.row_files import with_own_scores
 from airflow_agentrft.local.service.jobs.simulated_scores import (
-    agent_scores,
-    benchmark_scores,
+    Evaluation,
+    agent_evaluation,
+    benchmark_evaluation,
     binary_rewards,
-    scorer_scores,
+    judged_evaluation,
+    simulated_answers,
+    text_evaluation,
 )
 
 _DEFAULT_STEPS = 10
@@ -23,6 +26,7 @@ _DEFAULT_STEPS = 10
 MAX_STEPS_SHOWN = 200
 _TOKENS_PER_ROW = 100
 _BENCHMARK_ROWS = 200
+_MAX_JUDGED_ROWS = 1000
 _WEIGHTS = {"SIMULATED.txt": b"The local service simulated this job. There are no weights here.\n"}
 _ROW_FORMS = {
     "SFT": [{"prompt", "completion"}, {"messages"}],
@@ -94,26 +98,29 @@ class SimulatedBackend:
         return metrics
 
     def evaluate(self, job: JobContext, rows: Sequence[Json]) -> dict[str, float]:
-        quality, settings = round(job.simulated_quality(), 4), job.hyperparameters
+        """The totals. The job also leaves rows, unless a subclass changes these totals or makes up its own."""
+        quality, settings = job.simulated_quality(), job.hyperparameters
         if job.kind == "AgentRFTEvaluation":
             tokens = len(rows) * int(settings["eval_group_size"]) * _TOKENS_PER_ROW
             job.add_tokens(prefill=tokens, sample=tokens // 4)
-            return agent_scores(quality, len(rows), settings) | {"timing_s/eval": job.step_seconds}
+            return job.keep_rows(*agent_evaluation(rows, quality, settings)) | {"timing_s/eval": job.step_seconds}
         if job.request["ServerlessJobConfig"]["EvaluationType"] == "LLMAJEvaluation":
-            return dict.fromkeys(_judged_metrics(job), quality)
+            answers = job.read(settings["inference_data_s3_path"])
+            return job.keep_rows(*judged_evaluation(answers, _judged_metrics(job)))
         if settings.get("task") == "gen_qa":
-            return scorer_scores(quality, len(rows), custom=job.evaluator is not None) | simulated_scores(job, rows)
-        return benchmark_scores(settings.get("task", ""), quality)
+            return job.keep_rows(*_scorer_evaluation(job, rows))
+        return job.keep_rows(*benchmark_evaluation(settings, quality))
 
     def report_evaluation(self, job: JobContext) -> None:
         rows = job.rows()
         if job.kind == "Evaluation":  # Guess: it reports its tokens in the field that training uses.
             job.add_tokens(train=(len(rows) or _BENCHMARK_ROWS) * _TOKENS_PER_ROW)
         if job.hyperparameters.get("task") == "inference_only":
-            job.save_inference([{"prompt": plain_text(prompt_of(row)[-1:]), "inference": self.label} for row in rows])
+            job.save_inference(simulated_answers(rows, job.simulated_quality(), job.scripted_answers))
             return
-        if "inference_data_s3_path" in job.hyperparameters:
-            job.read(job.hyperparameters["inference_data_s3_path"])
+        answers = job.hyperparameters.get("inference_data_s3_path")
+        if answers and len(job.read(answers).splitlines()) > _MAX_JUDGED_ROWS:
+            raise JobFailed(f"ClientError: The judge takes at most {_MAX_JUDGED_ROWS} records.")  # Guess: the words.
         scores = self.evaluate(job, rows) if job.outcome.scores is None else job.outcome.scores
         if scores and job.outcome.failure is None:
             job.log(f"Scores ({self.label}): {json.dumps(dict(scores))}")
@@ -129,6 +136,18 @@ class SimulatedBackend:
         job.log_metrics(metrics, step)
         job.log(" - ".join([f"step:{step}", *(f"{name}:{value:g}" for name, value in metrics.items()), self.label]))
         job.save_checkpoint(step, _WEIGHTS)
+
+
+def _scorer_evaluation(job: JobContext, rows: Sequence[Json]) -> Evaluation:
+    totals, scored = text_evaluation(simulated_answers(rows, job.simulated_quality(), job.scripted_answers))
+    if job.evaluator is None:
+        return totals, scored
+    if invoke := job.reward_lambda:
+        own = evaluation_scores(job, invoke, [(row, each.answer) for row, each in zip(rows, scored, strict=True)])
+    else:  # A stub that was never deployed here rewards an exact match.
+        own = [{"aggregate_reward_score": float(each.scores["em"] or 0)} for each in scored]
+    own_totals, scored = with_own_scores(scored, own)
+    return totals | own_totals, scored
 
 
 def _check_rows(job: JobContext, rows: Sequence[Json], batch_size: int) -> None:
