@@ -96,10 +96,11 @@ def test_a_scorer_on_a_base_model_is_the_sdks_request(task_in_memory, service, p
 
 
 def test_a_judge_scores_the_first_jobs_answers_and_a_retry_repeats_only_the_judging(task_in_memory, service):
-    package, dataset = service.add_package(quality=0.6), service.datasets["Evaluation"]
+    package = service.add_package(quality=0.6)
+    dataset = service.put("s3://acme/test.jsonl", [{"query": f"{n}?", "response": f"{n}."} for n in range(20)])
     service.script(Outcome(), Outcome(failure=Outcome.CAPACITY))
     run = task_in_memory(ModelEvaluationOperator, model=package, dataset=dataset, retries=1, **JUDGE)
-    error = pytest.approx(math.sqrt(0.6 * 0.4 / 15))
+    error = pytest.approx(math.sqrt(0.6 * 0.4 / 19))
     assert run.check()["task"].output == {
         "Correctness": 0.6,
         "Correctness_stderr": error,

@@ -9,7 +9,7 @@ import pytest
 
 from airflow_agentrft.local.service import JobFailed, Outcome, SimulatedBackend
 from airflow_agentrft.local.service.errors import LocalServiceError
-from airflow_agentrft.local.service.jobs.simulated_scores import benchmark_scores
+from airflow_agentrft.local.service.jobs.simulated_scores import benchmark_evaluation
 from tests.support.real_replies import reply_like
 
 both_apis = pytest.mark.parametrize("kind", ["SFT", "AgentRFT"])
@@ -397,4 +397,4 @@ def test_a_listing_by_modified_time_finds_an_old_job_that_just_ended(service, ap
 
 @pytest.mark.parametrize(("task", "metric"), [("math", "math_exact_match"), ("strong_reject", "deflection")])
 def test_a_benchmark_reports_only_its_own_metric(task, metric):
-    assert set(benchmark_scores(task, 0.5)) == {metric, f"{metric}_stderr"}
+    assert set(benchmark_evaluation({"task": task}, 0.5)[0]) == {metric, f"{metric}_stderr"}

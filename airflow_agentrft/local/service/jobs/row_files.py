@@ -40,7 +40,7 @@ def means(rows: Sequence[Scored]) -> dict[str, float]:
 def with_own_scores(
     rows: Sequence[Scored], own: Sequence[Mapping[str, float]]
 ) -> tuple[dict[str, float], list[Scored]]:
-    """The totals of what a user's scorer gave each row, and the rows with those scores. A row with none is a failure."""
+    """The totals of a user's scorer, and the rows with its scores. A row that got none counts as a failure."""
     scored = [replace(row, own_scores=each) for row, each in zip(rows, own, strict=True)]
     totals = means([replace(row, scores={}) for row in scored])
     return totals | {"byoc_failure_count": sum(not each for each in own)}, scored

@@ -1,4 +1,4 @@
-"""Made-up evaluations, under the names that real jobs report. Rows follow from the model's quality, totals from rows."""
+"""Made-up evaluations, under the names that real jobs report. The model's quality decides each row."""
 
 import ast
 import json
