@@ -38,6 +38,7 @@ ACTIONS = {
     "s3:HeadObject": "s3:GetObject",
     "service-quotas:GetServiceQuota": "servicequotas:GetServiceQuota",
     "mlflow:runs/get": "sagemaker-mlflow:GetRun",
+    "mlflow:traces/search": "sagemaker-mlflow:SearchTraces",
     "mlflow:runs/create": "sagemaker-mlflow:CreateRun",
     "mlflow:runs/update": "sagemaker-mlflow:UpdateRun",
     "mlflow:runs/log-batch": "sagemaker-mlflow:LogBatch",
@@ -143,6 +144,10 @@ def test_airflow_and_the_api_server_are_allowed_what_they_call_and_no_more(run_d
         judge = {"evaluator_model": "amazon.nova-pro-v1:0", "builtin_metrics": ["Correctness"]}
         rft.ModelEvaluationOperator(
             task_id="score", model=sft.output, dataset=service.datasets["Evaluation"], **judge, **shared
+        )
+        tasks = service.put(f"s3://{service.bucket}/tasks.jsonl", [{"prompt": "Reset my key."}])
+        rft.AgentEvaluationOperator(
+            task_id="play", model=service.model, agent_env=service.lambda_arn, dataset=tasks, **shared
         )
         promote = rft.PromoteModelOperator(task_id="promote", model=sft.output)
         promote >> rft.LatestModelOperator(task_id="latest", model_package_group=service.group)

@@ -10,7 +10,7 @@ from airflow_agentrft.agents.chat import ChatEndpoint
 from airflow_agentrft.evaluators.package import HANDLER, RUNTIME, pack
 from airflow_agentrft.evaluators.source import Source
 from airflow_agentrft.local.model import SimulatedModelServer
-from airflow_agentrft.local.rehearsal.evaluation import exact_match
+from airflow_agentrft.local.rehearsal.evaluation import score_answers
 from airflow_agentrft.local.rehearsal.rewards import Rewards, gsm8k, prime_math
 from airflow_agentrft.local.rehearsal.rows import examples_of
 from airflow_agentrft.local.service import JobContext, JobFailed, Outcome
@@ -110,7 +110,8 @@ def test_a_deployed_reward_runs_in_the_services_lambda(job, local_sagemaker, tmp
     rewards, context = Rewards({}, None), job("RLVR", function["FunctionArn"])
 
     assert rewards.verifiable(context)(ANSWERS) == [1, 0]
-    assert rewards.scorer(context)(ANSWERS).items() >= {"reward": 0.5, "a": 3, "byoc_failure_count": 0}.items()
+    totals = score_answers(context, ANSWERS, rewards.scorer(context)(ANSWERS))
+    assert totals.items() >= {"reward": 0.5, "a": 3, "byoc_failure_count": 0}.items()
 
 
 def test_a_reward_function_that_is_not_at_hand_is_named(job, local_sagemaker):
@@ -140,6 +141,6 @@ def test_the_users_own_judge_prompt_is_used_and_answers_stay_text(job, judging, 
 
 
 @pytest.mark.parametrize("reference", ["4", 4, {"answer": "4"}])
-def test_an_exact_match_reads_the_reference_as_a_reward_does(reference):
+def test_an_exact_match_reads_the_reference_as_a_reward_does(job, reference):
     [example] = examples_of("RLVR", [{"messages": ROW["prompt"], "reference_answer": reference}])
-    assert exact_match([(example, "4 "), (example, "5")]) == 0.5
+    assert score_answers(job("RLVR"), [(example, "4 "), (example, "5")], [{}, {}])["em"] == 0.5
