@@ -47,7 +47,7 @@ class Stored:
         fields = {key: entry for key, entry in stored.items() if key != "version"}
         try:
             return msgspec.convert(cls.migrate(fields, version), cls)
-        except (msgspec.ValidationError, ValueError, OverflowError) as error:
+        except (msgspec.ValidationError, ValueError, OverflowError, TypeError, AttributeError) as error:
             raise InvalidInputError(
                 f"The stored {cls.stored_name} is damaged: {error}. If it was edited by hand, undo the edit."
             ) from error

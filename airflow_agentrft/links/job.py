@@ -12,12 +12,12 @@ from airflow.sdk import BaseOperatorLink, conf
 from airflow_agentrft.aws.arns import Arn, parse_arn
 from airflow_agentrft.jobs.apis import TRAINING_JOBS, api_of
 from airflow_agentrft.jobs.job import JobKind, split_job_arn
+from airflow_agentrft.jobs.submission.task_jobs import TaskJob
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.links.console import DOMAINS, console_url, log_group_url
 from airflow_agentrft.links.panel import task_path
 from airflow_agentrft.runtime.compat.task_sdk import identify
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
-from airflow_agentrft.runtime.tries import TriedJob
 from airflow_agentrft.runtime.xcom_values import JobStatus
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class _LinkedJob:
     """A task, and the job of one of its tries."""
 
     task: TaskInstanceId
-    tried: TriedJob
+    tried: TaskJob
     arn: Arn
     name: str
     kind: JobKind
@@ -50,11 +50,9 @@ class _JobLink(BaseOperatorLink):
         if not stored or (job := JobStatus.from_json(stored).job) is None:
             return ""
         group = None if job.is_evaluation else getattr(operator, "model_package_group", None)
-        return self.link_to(
-            identify(ti_key), TriedJob.of(job, ti_key.try_number), group if isinstance(group, str) else None
-        )
+        return self.link_to(identify(ti_key), TaskJob(job.name).seen_as(job), group if isinstance(group, str) else None)
 
-    def link_to(self, task: TaskInstanceId, tried: TriedJob, group: str | None = None) -> str:
+    def link_to(self, task: TaskInstanceId, tried: TaskJob, group: str | None = None) -> str:
         arn, named = parse_arn(tried.arn), split_job_arn(tried.arn)
         if not (arn and named and arn.region and arn.partition in DOMAINS):
             return ""

@@ -254,7 +254,7 @@ class JobOperator(DeferringOperator):
         push_cost(context, self._account, job)
         if job.status == "Stopped":
             stop_reason = self._why_stopped(job, history)
-            lifecycle.note_stop_reason(stop_reason)
+        lifecycle.note_end(job, stop_reason)
         reporting.push_final_status(context, self.hook, job, history, stop_reason, reused=lifecycle.record.reused)
         self._account.log_costs()
         if failure := failure_of(job, stop_reason):
@@ -361,6 +361,11 @@ class JobOperator(DeferringOperator):
 
     def data_changed_since(self, earlier: list[Job]) -> bool:
         return False
+
+    def inputs_changed_since(self, first_stage: Job) -> bool:
+        then, now = first_stage, self.build(self._run_context, []).step_args.as_job()
+        models = {job.source_model_package_arn or job.base_model_arn for job in (then, now)}
+        return len(models) > 1 or then.inputs != now.inputs
 
     def clients_of(self, record: Record) -> AwsClients:
         return self._hook_of(record).aws

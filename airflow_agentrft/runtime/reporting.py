@@ -6,24 +6,21 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 from sys import maxsize
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Asset, AssetAlias, conf
-from botocore.exceptions import ClientError
 
-from airflow_agentrft.errors import AgentRFTError, CostCapError, InvalidInputError
+from airflow_agentrft.errors import CostCapError, InvalidInputError
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.results.history import HistoryReader
 from airflow_agentrft.jobs.results.metrics import format_table
 from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.openlineage import ReportsLineage
-from airflow_agentrft.runtime.task_store import TaskStore
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
-from airflow_agentrft.runtime.tries import TRIES_KEY, TriedJob, Tries
 from airflow_agentrft.stopping import StopCondition
 
 if TYPE_CHECKING:
@@ -41,25 +38,7 @@ def outage_limit() -> float:
 def push_job(context: Context, hook: CustomizationHook, job: Job, *, reused: bool = False) -> None:
     context["ti"].xcom_push("job_arn", job.arn)
     context["ti"].xcom_push("job", job.summary(reused=reused))
-    _note_try(context, hook, job)
     TaskXComs.of(context["ti"]).show(job, hook.settings())
-
-
-def _note_try(context: Context, hook: CustomizationHook, job: Job, stop_reason: str | None = None) -> None:
-    """Never fails the task: only the panel and the links read this."""
-    try:
-        store = TaskStore(context)
-        stored = store.get(TRIES_KEY)
-        tries = known = Tries.from_json(stored) if stored else Tries()
-        previous = tries.jobs[-1] if tries.jobs else None
-        if previous and previous.arn != job.arn and not previous.finished:  # It ended while no worker looked.
-            with suppress(AgentRFTError, ClientError):  # It may be in a region or account that the task has left.
-                tries = tries.with_news(TriedJob.of(hook.get_job(previous.arn), previous.try_number))
-        tries = tries.with_news(TriedJob.of(job, context["ti"].try_number, stop_reason))
-        if tries != known:
-            store.set(TRIES_KEY, tries.to_json())
-    except Exception as error:
-        log.warning("Could not note job %s for the panel: %r", job.name, error)
 
 
 @contextmanager
@@ -99,7 +78,6 @@ def push_final_status(
 ) -> None:
     """Record how the job ended, well or badly."""
     context["ti"].xcom_push("job", job.summary(stop_reason, reused=reused))
-    _note_try(context, hook, job, stop_reason)
     TaskXComs.of(context["ti"]).show(job, hook.settings(), history=history, stop_reason=stop_reason)
     log.info("Job %s ended as %s%s.", job.name, job.status, f" ({stop_reason})" if stop_reason else "")
     if table := format_table(history.headlines):

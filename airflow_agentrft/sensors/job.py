@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseSensorOperator, PokeReturnValue
 from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
+from botocore.exceptions import ClientError
 
 from airflow_agentrft import errors, rendered
 from airflow_agentrft.aws.errors import needs_new_keys
@@ -20,9 +21,12 @@ from airflow_agentrft.jobs.polling.watched_job import ends_a_wait
 from airflow_agentrft.jobs.progress_log import ProgressLog
 from airflow_agentrft.jobs.results.output import result_of
 from airflow_agentrft.jobs.submission.events import WaitEvent
+from airflow_agentrft.jobs.submission.record import load_jobs
+from airflow_agentrft.jobs.submission.task_jobs import JOBS_KEY
 from airflow_agentrft.links import JOB_LINKS
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.runtime import reporting
+from airflow_agentrft.runtime.task_store import TaskStore
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.triggers.job import JobTrigger
 
@@ -150,9 +154,24 @@ class JobSensor(AwsOperator, BaseSensorOperator):
         if lines := self._progress_log.news(job, self.hook.now()):
             self.log.info("%s", "\n".join(lines))
             reporting.push_job(context, self.hook, job)
+            self._list_job(context, job)
+
+    def _list_job(self, context: Context, job: Job) -> None:
+        """Never fails the task: only the panel and the links read a sensor's list."""
+        try:
+            store = TaskStore(context)
+            jobs = known = load_jobs(store.get)
+            for previous in (each for each in known.seen[-1:] if each.name != job.name and not each.finished):
+                with suppress(errors.AgentRFTError, ClientError):  # It may be in a region that the task has left.
+                    jobs = jobs.having_seen(self.hook.get_job(previous.arn))
+            if (jobs := jobs.having_seen(job, context["ti"].try_number)) != known:
+                store.set(JOBS_KEY, jobs.to_json())
+        except Exception as error:
+            self.log.warning("Could not list job %s for the panel: %r", job.name, error)
 
     def _deliver(self, context: Context, job: Job) -> Any:
         reporting.push_final_status(context, self.hook, job, reporting.read_history(self.hook, job))
+        self._list_job(context, job)
         raise_unless_succeeded(self.hook.aws, job)
         result = result_of(self.hook.aws, job)
         reporting.push_model(context, self, job)

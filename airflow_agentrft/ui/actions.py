@@ -18,8 +18,8 @@ from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.owner import id_tags
 from airflow_agentrft.jobs.requests.step_args import OWN_TAGS, tag_value
+from airflow_agentrft.jobs.submission.task_jobs import TaskJob
 from airflow_agentrft.runtime.compat import panel_store
-from airflow_agentrft.runtime.tries import TriedJob
 from airflow_agentrft.runtime.xcom_values import JobStatus, StopRequest
 from airflow_agentrft.ui.task_view import TaskView, why_not_stoppable
 
@@ -50,7 +50,7 @@ def stop_and_keep(view: TaskView, confirmed_arn: str, user: str) -> None:
 
 def mlflow_url(view: TaskView, job_name: str | None, user: str) -> str:
     """`job_name` picks the job of an earlier try."""
-    jobs: list[Job | TriedJob] = [*filter(None, [view.job]), *reversed(view.tries.jobs)]
+    jobs: list[Job | TaskJob] = [*filter(None, [view.job]), *reversed(view.jobs.seen)]
     arn = next((job.arn for job in jobs if job_name in {None, job.name}), None)
     # Any job of this DAG will do, so that a sensor's link and a reused job's work too.
     refusal = "The job was not started by this DAG. Open its MLflow run from the task that started it."

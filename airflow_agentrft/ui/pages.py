@@ -19,10 +19,10 @@ from airflow_agentrft.jobs.cost.accounting import CAVEAT
 from airflow_agentrft.jobs.cost.prices import dollars
 from airflow_agentrft.jobs.progress_log import duration
 from airflow_agentrft.jobs.results.metrics import format_number
+from airflow_agentrft.jobs.submission.task_jobs import TaskJob
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.links.job import ConsoleLink, LogsLink
 from airflow_agentrft.links.panel import PREFIX, task_path
-from airflow_agentrft.runtime.tries import TriedJob
 from airflow_agentrft.ui.charts import Chart
 from airflow_agentrft.ui.run_view import families, sweeps
 from airflow_agentrft.ui.task_view import TaskView
@@ -60,7 +60,7 @@ def _short_model(arn: str) -> str:
     return model.path[3] if model else arn
 
 
-def _job_links(view: TaskView, tried: TriedJob) -> dict[str, str]:
+def _job_links(view: TaskView, tried: TaskJob) -> dict[str, str]:
     links = {link.name: link.link_to(view.task, tried) for link in (ConsoleLink(), LogsLink())}
     return {name: url for name, url in links.items() if url}
 

@@ -53,14 +53,14 @@ class TryLink:
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
         from airflow_agentrft.links import JOB_LINKS
         from airflow_agentrft.runtime.compat import api_server, panel_store
-        from airflow_agentrft.ui.store import read_tries
+        from airflow_agentrft.ui.store import read_jobs
 
         (row,) = panel_store.instances(ti_key.dag_id, ti_key.run_id, ti_key.task_id, ti_key.map_index)
-        tries = read_tries(row)
-        tried = tries.last_of(ti_key.try_number)
-        if tries.jobs and tried is None:
+        jobs = read_jobs(row)
+        tried = jobs.last_of(ti_key.try_number)
+        if jobs.seen and tried is None:
             return ""
-        is_latest = tried is None or tried is tries.jobs[-1]
+        is_latest = tried is None or all(each.tries[-1] <= ti_key.try_number for each in jobs.seen)
         # The stored link comes first, since only a worker knows the group that is to receive the package.
         stored = api_server.stored_link(self.name, self.xcom_key, operator, ti_key) if is_latest else ""
         link = next(each for each in JOB_LINKS if each.name == self.name)

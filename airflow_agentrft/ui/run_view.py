@@ -75,7 +75,7 @@ class RunView:
     @cached_property
     def job_counts(self) -> tuple[int, int]:
         """How many jobs have ended, and how many there are, over all tries and stages."""
-        ended = {tried.arn: tried.finished for view in self.views for tried in view.tries.jobs}
+        ended = {tried.arn: tried.finished for view in self.views for tried in view.jobs.seen}
         ended |= {arn: job.finished for arn, job in self._latest.items()}
         return sum(ended.values()), len(ended)
 

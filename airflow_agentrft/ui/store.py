@@ -16,11 +16,11 @@ from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.cost.accounting import COST_KEY, TaskCost
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.requests.step_args import StepArgs
-from airflow_agentrft.jobs.submission.record import STATE_KEY
+from airflow_agentrft.jobs.submission.record import STATE_KEY, load_jobs
+from airflow_agentrft.jobs.submission.task_jobs import TaskJobs
 from airflow_agentrft.registry import verdict
 from airflow_agentrft.runtime.compat import panel_store
 from airflow_agentrft.runtime.compat.panel_store import InstanceRow
-from airflow_agentrft.runtime.tries import TRIES_KEY, Tries
 from airflow_agentrft.runtime.xcom_values import DroppedJob, Failure, Heartbeat, JobStatus, StopRequest, Warnings
 from airflow_agentrft.serving import status as serving
 from airflow_agentrft.ui import JOB_OPERATORS
@@ -33,9 +33,7 @@ log = logging.getLogger(__name__)
 def _read_plan(step_args: Any) -> Job:
     """The job that a request would make. A request has the fields of a job's description, less the outcome."""
     try:
-        plan = StepArgs.from_json(step_args)
-        unchecked = Job("", plan.kind, "", "Planned", **plan.api.read_details(plan.request))
-        return Job.from_json(unchecked.to_json())
+        return Job.from_json(StepArgs.from_json(step_args).as_job().to_json())  # The round trip checks the types.
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError, msgspec.ValidationError) as error:
         raise InvalidInputError(f"The stored request is damaged: {error}.") from None
 
@@ -67,7 +65,7 @@ def find_iterations(dag_id: str, run_id: str, task_id: str, map_index: int) -> l
 
 
 def read_task(row: InstanceRow) -> TaskView:
-    view = _task_view(row, datetime.now(UTC), with_tries=True)
+    view = _task_view(row, datetime.now(UTC), with_jobs=True)
     return replace(view, owns_job=bool(view.job and panel_store.task_state(row, STATE_KEY)))
 
 
@@ -75,20 +73,19 @@ def read_run(dag_id: str, run_id: str) -> RunView | None:
     if (state := panel_store.run_state(dag_id, run_id)) is None:
         return None
     rows, now = panel_store.instances(dag_id, run_id, xcom_keys=_KEYS), datetime.now(UTC)
-    # Each list of tries costs a query, so it is read only where there can be more than one job.
-    views = [_task_view(row, now, with_tries=row.try_number > 1) for row in rows]
+    # Each list of jobs costs a query, so it is read only where there can be more than one job.
+    views = [_task_view(row, now, with_jobs=row.try_number > 1) for row in rows]
     return RunView(state, [view for view in views if view.is_ours])
 
 
-def read_tries(row: InstanceRow) -> Tries:
+def read_jobs(row: InstanceRow) -> TaskJobs:
     """Empty if the list cannot be read, as when workers keep their state in a backend of their own."""
     with suppress(InvalidInputError, ValueError):
-        if stored := panel_store.task_state(row, TRIES_KEY):
-            return Tries.from_json(stored)
-    return Tries()
+        return load_jobs(lambda key: panel_store.task_state(row, key))
+    return TaskJobs()
 
 
-def _task_view(row: InstanceRow, now: datetime, *, with_tries: bool) -> TaskView:
+def _task_view(row: InstanceRow, now: datetime, *, with_jobs: bool) -> TaskView:
     runs_jobs = JobStatus.key in row.xcoms or row.operator in JOB_OPERATORS
     readers = _READERS | _JOB_READERS if runs_jobs else _READERS
     values: dict[str, Any] = {}
@@ -100,8 +97,8 @@ def _task_view(row: InstanceRow, now: datetime, *, with_tries: bool) -> TaskView
         except InvalidInputError as error:
             unreadable[key] = str(error)
     job = values["status"].job if "status" in values else None
-    if runs_jobs and (with_tries or (job and job.is_evaluation)):  # A judge runs two jobs in one try.
-        values["tries"] = read_tries(row)
+    if runs_jobs and (with_jobs or (job and job.is_evaluation)):  # A judge runs two jobs in one try.
+        values["jobs"] = read_jobs(row)
     view = TaskView(row, now, runs_jobs=runs_jobs, unreadable=unreadable, **values)
     return replace(view, dropped=_read_dropped(row, job)) if job and view.staleness == "unwatched" else view
 

@@ -9,10 +9,10 @@ from typing import Literal
 
 from airflow_agentrft.jobs.cost.accounting import JobCost, TaskCost, Total
 from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.submission.task_jobs import TaskJob, TaskJobs
 from airflow_agentrft.jobs.task_instance import ENDED_STATES, TaskInstanceId
 from airflow_agentrft.registry.verdict import Decision, Review, Verdict
 from airflow_agentrft.runtime.compat.panel_store import InstanceRow
-from airflow_agentrft.runtime.tries import TriedJob, Tries
 from airflow_agentrft.runtime.xcom_values import (
     HEARTBEAT_SECONDS,
     DroppedJob,
@@ -60,7 +60,7 @@ class TaskView:
     decision: Decision | None = None
     deployment: DeploymentStatus | None = None
     cost: TaskCost | None = None
-    tries: Tries = field(default_factory=Tries)
+    jobs: TaskJobs = field(default_factory=TaskJobs)
 
     @property
     def task(self) -> TaskInstanceId:
@@ -174,23 +174,20 @@ class TaskView:
         return left - (self.now - self.status.updated_at).total_seconds() if left else None
 
     @property
-    def resumed_from(self) -> TriedJob | None:
-        return next(iter(self.tries.continued_by(self.job)), None) if self.job else None
+    def resumed_from(self) -> TaskJob | None:
+        return next(iter(self.jobs.continued_by(self.job)), None) if self.job else None
 
     @property
     def source(self) -> str | None:
         """The model that the work started from. SageMaker names the checkpoint instead, if the job was resumed."""
         if self.job is None:
             return None
-        earlier = self.tries.continued_by(self.job)
+        earlier = self.jobs.continued_by(self.job)
         return earlier[-1].source if earlier else self.job.source_model_package_arn or self.job.base_model_arn
 
     @property
-    def earlier_jobs(self) -> list[TriedJob]:
-        """Each once, under the try that started it."""
-        first_seen = {each.arn: each for each in reversed(self.tries.jobs)}
-        earlier = [each for each in first_seen.values() if not self.job or each.arn != self.job.arn]
-        return sorted(earlier, key=self.tries.jobs.index)
+    def earlier_jobs(self) -> list[TaskJob]:
+        return [each for each in self.jobs.seen if not self.job or each.arn != self.job.arn]
 
     @property
     def pruned(self) -> bool:
@@ -222,7 +219,7 @@ class TaskView:
         if self.is_sensor:
             return []
         jobs = {self.job.name: latest.get(self.job.arn, self.job)} if self.job else {}
-        costs = {name: JobCost.unread(name) for name in (*(tried.name for tried in self.tries.jobs), *jobs)}
+        costs = {name: JobCost.unread(name) for name in (*(tried.name for tried in self.jobs.seen), *jobs)}
         costs |= {cost.name: cost for cost in self.cost.jobs} if self.cost else {}
         return [cost.as_of(jobs.get(name)) for name, cost in costs.items()]
 

@@ -73,7 +73,7 @@ class TaskAccount:
 
     def quote(self, step_args: StepArgs, workload: Workload, *, reused: bool = False) -> Charge:
         """Price and estimate a request. Raises if there is a cap and the job cannot fit within it."""
-        caps, job = self.caps(), _as_job(step_args)
+        caps, job = self.caps(), step_args.as_job()
         charge = Charge("", job.kind, self.store.aws.region, self.store.aws_conn_id)
         if reused:
             return charge
@@ -108,7 +108,7 @@ class TaskAccount:
         charge = self._with_allowance(replace(caps, spent=self._spent(but=charge.name)), charge, price, expected)
         log.info("The job may use %s: %s.", dollars(charge.allowance), charge.limit)
         if seconds := _runtime_limit(charge, price):
-            if seconds < (_as_job(step_args).max_runtime or DEFAULT_RUNTIME):
+            if seconds < (step_args.as_job().max_runtime or DEFAULT_RUNTIME):
                 log.info("SageMaker will stop it after %s s.", f"{seconds:,}")
                 if (expected.typical or 0.0) > (charge.allowance or 0.0):
                     log.warning("That is probably too soon, and a job that is stopped may leave no model.")
@@ -246,11 +246,6 @@ def job_costs(record: StoredCharges) -> list[JobCost]:
     ]
 
 
-def _as_job(step_args: StepArgs) -> Job:
-    """A Describe reply repeats the request, so one reader serves both."""
-    return Job("", step_args.kind, "", "InProgress", **step_args.api.read_details(step_args.request))
-
-
 def _runtime_limit(charge: Charge, price: Price) -> int | None:
     """The seconds that the allowance pays for. None if a runtime limit cannot enforce the allowance."""
     if not (price.hourly and api_of(charge.kind).has_runtime_limit):
@@ -259,7 +254,7 @@ def _runtime_limit(charge: Charge, price: Price) -> int | None:
 
 
 def _if_exceeded(charge: Charge, step_args: StepArgs) -> str:
-    if _as_job(step_args).is_evaluation:
+    if step_args.as_job().is_evaluation:
         return "It can be stopped only if AWS reports its tokens while it runs."
     if step_args.api.stop_keeps_model or not step_args.api.has_runtime_limit:
         return "It is stopped if it does."

@@ -13,7 +13,7 @@ from typing import Any
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.apis import TRAINING_JOBS, api_of_request
 from airflow_agentrft.jobs.apis.sagemaker import SageMakerJobApi
-from airflow_agentrft.jobs.job import JobKind
+from airflow_agentrft.jobs.job import Job, JobKind
 from airflow_agentrft.rendered import Problems, is_empty, literal, mapping
 
 _SCALARS = {"integer": (int,), "long": (int,), "float": (int, float), "double": (int, float), "boolean": (bool,)}
@@ -56,6 +56,10 @@ class StepArgs:
         """With the environment's values hidden: people put tokens there, and a plan goes into logs and XComs."""
         hidden = {"Environment": dict.fromkeys(self.request["Environment"], _HIDDEN)} if self.may_hold_secrets else {}
         return StepArgs(self.operation, self.request | hidden)
+
+    def as_job(self) -> Job:
+        """The job that this would create. A Describe reply repeats the request, so one reader serves both."""
+        return Job("", self.kind, "", "Planned", **self.api.read_details(self.request))
 
     @property
     def may_hold_secrets(self) -> bool:

@@ -98,6 +98,8 @@ class Lifecycle:
             self._lose_contact(event)
 
         has_turn = event is not None and event.outcome is WaitOutcome.TURN
+        if has_turn and self.submission.record and self.record.step_args is None:
+            self._follow_edits(self.record.earlier)
         step = self.submission.advance(self._fingerprint(), has_turn=has_turn)
         if isinstance(step, NeedsSlot):
             return self._queue(step)
@@ -107,17 +109,20 @@ class Lifecycle:
             return step
         self.state.waits_for, self.state.queued_at = "job", None
         by_trigger = self.defers and not step.finished
-        self.submission.save(self.record.watched(by_trigger=by_trigger, deadline=self.state.deadline))
+        watched = self.record.watched(by_trigger=by_trigger, deadline=self.state.deadline)
+        self.submission.save(watched.having_seen(step, self.submission.counters.try_number))
         return Started(step)
 
     def starts_next_stage(self, finished: Job) -> bool:
         if len(self.record.earlier) + 1 >= self.submission.task.stages() or failure_of(finished):
             return False
-        self.submission.start_next_stage(finished, self._fingerprint())
+        if self._follow_edits([*self.record.earlier, finished]):
+            self.submission.start_next_stage(finished, self._fingerprint())
         return True
 
-    def note_stop_reason(self, reason: str | None) -> None:
-        self.submission.save(self.record.stopped_for(reason))
+    def note_end(self, job: Job, stop_reason: str | None) -> None:
+        record = self.record.stopped_for(stop_reason) if job.status == "Stopped" else self.record
+        self.submission.save(record.having_seen(job, self.submission.counters.try_number, stop_reason))
 
     def finish(self) -> None:
         """The task has acted on the job's outcome, or does not wait for it. A clear now asks for a new job."""
@@ -146,6 +151,24 @@ class Lifecycle:
                 self.submission.save(record.with_new_fingerprint(task.fingerprint(FROM_TEMPLATE_FIELDS), new))
         return Fingerprint(state.arguments, state.fingerprint_scheme)
 
+    def _follow_edits(self, stages: list[Job]) -> bool:
+        """Fingerprint the arguments again before a request is built from them in the middle of a try.
+
+        Returns False if the finished stages do not fit them. The record then keeps its old fingerprint, so the task
+        starts over. Any other difference costs no job, since some templates render differently at each resume.
+        """
+        submission = self.submission
+        self.state.arguments = None
+        fingerprint = self._fingerprint()
+        if self.record.fingerprint == fingerprint.in_region(submission.aws.region):
+            return True
+        moved = self.record.region != submission.aws.region
+        if moved or (stages and submission.retrying(lambda: submission.task.inputs_changed_since(stages[0]))):
+            log.warning("The task's model, dataset or region was edited while it waited, so it starts over.")
+            return False
+        submission.save(self.record.with_fingerprint(fingerprint))
+        return True
+
     def _recover_lost_record(self) -> None:
         """Find a running job by its tags, after Airflow 3.4 cleared away a record of which 0.2 kept no copy.
 
@@ -158,8 +181,15 @@ class Lifecycle:
         for kind in KINDS:
             if job := submission.retrying(partial(self._running_job, kind)):
                 log.warning("A clear has deleted this task's record of job %s, which still runs.", job.name)
-                generation, region = submission.generation - 1, submission.aws.region
-                record = Record(job.name, kind, "", generation, region, submission.aws_conn_id, phase="deferred")
+                record = Record(
+                    name=job.name,
+                    kind=kind,
+                    fingerprint="",
+                    generation=submission.generation - 1,
+                    region=submission.aws.region,
+                    aws_conn_id=submission.aws_conn_id,
+                    phase="deferred",
+                )
                 submission.save(record.charged(record.charge))
                 return
 

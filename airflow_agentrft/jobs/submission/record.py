@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from airflow_agentrft.errors import AgentRFTError
-from airflow_agentrft.formats import Stored
+from airflow_agentrft.errors import AgentRFTError, InvalidInputError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.clears import TryCounters
 from airflow_agentrft.jobs.cost.charges import Charge
 from airflow_agentrft.jobs.job import Job, JobKind
+from airflow_agentrft.jobs.submission.task_jobs import JOBS_KEY, TaskJobs
 from airflow_agentrft.rendered import digest
 
 STATE_KEY = "agentrft_job"
@@ -35,8 +38,10 @@ class Fingerprint:
         return digest([self.arguments, region])
 
 
-@dataclass(frozen=True)
-class Record(Stored):
+@dataclass(frozen=True, kw_only=True)
+class Record(TaskJobs):
+    """The task's jobs, and the state of the current one."""
+
     stored_name = "task state"
 
     name: str
@@ -57,26 +62,36 @@ class Record(Stored):
     checkpoint: str | None = None
     #: The digest of the request and data that `name` holds, for `reuse`.
     label: str = ""
-    #: The finished stages of a task that runs several jobs in a row.
-    earlier: list[Job] = field(default_factory=list)
     #: Kept only while waiting for a slot, to spare each wake-up the lookups and the dataset check.
     step_args: dict[str, Any] | None = None
     fingerprint_scheme: int = FROM_TEMPLATE_FIELDS
     #: Airflow's counters in the latest try of this generation.
     counters: TryCounters | None = None
-    #: Every job that the task has named, over all its tries and clears. The current one is among them.
-    charges: list[Charge] = field(default_factory=list)
     #: The job is another task's, or an earlier try's, with the same request and data.
     reused: bool = False
 
     @property
     def charge(self) -> Charge:
-        known = next((each for each in self.charges if each.name == self.name), None)
-        return known or Charge(self.name, self.kind, self.region, self.aws_conn_id)
+        return self.named(self.name).charge or Charge(self.name, self.kind, self.region, self.aws_conn_id)
+
+    @property
+    def charges(self) -> list[Charge]:
+        return [each.charge for each in self.jobs if each.charge]
+
+    @property
+    def earlier(self) -> list[Job]:
+        """The finished stages of a task that runs several jobs in a row."""
+        return [each.stage for each in self.jobs if each.stage]
 
     def charged(self, charge: Charge) -> Record:
-        by_name = {each.name: each for each in (*self.charges, charge)}
-        return replace(self, charges=list(by_name.values()))
+        return replace(self, jobs=self.updated(replace(self.named(charge.name), charge=charge)))
+
+    def building_on(self, stages: list[Job]) -> Record:
+        by_name = {job.name: job for job in stages}
+        return replace(self, jobs=tuple(replace(each, stage=by_name.get(each.name)) for each in self.jobs))
+
+    def with_fingerprint(self, new: Fingerprint) -> Record:
+        return replace(self, fingerprint=new.in_region(self.region), fingerprint_scheme=new.scheme)
 
     def seen_at(self, counters: TryCounters) -> Record:
         return replace(self, counters=counters)
@@ -140,15 +155,39 @@ class Record(Stored):
 
     def with_new_fingerprint(self, old: Fingerprint, new: Fingerprint) -> Record:
         """Replace a fingerprint that release 0.1 took, if the arguments still match it."""
-        if self.fingerprint != old.in_region(self.region):
-            return self
-        return replace(self, fingerprint=new.in_region(self.region), fingerprint_scheme=new.scheme)
+        return self.with_fingerprint(new) if self.fingerprint == old.in_region(self.region) else self
 
     @classmethod
-    def from_json(cls, stored: Any) -> Self:
-        record = super().from_json(stored)
-        if record.charges:
-            return record
-        # Release 0.1 kept no charges, and forgot all jobs but these.
-        earlier = [replace(record.charge, name=job.name, kind=job.kind) for job in record.earlier]
-        return replace(record, charges=[*earlier, record.charge])
+    def migrate(cls, value: Json, version: int) -> Json:
+        """Format 1 listed the finished stages apart from the charges. Release 0.1 kept no charges."""
+        if version > 1:
+            return value
+        stages = {job.get("name"): job for job in value.get("earlier", ())}
+        place = {key: value.get(key) for key in ("region", "aws_conn_id")}
+        charges = value.get("charges") or [
+            {"name": job.get("name"), "kind": job.get("kind"), **place} for job in (*stages.values(), value)
+        ]
+        jobs = [{"name": each.get("name"), "charge": each, "stage": stages.get(each.get("name"))} for each in charges]
+        return value | {"jobs": jobs}
+
+
+def load_record(get: Callable[[str], Any]) -> Record | None:
+    """`get` reads one key of the task's stored state."""
+    if not (stored := get(STATE_KEY)):
+        return None
+    record = Record.from_json(stored)
+    if stored["version"] == 1:  # What the panel shows of each job was under a key of its own.
+        with suppress(InvalidInputError):
+            for seen in _watched_jobs(get).jobs:
+                known = record.named(seen.name)
+                record = replace(record, jobs=record.updated(replace(seen, charge=known.charge, stage=known.stage)))
+    return record
+
+
+def load_jobs(get: Callable[[str], Any]) -> TaskJobs:
+    """The jobs of an operator or of a sensor."""
+    return load_record(get) or _watched_jobs(get)
+
+
+def _watched_jobs(get: Callable[[str], Any]) -> TaskJobs:
+    return TaskJobs.from_json(stored) if (stored := get(JOBS_KEY)) else TaskJobs()

@@ -19,7 +19,7 @@ from airflow_agentrft.jobs.owner import DETACHED_TAG, Owner
 from airflow_agentrft.jobs.requests.step_args import StepArgs, new_job_name
 from airflow_agentrft.jobs.requests.workload import Workload
 from airflow_agentrft.jobs.submission.decision import Decision, checkpoint_to_resume, decide
-from airflow_agentrft.jobs.submission.record import STATE_KEY, Fingerprint, Record
+from airflow_agentrft.jobs.submission.record import STATE_KEY, Fingerprint, Record, load_record
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -78,6 +78,9 @@ class JobTask(Protocol):
     def data_changed_since(self, earlier: list[Job]) -> bool:
         """Whether these finished stages read data that has been replaced since."""
 
+    def inputs_changed_since(self, first_stage: Job) -> bool:
+        """Whether the arguments now name another model or dataset than this finished job had."""
+
     def clients_of(self, record: Record) -> AwsClients:
         """Clients for the connection and region of an earlier try, which the arguments may no longer name."""
 
@@ -133,8 +136,7 @@ class Submission:
     generation: int = field(init=False)
 
     def __post_init__(self) -> None:
-        stored = self.store.get(STATE_KEY)
-        self.record = record = Record.from_json(stored) if stored else None
+        self.record = record = load_record(self.store.get)
         self.generation = record.generation_at(self.counters) if record else self.counters.max_tries
 
     @property
@@ -196,7 +198,7 @@ class Submission:
     def start_next_stage(self, finished: Job, fingerprint: Fingerprint) -> None:
         """Name the next job of a task that runs several in a row. `advance` then creates it."""
         earlier = [*self.current.earlier, finished]
-        self._name(self.retrying(lambda: self.task.plan_job(earlier)), fingerprint, earlier, None)
+        self._name(self.retrying(lambda: self.task.plan_job(earlier)), fingerprint, earlier, None, finished)
 
     def recorded_job(self) -> Job | None:
         record = self.record
@@ -277,10 +279,11 @@ class Submission:
             aws_conn_id=self.aws_conn_id,
             checkpoint=checkpoint,
             label=plan.label,
-            earlier=earlier,
-            charges=self.record.charges if self.record else [],
+            jobs=self.record.jobs if self.record else (),
             reused=plan.reused is not None,
-        )
+        ).building_on(earlier)
+        if old:  # It may have ended while no worker looked.
+            record = record.having_seen(old)
         # A resumed job that failed before its first step reports none, and hands on the checkpoint that it was given.
         reported = old.progress.step if old and old.progress else 0
         record = _charged(record, plan, max(reported, self.current.charge.steps_before) if checkpoint else 0)

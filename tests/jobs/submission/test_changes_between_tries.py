@@ -226,3 +226,43 @@ def test_an_edit_while_the_previous_job_stops_does_not_condemn_the_new_one(task,
     work(task)
 
     assert [job.status for job in service.jobs] == ["Stopped", "InProgress"]
+
+
+@pytest.mark.parametrize(("edited", "jobs"), [("dataset", 3), ("builtin_metrics", 2)])
+def test_an_edit_between_two_stages_scores_what_it_names_and_a_retry_adopts_that(service, monkeypatch, edited, jobs):
+    other = service.put(f"s3://{service.bucket}/other.jsonl", [{"query": "1 + 1?", "response": "2"}])
+    options = {"task_id": "train", "aws_conn_id": None, "role": service.role_arn, "s3_output_path": service.output_path}
+    options |= {"model": service.model, "dataset": service.datasets["Evaluation"]}
+    options |= {"evaluator_model": "amazon.nova-pro-v1:0", "builtin_metrics": ["Correctness"]}
+    service.default_outcome = Outcome(hold=True)
+    task = SteppedTask(monkeypatch, pausing_clients(), lambda: ModelEvaluationOperator(**options))
+    work(task)
+
+    options[edited] = {"dataset": other, "builtin_metrics": ["Helpfulness"]}[edited]
+    while "judge_model_id" not in service.jobs[-1].request["HyperParameters"]:
+        service.jobs[-1].complete()
+        task.poll()
+        work(task)
+    task.trigger = None
+    work(task)
+
+    assert [job.status for job in service.jobs] == ["Completed"] * (jobs - 1) + ["InProgress"]
+    answering, judging = service.jobs[-2:]
+    assert options["dataset"] in json.dumps(answering.request["InputDataConfig"])
+    assert answering.name in judging.request["HyperParameters"]["inference_data_s3_path"]
+
+
+def test_a_retry_adopts_a_job_whose_request_with_secrets_was_edited_in_the_queue(task, service, options):
+    options["request_overrides"] = {"Environment": {"TOKEN": "secret"}}
+    other = fill_the_quota(service)
+    work(task)
+    options["hyperparameters"] = {"max_epochs": 3}
+    other.complete()
+    task.poll()
+    work(task)
+
+    task.trigger = None
+    work(task)
+
+    assert [job.status for job in service.jobs] == ["Completed", "InProgress"]
+    assert service.jobs[1].request["HyperParameters"]["max_epochs"] == "3"

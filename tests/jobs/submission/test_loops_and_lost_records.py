@@ -105,7 +105,10 @@ def test_a_job_whose_record_went_with_a_clear_is_stopped_before_the_next_starts(
     task.poll()
     work(task)
     assert [job.status for job in service.jobs] == ["Stopped", "InProgress", "InProgress"]
-    assert [charge["name"] for charge in task.store[STATE_KEY]["charges"]] == [old.name, service.jobs[2].name]
+    assert [job["name"] for job in task.store[STATE_KEY]["jobs"]] == [
+        old.name,
+        service.jobs[2].name,
+    ]
     assert siblings.status == "InProgress"
 
 
@@ -141,7 +144,7 @@ def test_airflows_own_timeout_in_the_queue_blames_the_limit_that_passed(service,
     ],
 )
 def test_a_transition_from_the_wrong_phase_is_refused(phase, transition):
-    record = replace(Record("job", "TrainingJob", "", 0, "us-west-2"), phase=phase)
+    record = Record(name="job", kind="TrainingJob", fingerprint="", generation=0, region="us-west-2", phase=phase)
 
     with pytest.raises(errors.AgentRFTError, match=f"is in phase '{phase}'"):
         transition(record)
