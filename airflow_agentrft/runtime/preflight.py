@@ -98,6 +98,8 @@ class LaterTask:
 
 def ask_later_tasks(context: Context) -> None:
     """Raise what a task downstream is bound to raise. A check that cannot be made stops nothing."""
+    if not context["task"].downstream_task_ids:
+        return
     cache: dict[Hashable, Any] = {}
     problems = []
     for task in _bound_to_follow(upstream.as_written(context["task"])):
