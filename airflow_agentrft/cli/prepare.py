@@ -38,6 +38,7 @@ def prepare(
     ] = None,
     model: Annotated[str | None, typer.Option(help="A hub id or an ARN. Rows get its family's form.")] = None,
     max_bad_share: Annotated[float, typer.Option(help="The share of rows that may be bad, such as 0.01.")] = 0,
+    since: Annotated[str | None, typer.Option(metavar="AGE", help="Skip older files. Such as 90d.")] = None,
     encoding: Encoding = None,
     kms_key_id: Annotated[str | None, typer.Option(help="Encrypts what is written to S3.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
@@ -58,6 +59,7 @@ def prepare(
         transform=transform and _load(transform),
         model=model,
         max_bad_share=max_bad_share,
+        since=since,
         encoding=encoding,
         kms_key_id=kms_key_id,
     )
@@ -71,7 +73,7 @@ def prepare(
         s3 = aws.client("s3")
     # What a transform prints must stay out of the report.
     with _bar() as show, redirect_stdout(sys.stderr), prepared(options, target, s3, show) as preparation:
-        if not preparation.report.errors:
+        if preparation.report.rows_digest:
             preparation.publish()
     if as_json:
         print_json(preparation.report.to_json())

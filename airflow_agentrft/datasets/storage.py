@@ -49,6 +49,8 @@ class DataFile:
     uri: str
     size: int
     etag: str
+    #: When it was last written, in seconds since 1970.
+    modified: float = 0
 
 
 def list_files(uri: str, s3: Any) -> list[DataFile]:
@@ -59,7 +61,10 @@ def list_files(uri: str, s3: Any) -> list[DataFile]:
         bucket, prefix = split_s3_uri(uri)
         pages = s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
         found = [item for page in pages for item in page.get("Contents", ()) if not item["Key"].endswith("/")]
-    return [DataFile(f"s3://{bucket}/{item['Key']}", item["Size"], item["ETag"]) for item in found]
+    return [
+        DataFile(f"s3://{bucket}/{item['Key']}", item["Size"], item["ETag"], item["LastModified"].timestamp())
+        for item in found
+    ]
 
 
 def find_object(uri: str, s3: Any) -> DataFile | None:
@@ -77,7 +82,7 @@ def find_object(uri: str, s3: Any) -> DataFile | None:
         if is_transient(error):
             raise
         return None
-    return DataFile(uri, reply["ContentLength"], reply["ETag"])
+    return DataFile(uri, reply["ContentLength"], reply["ETag"], reply["LastModified"].timestamp())
 
 
 def dataset_version(uri: str, s3: Any) -> str:
@@ -156,7 +161,10 @@ def _list_disk(uri: str) -> list[DataFile]:
         raise LocationError(f"{uri} is not a regular file. Save the data to a file first.")
     else:
         paths = {uri: root} if root.exists() else {}
-    return [DataFile(name, (stat := path.stat()).st_size, str(stat.st_mtime_ns)) for name, path in paths.items()]
+    return [
+        DataFile(name, (stat := path.stat()).st_size, str(stat.st_mtime_ns), stat.st_mtime)
+        for name, path in paths.items()
+    ]
 
 
 @contextmanager

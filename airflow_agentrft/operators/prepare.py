@@ -8,16 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk.exceptions import AirflowSkipException
 
+from airflow_agentrft.aws.s3 import is_s3_uri
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.rendered import flag
-from airflow_agentrft.runtime import last_data
+from airflow_agentrft.runtime.compat.task_sdk import redact
 from airflow_agentrft.runtime.openlineage import keeps_result
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from airflow_agentrft.datasets.prepare.options import Options
     from airflow_agentrft.datasets.prepare.preparation import Preparation, ReadProgress
+    from airflow_agentrft.runtime.last_data import LastRun
 
 PROGRESS_SECONDS = 15
 _OPTIONS = (
@@ -25,6 +28,7 @@ _OPTIONS = (
     "technique",
     "destination",
     "split",
+    "since",
     "columns",
     "model",
     "max_bad_share",
@@ -42,11 +46,12 @@ class PrepareDatasetOperator(AwsOperator):
     :param technique: SFT, DPO, RLAIF, RLVR, AgentRFT or evaluation.
     :param destination: The S3 prefix or folder under which the splits get a folder named by their content.
     :param split: Each split's share, such as ``{"train": 0.9, "test": 0.1}``. By default all rows go to ``train``.
+    :param since: The age of the oldest file to read, such as ``"90d"``. With no such file, the task skips.
     :param columns: ``{ours: theirs}``, such as ``{"prompt": "Ticket"}``. A dot reaches into an object.
     :param transform: A function of a row that returns a row, or None to leave it out. It runs after ``columns``.
     :param model: A hub id, or a hub or package ARN. Rows are converted to the form of its family.
     :param max_bad_share: The share of rows that may be bad. They go to a file of their own. Beyond it, the task fails.
-    :param skip_if_unchanged: Skip if the last run that went ahead had the same rows, and succeeded.
+    :param skip_if_unchanged: Skip if the last run that went ahead had the same rows and jobs, and has not failed.
     :param encoding: The code page of files that are not UTF-8, UTF-16 or UTF-32, such as ``"cp1252"``.
     :param kms_key_id: Encrypts what is written to S3.
     """
@@ -60,6 +65,7 @@ class PrepareDatasetOperator(AwsOperator):
         technique: Any,
         destination: Any,
         split: Any = None,
+        since: Any = None,
         columns: Any = None,
         transform: Callable[[dict[str, Any]], dict[str, Any] | None] | None = None,
         model: Any = None,
@@ -74,6 +80,7 @@ class PrepareDatasetOperator(AwsOperator):
         self.technique = technique
         self.destination = destination
         self.split = split
+        self.since = since
         self.columns = columns
         self.transform = transform
         self.model = model
@@ -96,9 +103,9 @@ class PrepareDatasetOperator(AwsOperator):
         target = find_target(self.hook.aws, options.model, options.schema.name) if options.model else Target()
         s3 = self.hook.client("s3") if options.uses_s3 else None
         self._logged_at = time.monotonic()
-        with prepared(options, target, s3, self._log_progress) as preparation:
+        with prepared(options, target, s3, self._log_progress, redact) as preparation:
             try:
-                uris = self._publish(preparation, context["ti"], may_skip)
+                uris = self._publish(preparation, options, context, may_skip)
             finally:
                 if self.do_xcom_push:
                     context["ti"].xcom_push("report", preparation.report.to_json())
@@ -108,23 +115,48 @@ class PrepareDatasetOperator(AwsOperator):
                 context["ti"].xcom_push(name, uri)
         return uris
 
-    def _publish(self, preparation: Preparation, ti: Any, may_skip: bool) -> dict[str, str]:
+    def _publish(self, preparation: Preparation, options: Options, context: Context, may_skip: bool) -> dict[str, str]:
         report = preparation.report
         for line in report.summary():
             self.log.info("%s", line)
         for warning in report.warnings:
             self.log.warning("%s", warning)
+        if report.no_files:
+            raise AirflowSkipException(*report.summary())
         if report.rows_digest is None:
             raise InvalidInputError(report.errors)
-        if may_skip and (run_id := last_data.run_that_had(ti, report.rows_digest)):
-            raise AirflowSkipException(f"The data is the same as in the run {run_id}, which succeeded.")
+        last = self._last_run(options, context, report.rows_digest) if may_skip or self._may_ever_skip else None
+        if last:
+            self._skip_if_repeated(last, may_skip)
+            last.claim()
         self.log.info("Writing the splits.")
         uris = preparation.publish()
         if report.bad_rows_uri:
             self.log.warning("The bad rows are in %s", report.bad_rows_uri)
-        if may_skip or self._may_ever_skip:
-            last_data.remember(ti, report.rows_digest)
+        if last:
+            # Two runs may have claimed the same data at once. The later claim stands.
+            self._skip_if_repeated(last, may_skip)
         return uris
+
+    def _skip_if_repeated(self, last: LastRun, may_skip: bool) -> None:
+        if may_skip and (run_id := last.same_run()):
+            raise AirflowSkipException(f"The run {run_id} had the same data and the same jobs, and has not failed.")
+
+    def _last_run(self, options: Options, context: Context, rows_digest: str) -> LastRun:
+        from airflow_agentrft.datasets.prepare.options import read_sources
+        from airflow_agentrft.datasets.prepare.sources import find_files, without_dates
+        from airflow_agentrft.runtime.last_data import LastRun
+        from airflow_agentrft.runtime.planned_work import work_digest
+
+        def list_data(value: Any) -> object:
+            names = read_sources("sources", value)
+            s3 = self.hook.client("s3") if any(map(is_s3_uri, names)) else None
+            return [(file.uri, file.etag) for file in find_files(names, s3, []) or []]
+
+        places = list(dict.fromkeys(map(without_dates, [*options.sources, options.destination])))
+        transform = getattr(self.transform, "__qualname__", None)
+        subject = [places, options.schema.name, options.model, options.shares, options.columns, transform]
+        return LastRun(context["ti"], subject, rows_digest, work_digest(context, list_data))
 
     def _log_progress(self, progress: ReadProgress) -> None:
         if time.monotonic() - self._logged_at >= PROGRESS_SECONDS:

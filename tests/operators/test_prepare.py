@@ -1,7 +1,8 @@
 import json
 
 import pytest
-from airflow.sdk import DAG, task
+from airflow.sdk import DAG, literal, task, task_group
+from airflow.sdk.log import mask_secret
 
 from airflow_agentrft import CustomizationHook, ModelEvaluationOperator, PrepareDatasetOperator, SFTOperator
 from airflow_agentrft.errors import InvalidInputError
@@ -130,3 +131,70 @@ def test_a_run_that_only_planned_its_job_has_not_used_the_data(service, run_dag,
 
     states = [run_dag(dag, conf={"plan": plan}).check()["data"].state for plan in (True, False, False)]
     assert (states, len(service.jobs)) == (["success", "success", "skipped"], 1)
+
+
+def test_a_new_base_model_or_reward_is_new_work(service, run_dag):
+    def exact(row, answer):
+        return 1.0
+
+    def lenient(row, answer):
+        return 0.5
+
+    @task
+    def train(uri, base, reward, day):
+        pass
+
+    def week(reward, base):
+        with DAG("retrain", params={"base": base}) as dag:
+            data = preparing(service, skip_if_unchanged=True)
+            train(data.output["train"], "{{ params.base }}", literal([reward]), "{{ run_id }}")
+        return run_dag(dag)["data"].state
+
+    service.put("s3://raw/chats/mon.jsonl", numbered(range(5)))
+    states = [week(exact, "small"), week(exact, "small"), week(exact, "large"), week(lenient, "large")]
+    assert states == ["success", "skipped", "success", "success"]
+
+
+def test_each_customer_is_skipped_by_its_own_data_and_outcome(service, run_dag):
+    @task
+    def customers(dag_run=None):
+        return [f"s3://raw/{name}/" for name in dag_run.conf["names"]]
+
+    @task
+    def train(source, uri, dag_run=None):
+        assert source != f"s3://raw/{dag_run.conf['fails']}/"
+
+    @task_group
+    def customer(source):
+        train(source, preparing(service, sources=source, skip_if_unchanged=True).output["train"])
+
+    with DAG("customers") as dag:
+        customer.expand(source=customers())
+    for name in ("anna", "bolt", "cora"):
+        service.put(f"s3://raw/{name}/1.jsonl", numbered(range(5), name))
+
+    assert run_dag(dag, conf={"names": ["bolt", "cora"], "fails": "cora"}).state == "failed"
+    run = run_dag(dag, conf={"names": ["anna", "bolt", "cora"], "fails": None})
+    assert [each.state for each in run.mapped("customer.data")] == ["success", "skipped", "success"]
+
+
+def test_a_day_with_no_files_skips(service, run_in_memory):
+    service.put("s3://raw/chats/2026/01/04/a.jsonl", numbered([1]))
+    with DAG("daily") as dag:
+        preparing(service, sources="s3://raw/chats/2026/01/05/")
+    assert run_in_memory(dag)["data"].state == "skipped"
+
+
+def test_a_secret_in_a_transforms_error_is_stored_nowhere(service, run_in_memory):
+    def enrich(row):
+        mask_secret("planted\\hunter2")
+        if row["prompt"] == "Question 1":
+            raise OSError(f"{'x' * 188} planted\\hunter2")
+        return row
+
+    service.put("s3://raw/chats/mon.jsonl", numbered(range(5)))
+    with DAG("retrain") as dag:
+        preparing(service, transform=enrich, max_bad_share=0.5)
+    report = run_in_memory(dag).check()["data"].xcom["report"]
+    for stored in (str(report), service.read(report["bad_rows_uri"]).decode()):
+        assert ("x ***" in stored, "planted" in stored) == (True, False)

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 from airflow_agentrft import rendered
@@ -15,6 +16,8 @@ from airflow_agentrft.errors import InvalidInputError
 _SPLIT_NAME = re.compile(r"[a-z][a-z0-9_-]{0,39}")
 #: Each split is an XCom, and these are the task's others.
 _RESERVED = ("report", "return_value")
+_AGE = re.compile(r"(\d+(?:\.\d+)?) *(h|hours?|d|days?|w|weeks?)")
+_SECONDS = {"h": 3600, "d": 86_400, "w": 7 * 86_400}
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Options:
     max_bad_share: float
     encoding: str | None
     kms_key_id: str | None
+    #: The age of the oldest file to read, in seconds.
+    since: float | None
 
     @property
     def uses_s3(self) -> bool:
@@ -44,7 +49,7 @@ def read_options(**given: Any) -> Options:
             return parse(name, given.get(name))
 
     options = Options(
-        sources=read("sources", _sources),
+        sources=read("sources", read_sources),
         schema=read("technique", lambda _, value: Schema.named(value)),
         destination=read("destination", _destination),
         shares=read("split", _shares),
@@ -54,12 +59,13 @@ def read_options(**given: Any) -> Options:
         max_bad_share=read("max_bad_share", _bad_share),
         encoding=read("encoding", _encoding),
         kms_key_id=read("kms_key_id", rendered.text),
+        since=read("since", _age),
     )
     problems.raise_any()
     return options
 
 
-def _sources(name: str, value: Any) -> list[str]:
+def read_sources(name: str, value: Any) -> list[str]:
     # Jinja renders a list as text. A path such as 2026 must not be read as a number.
     if isinstance(value, str) and isinstance(parsed := rendered.literal(value), list | tuple):
         value = parsed
@@ -112,6 +118,14 @@ def _bad_share(name: str, value: Any) -> float:
     if type(share) not in (int, float) or not 0 <= share <= 1:
         raise InvalidInputError(f"{name} is {value!r}. Give a share from 0 to 1: one row in a hundred is 0.01.")
     return float(share)
+
+
+def _age(name: str, value: Any) -> float | None:
+    if rendered.is_empty(value) or isinstance(value, timedelta):
+        return rendered.seconds(name, value)
+    if not (match := _AGE.fullmatch(str(value).strip().lower())) or not float(match[1]):
+        raise InvalidInputError(f"{name} is {value!r}. Give an age with its unit, such as '90d', '12h' or '2w'.")
+    return float(match[1]) * _SECONDS[match[2][0]]
 
 
 def _encoding(name: str, value: Any) -> str | None:

@@ -45,11 +45,18 @@ class ReadProgress(NamedTuple):
 
 @contextmanager
 def prepared(
-    options: Options, target: Target, s3: Any, on_progress: Callable[[ReadProgress], object] = lambda _: None
+    options: Options,
+    target: Target,
+    s3: Any,
+    on_progress: Callable[[ReadProgress], object] = lambda _: None,
+    redact: Callable[[str], str] = str,
 ) -> Iterator["Preparation"]:
-    """Reads everything, and writes only to a temporary folder. Bad data is reported, never raised."""
+    """Reads everything, and writes only to a temporary folder. Bad data is reported, never raised.
+
+    :param redact: hides the secrets in a transform's error, which goes into the report and the file of bad rows.
+    """
     with tempfile.TemporaryDirectory(prefix="agentrft-") as folder:
-        preparation = Preparation(options, target, s3, Path(folder))
+        preparation = Preparation(options, target, s3, Path(folder), redact)
         try:
             preparation.read(on_progress)
             yield preparation
@@ -58,14 +65,14 @@ def prepared(
 
 
 class Preparation:
-    def __init__(self, options: Options, target: Target, s3: Any, folder: Path) -> None:
+    def __init__(self, options: Options, target: Target, s3: Any, folder: Path, redact: Callable[[str], str]) -> None:
         self.report = PreparationReport(options.schema.name)
         self._options = options
         self._target = target
         self._s3 = s3
         self._files: list[DataFile] = []
         self._sha256: dict[str, str] = {}
-        self._reshape = Reshape(options.columns, options.transform)
+        self._reshape = Reshape(options.columns, options.transform, redact)
         reading = ReadOptions(
             with_layout_columns(options.schema, *options.columns.values()),
             target.nova,
@@ -81,7 +88,11 @@ class Preparation:
         report = self.report
         try:
             self._refuse_own_output()
-            self._files = sources.find_files(self._options.sources, self._s3, report.warnings)
+            files = sources.find_files(self._options.sources, self._s3, report.warnings, self._options.since)
+            if files is None:
+                report.complete = report.no_files = True
+                return
+            self._files = files
             self._read_files(on_progress)
         except LocationError as error:
             report.errors.append(str(error))

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field
 from airflow_agentrft.datasets.findings import count
 from airflow_agentrft.formats import Json, Stored
 
+NO_FILES = "There are no files for these days, so there is nothing to prepare."
+
 
 @dataclass
 class SplitReport:
@@ -26,6 +28,8 @@ class PreparationReport(Stored):
     technique: str
     #: Whether every row was read. If not, the counts are lower bounds.
     complete: bool = False
+    #: Whether the days that `sources` and `since` cover have no files. That is no error, but nothing is written.
+    no_files: bool = False
     files: int = 0
     rows_in: int = 0
     rows_out: int = 0
@@ -43,6 +47,8 @@ class PreparationReport(Stored):
 
     def summary(self) -> list[str]:
         """The counts as lines, without the errors and warnings."""
+        if self.no_files:
+            return [NO_FILES]
         if not self.rows_in:
             return []
         read = f"Read {'' if self.complete else 'at least '}{count(self.rows_in, 'row')} in {count(self.files, 'file')}"

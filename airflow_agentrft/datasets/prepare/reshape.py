@@ -15,9 +15,12 @@ _ABSENT = object()
 
 
 class Reshape:
-    def __init__(self, columns: dict[str, str], transform: Callable[[Row], Any] | None) -> None:
+    def __init__(
+        self, columns: dict[str, str], transform: Callable[[Row], Any] | None, redact: Callable[[str], str]
+    ) -> None:
         self._columns = columns
         self._transform = transform
+        self._redact = redact
         self._has_failed = False
         #: The user's names that no row has had so far.
         self.unseen = set(columns.values())
@@ -49,7 +52,9 @@ class Reshape:
             if not self._has_failed:
                 log.warning("The transform failed on a row. Only this first traceback is shown.", exc_info=True)
             self._has_failed = True
-            raise RowError(None, f"the transform raised {repr(error)[:200]}") from None
+            # Quoted or cut short, a secret would no longer be recognized.
+            words = self._redact(str(error))[:200]
+            raise RowError(None, f"the transform raised {type(error).__name__}({words!r})") from None
         if result is None:
             return None
         if not isinstance(result, dict):
@@ -58,7 +63,9 @@ class Reshape:
             # The rules must see what will be written: a date as text, and a tuple as a list.
             return parse_line(encode_row(result, strict=True))[0]
         except (TypeError, ValueError, RecursionError) as error:
-            raise RowError(None, f"the transform returned a row that JSON cannot hold: {error}") from None
+            raise RowError(
+                None, f"the transform returned a row that JSON cannot hold: {self._redact(str(error))}"
+            ) from None
 
 
 @lru_cache(maxsize=256)

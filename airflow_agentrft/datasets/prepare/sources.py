@@ -1,7 +1,9 @@
 """Finds the files that a list of files, folders and globs stands for."""
 
 import glob
+import math
 import re
+import time
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -13,22 +15,46 @@ from airflow_agentrft.datasets.read.readers import looks_like_data
 from airflow_agentrft.datasets.storage import AccessError, DataFile, LocationError
 
 _WILDCARD = re.compile(r"[*?[]")
+#: As in 2026-01-31, 2026/01/31/23, 20260131 and year=2026/month=01/day=31.
+_DATE = re.compile(r"(?<!\d)20\d\d[-/_]?(?:month=)?[01]\d(?:[-/_]?(?:day=)?[0-3]\d(?:[/T_](?:hour=)?[0-2]\d)?)?(?!\d)")
+#: Bedrock keeps a body of over 100 KB in a file of its own, beside the log's records.
+_BEDROCK_BODY = re.compile(r"/data/[^/]+_(input|output)\.json(\.gz)?$")
 
 
-def find_files(sources: list[str], s3: Any, warnings: list[str]) -> list[DataFile]:
-    """Each file once, in the order of their names. A source that matches nothing is an error."""
+def find_files(sources: list[str], s3: Any, warnings: list[str], since: float | None = None) -> list[DataFile] | None:
+    """Each file once, in the order of their names. None if the days that the sources cover have no files.
+
+    A source that matches nothing is an error, unless it names a date, or `since` is set and another source has files.
+
+    :param since: the age in seconds of the oldest file to take.
+    """
     found: dict[str, DataFile] = {}
+    empty = []
     for source in sources:
-        files = _in_s3(source, s3) if is_s3_uri(source) else _on_disk(source)
-        if not files:
-            raise LocationError(f"There is nothing at {source}. Check the name, and that the data is written by now.")
+        if not (files := _in_s3(source, s3) if is_s3_uri(source) else _on_disk(source)):
+            empty.append(source)
         files = [file for file in files if file.size]
         visible = [file for file in files if not _is_hidden(file.uri, source)]
-        chosen = [file for file in visible if looks_like_data(file.uri)] or visible
+        chosen = [file for file in visible if looks_like_data(file.uri) and not _is_body(file.uri)] or visible
         if skipped := sorted({file.uri for file in files} - {file.uri for file in chosen}):
             warnings.append(f"{source} also holds {some(skipped)}, not taken for rows.")
         found |= {_absolute(file.uri): file for file in chosen}
-    return [found[name] for name in sorted(found)]
+    for source in empty:
+        if not _DATE.search(source) and not (since and found):
+            raise LocationError(f"There is nothing at {source}. Check the name, and that the data is written by now.")
+    if empty:
+        warnings.append(f"There are no files at {some(empty)}.")
+    oldest = time.time() - since if since else -math.inf
+    recent = [found[name] for name in sorted(found) if found[name].modified >= oldest]
+    return recent if recent or not (found or empty) else None
+
+
+def without_dates(source: str) -> str:
+    return _DATE.sub("", source)
+
+
+def _is_body(uri: str) -> bool:
+    return "BedrockModelInvocationLogs" in uri and bool(_BEDROCK_BODY.search(uri))
 
 
 def would_read(source: str, uri: str) -> bool:

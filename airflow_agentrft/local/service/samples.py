@@ -39,7 +39,7 @@ _DATASETS: dict[str, tuple[int, Callable[[str, str], Json]]] = {
     ),
     "RLAIF": (160, lambda q, a: {"prompt": [_user(q)], "reward_model": {"style": "llmj", "ground_truth": a}}),
     "AgentRFT": (160, lambda q, a: {"prompt": q}),
-    "Evaluation": (16, lambda q, a: {"query": q, "response": a}),
+    "Evaluation": (128, lambda q, a: {"query": q, "response": a}),
     "NovaSFT": (48, lambda q, a: _converse(q, {"content": [{"text": a}]})),
     "NovaDPO": (
         64,
@@ -56,7 +56,9 @@ def as_jsonl(rows: Iterable[Json]) -> bytes:
 @cache
 def sample_data(name: str) -> bytes:
     count, row = _DATASETS[name]
-    pairs = [(2 + number // 13, 3 + number % 13) for number in range(count)]
+    # The training samples share their questions. No model is evaluated on one of those.
+    first = 100 if name == "Evaluation" else 2
+    pairs = [(first + number // 13, 3 + number % 13) for number in range(count)]
     return as_jsonl(row(f"What is {a} + {b}?", str(a + b)) for a, b in pairs)
 
 

@@ -28,7 +28,7 @@ def prepare(tmp_path):
     def run(s3=None, nova=None, sequence_tokens=None, **given):
         usual = {"sources": tmp_path / "raw", "technique": "SFT", "destination": tmp_path / "out"}
         with prepared(read_options(**usual | given), Target(nova, sequence_tokens), s3) as preparation:
-            if not preparation.report.errors:
+            if preparation.report.rows_digest:
                 preparation.publish()
         return preparation.report
 

@@ -1,3 +1,6 @@
+import os
+import time
+
 import pytest
 
 from airflow_agentrft.datasets.prepare.sources import find_files, would_read
@@ -66,3 +69,13 @@ def test_a_denied_read_is_never_taken_for_no_rows(local_sagemaker, prepare):
     local_sagemaker.inject("access_denied", "GetObject", service="s3")
     with pytest.raises(AccessError, match="Allow s3:ListBucket"):
         prepare(local_sagemaker.client("s3"), sources="s3://raw")
+
+
+def test_since_leaves_out_old_files_and_a_day_without_files_is_no_error(save, prepare, tmp_path):
+    old, new = save("2026-01-04/a.jsonl", numbered([1])), save("2026-01-06/a.jsonl", numbered([2, 3]))
+    os.utime(old, (0, time.time() - 91 * 86_400))
+    assert (prepare().rows_out, prepare(since="90d").rows_out, prepare(since="14w").rows_out) == (3, 2, 3)
+    assert prepare(sources=old, since="90d").no_files
+    report = prepare(sources=[old, tmp_path / "raw/2026-01-05", new])
+    assert (report.rows_out, "There are no files at" in report.warnings[0]) == (3, True)
+    assert "There is nothing at" in prepare(sources=tmp_path / "misspelt", since="90d").errors[0]
