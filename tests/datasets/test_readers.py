@@ -367,3 +367,24 @@ def test_parquet_with_lists_structs_and_maps_is_read(check, rows_of):
     out = io.BytesIO()
     pyarrow.parquet.write_table(columns, out, row_group_size=30)
     assert rows_of(check(out.getvalue(), "AgentRFT").usable_uri) == [rows[0] | {"map": [["k", "v"]]}] * 70
+
+
+@pytest.mark.parametrize(
+    ("above", "second"),
+    [
+        ("", "completion,prompt\nd,c\n"),
+        ("", '\ufeff"prompt","completion"\nc,d\n'),
+        ("", "Prompt,COMPLETION \nc,d\n"),
+        ("", "completion,,prompt\nd,,c\n"),
+        ("Export,May\n\n", "Export,June\n\nprompt,completion\nc,d\n"),
+        ("Export,May\n\n", "prompt,completion\nc,d\n"),
+    ],
+)
+def test_joined_tables_are_each_read_by_their_own_header(check, rows_of, above, second):
+    report = check(f"{above}prompt,completion\na,b\n{second}", name="a.csv")
+    assert rows_of(report.usable_uri) == [{"prompt": "a", "completion": "b"}, {"prompt": "c", "completion": "d"}]
+
+
+def test_joined_tables_with_two_separators_are_refused(check):
+    (error,) = check("prompt,completion\na,b\nprompt;completion\nc, d;e\n", name="a.csv").errors
+    assert "line 3: this header has another separator" in error

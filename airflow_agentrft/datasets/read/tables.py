@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -51,14 +52,17 @@ def csv_rows(text: Text, schema: Schema, quirks: Quirks) -> Iterator[tuple[int, 
     # Cells are text: the space in "a, b" is dropped only if the header has such spaces too.
     if padded := any(cell.startswith(" ") for cell in cells[1:]):
         quirks.breaks("has spaces after its separators")
-    records = islice(_records(text, separator, padded), above, None)
+    records = _records(text, separator, padded)
+    titles = [_filled(cells) for _, cells in islice(records, above)]
     header_line, header = next(records, (1, []))
     names = _column_names(header, header_line, schema)
-    for number, cells in records:
-        if not "".join(cells).strip():
-            yield number, b""
-        elif cells == header:
+    for number, cells, is_header in _with_later_headers(records, header, titles, schema):
+        if is_header:
             quirks.breaks("repeats its header")
+            spelt = {plain_name(name): name for name in header}
+            names = _column_names([spelt.get(plain_name(cell), cell) for cell in cells], number, schema)
+        elif not "".join(cells).strip():
+            yield number, b""
         elif "".join(cells[len(names) :]).strip():
             broken = BrokenRecord(msgspec.json.encode(cells))
             broken.reason = (
@@ -71,6 +75,33 @@ def csv_rows(text: Text, schema: Schema, quirks: Quirks) -> Iterator[tuple[int, 
                 quirks.may_break("has rows of uneven length")
             row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
             yield number, msgspec.json.encode(row)
+
+
+def _with_later_headers(
+    records: Iterator[tuple[int, list[str]]], header: list[str], titles: list[int], schema: Schema
+) -> Iterator[tuple[int, list[str], bool]]:
+    """Each record, and whether it is a header. Files joined with `cat` bring their own headers and titles.
+
+    :param titles: how many cells are filled in each record above the first header.
+    """
+    names = {plain_name(cell) for cell in header} - {""}
+    main = names.intersection(schema.header_words)
+    needed = main if len(main) > 1 else names
+    word = min(needed, default="").partition("_")[0]
+    held: deque[tuple[int, list[str], bool]] = deque()
+    for number, cells in records:
+        is_header = False
+        if needed and word in "".join(cells).lower():
+            found = {plain_name(cell) for cell in cells} - {""}
+            is_header = found >= needed if len(needed) > 1 else found == needed
+            if len(cells) == 1 < len(needed) and needed <= set(map(plain_name, re.split(r"[,;\t|]", cells[0]))):
+                raise UnreadableError("this header has another separator than the first. Keep the files apart", number)
+        if is_header and [_filled(above) for _, above, _ in held] == titles:
+            held.clear()
+        held.append((number, cells, is_header))
+        while len(held) > (0 if is_header else len(titles)):
+            yield held.popleft()
+    yield from held
 
 
 def _samples(head: str) -> _Samples:
@@ -158,6 +189,8 @@ def _records(text: Text, separator: str, padded: bool) -> Iterator[tuple[int, li
     def lines() -> Iterator[str]:
         nonlocal size
         for line in text.lines():
+            if not size:  # Each of several joined files may start with a byte-order mark.
+                line = line.removeprefix("\ufeff")  # noqa: PLW2901
             size += len(line)
             if size > limits.MAX_ROW_BYTES:
                 raise UnreadableError(limits.ROW_TOO_LONG, start)
