@@ -1,7 +1,8 @@
 """Reads, checks and prepares datasets.
 
-A row passes `read` (bytes to JSON), `convert` (to the form that a job takes) and `rules` (is it fit to train on?).
-`intake.py` runs those three steps for both users of rows: `check`, which reports on a dataset before a job is paid for,
+A row passes `read` (bytes to JSON), `layouts` (JSON to the one model in `chat.py`), `rules` (is it fit to train on?)
+and, unless a job takes it as it is, `write`.
+`intake.py` runs those steps for both users of rows: `check`, which reports on a dataset before a job is paid for,
 and `prepare`, which makes splits from raw files.
 """
 

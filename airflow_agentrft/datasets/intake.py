@@ -1,28 +1,36 @@
-"""Takes one file's rows through parsing, respelling, conversion and the rules. Everything that reads rows uses it."""
+"""Takes one file's rows through parsing, a layout's reader, the rules and a writer. Whatever reads rows uses it."""
 
 import codecs
-import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO, Protocol
+from typing import IO, NamedTuple, Protocol
 
-from airflow_agentrft.datasets.convert import families
-from airflow_agentrft.datasets.convert.layouts import from_layout, null_layout_field
+from airflow_agentrft.datasets import chat as forms
+from airflow_agentrft.datasets.chat import Chat
 from airflow_agentrft.datasets.findings import Place
+from airflow_agentrft.datasets.layouts import serialized
+from airflow_agentrft.datasets.layouts.choice import Readers, calls_in
 from airflow_agentrft.datasets.read import limits
 from airflow_agentrft.datasets.read.parsing import NOT_STRICT, encode_row, ordinary_decoder, parse_line
 from airflow_agentrft.datasets.read.readers import Reader
-from airflow_agentrft.datasets.read.spelling import plain_name, with_plain_names
+from airflow_agentrft.datasets.read.spelling import plain_names
 from airflow_agentrft.datasets.read.tables import BrokenRecord
 from airflow_agentrft.datasets.read.text import UnreadableError, undecodable
-from airflow_agentrft.datasets.rules.rows import Example, Rules
-from airflow_agentrft.datasets.schema import NULL, Doubt, Row, RowError, Schema
+from airflow_agentrft.datasets.rules import families
+from airflow_agentrft.datasets.rules import nova as nova_rules
+from airflow_agentrft.datasets.rules.agent_tasks import read_task
+from airflow_agentrft.datasets.rules.rows import Example, cut_back_to_truth, has_truth, judge
+from airflow_agentrft.datasets.schema import EVALUATION, Doubt, LeftOut, Row, RowError, Schema
+from airflow_agentrft.datasets.write import nova as nova_writer
+from airflow_agentrft.datasets.write import open_weights
 
+PRESET_SCORERS = ("prime_math", "prime_code")
 _FILLER = b" \t\r\n\x1a"  # The last is the end-of-file mark of DOS tools.
-_MAX_KNOWN_NAMES = 1000
-_CONVERTERS = "PrepareDatasetOperator or `agentrft prepare` converts it"
+_MAX_PLANS = 1000
 _RENAME = "Other names can be mapped with `columns` of PrepareDatasetOperator or `agentrft prepare`"
+_OPEN_WEIGHT, _NOVA = ("the open-weight form",), ("Nova's form",)
+_RESPELT = "spells its field names or roles in another case or with spaces"
 
 
 @dataclass(frozen=True)
@@ -34,11 +42,14 @@ class ReadOptions:
     encoding: str | None = None
     #: Whether other layouts, and the other model family's form, are converted. Otherwise they are refused.
     convert: bool = False
+    #: The name or ARN of the scorer that will read an evaluation's rows.
     scorer: str | None = None
     #: The user's own changes to each row. It gives None for a row to leave out.
     reshape: Callable[[Row], Row | None] | None = None
     #: Whether an agent's prompt may be a file's first column, whatever its name.
     any_first_column: bool = True
+    #: Whether the scorer compares answers with a ground truth, so that rows without one are left out.
+    needs_truth: bool = False
 
 
 class Findings(Protocol):
@@ -51,145 +62,174 @@ class Findings(Protocol):
         """Returns whether to keep the row."""
 
 
+class _Plan(NamedTuple):
+    """What follows from a row's field names alone. Most files have only a few sets of them."""
+
+    renames: dict[str, str]
+    #: The fields that may hold a chat as JSON text.
+    chat_fields: tuple[str, ...]
+    readers: Readers
+
+    @classmethod
+    def of(cls, names: tuple[str, ...], reading: ReadOptions) -> "_Plan":
+        schema = reading.schema
+        renames = plain_names(names, schema)
+        plain = frozenset(renames.get(name, name) for name in names)
+        fields = () if schema.takes_tables else tuple(name for name in serialized.CHAT_FIELDS if name in plain)
+        readers = Readers((), ()) if schema.takes_tables and not reading.convert else Readers.of(plain, schema)
+        return cls(renames, fields, readers)
+
+
 class Intake:
     """One pass over one file."""
 
     def __init__(self, uri: str, reading: ReadOptions, findings: Findings) -> None:
-        self._reader = Reader(uri, reading.schema, reading.encoding)
-        self.quirks = self._reader.quirks
+        self.reader = Reader(uri, reading.schema, reading.encoding)
+        self.quirks = self.reader.quirks
         #: How many rows were converted, by what they were.
-        self.converted: dict[str, int] = {}
-        #: Rows that are not bad but were left out, by reason.
+        self.converted: Counter[str] = Counter()
+        #: Rows that are not bad but were left out, by their key in `LEFT_OUT`.
         self.left_out: Counter[str] = Counter()
         #: For each part that rows lost on the way, how many rows lost it.
         self.lost: Counter[str] = Counter()
         self._uri = uri
         self._reading = reading
-        self._rules = Rules(reading.schema, reading.nova, reading.scorer)
-        self._rules.prompt_column = None if reading.any_first_column else "prompt"
-        self._either_family = Rules(reading.schema, None)
         self._findings = findings
-        self._well_spelt: set[str] = set()
-        self._try_as_it_stands = False
+        self._plans: dict[tuple[str, ...], _Plan] = {}
+        self._prompt_column = None if reading.any_first_column else "prompt"
         self._blank_lines = 0
 
     def place(self, number: int | None) -> Place:
-        return Place(self._uri, self._reader.unit, number)
+        return Place(self._uri, self.reader.unit, number)
 
     def batches(self, stream: IO[bytes]) -> Iterator[list[Example]]:
         """The good rows. Bad and doubtful ones go to the findings. Raises `UnreadableError`."""
-        decode, rules, well_spelt = ordinary_decoder(), self._rules, self._well_spelt.issuperset
-        for numbers, lines in self._reader.batches(stream):
-            good: list[Example] = []
-            if lines and not lines[0].strip() and not any(map(bytes.strip, lines)):
-                self._skip_blank(len(lines), numbers[-1])
-                continue
-            for number, line in zip(numbers, lines, strict=True):
-                # Tidying and respelling cost more than the rules do. So after a row that needed neither, the next one
-                # is first tried as it stands.
-                try:
-                    if self._try_as_it_stands and well_spelt(row := decode(line)):
-                        example = rules.check(row, line)
-                        if not rules.doubts:
-                            good.append(example)
-                            continue
-                except (ValueError, RowError):
-                    pass
-                good += self._look_closely(number, line)
-                if self._findings.gave_up:
-                    yield good
-                    return
-            yield good
+        for numbers, lines in self.reader.batches(stream):
+            yield self.examples(numbers, lines)
+            if self._findings.gave_up:
+                return
 
-    def _look_closely(self, number: int, saved: bytes) -> list[Example]:
-        if not (line := self._tidy(saved)):
+    def examples(self, numbers: Sequence[int], lines: list[bytes]) -> list[Example]:
+        """The good rows of one of the reader's batches."""
+        good: list[Example] = []
+        if lines and not lines[0].strip() and not any(map(bytes.strip, lines)):
+            self._skip_blank(len(lines), numbers[-1])
+            return good
+        decode = ordinary_decoder()
+        for number, line in zip(numbers, lines, strict=True):
+            try:
+                row, strict = decode(line), True
+            except ValueError:
+                if (parsed := self._parse_untidy(number, line)) is None:
+                    if self._findings.gave_up:
+                        break
+                    continue
+                row, strict, line = parsed
+            if not self._take(row, line, strict, number, good) and self._findings.gave_up:
+                break
+        for what in self.converted:
+            self.quirks.breaks(f"is in {what}")
+        return good
+
+    def _take(
+        self, saved: Row, line: bytes, strict: bool, number: int, good: list[Example], inner: bool = False
+    ) -> bool:
+        """Adds the row to `good` or counts it elsewhere, and returns whether it was good.
+
+        :param inner: whether it is one of several calls in a row, which `reshape` has seen as a whole.
+        """
+        reading = self._reading
+        try:
+            row = saved if inner else self._reshaped(saved)
+            if ("observations" in row or "resourceSpans" in row) and (calls := calls_in(row)) and not inner:
+                for call in calls:
+                    self._take(call, encode_row(call, strict), strict, number, good, inner=True)
+                return False
+            chat = self._read(row)
+            example, was = _written(chat, reading, strict)
+        except (LeftOut, RowError) as reason:
+            self._set_aside(reason, number, line.strip())
+            return False
+        if chat.respelt:
+            self.quirks.breaks(_RESPELT)
+        written = bool(example.line)
+        if not written:
+            is_as_saved = chat.record is saved and not chat.respelt and not reading.reshape
+            example.line = line if is_as_saved else encode_row(chat.record, strict)
+        if not strict:
+            chat.doubts.insert(0, Doubt("", NOT_STRICT))
+        if chat.doubts and not self._findings.add_doubts(self.place(number), chat.doubts, line.strip(), example):
+            return False
+        for what in was:
+            self.converted[what] += 1
+        if written and chat.lost:
+            self.quirks.breaks("has rows that lose a part")
+            for part in dict.fromkeys(chat.lost):
+                self.lost[part] += 1
+        good.append(example)
+        return True
+
+    def _set_aside(self, why: LeftOut | RowError, number: int, line: bytes) -> None:
+        if isinstance(why, RowError):
+            error = RowError(why.field, f"{why}. {_RENAME}") if why.misnamed else why
+        elif not self._reading.convert:
+            error = RowError(None, f"the row is in a log of calls: {families.CONVERTERS}")
+        else:
+            self.left_out[why.reason] += 1
+            self.quirks.breaks("has rows that are left out")
+            return
+        self._findings.add_bad_row(self.place(number), error, line)
+
+    def _reshaped(self, row: Row) -> Row:
+        """The user's own changes come first, so that they see every column of a table."""
+        if reshape := self._reading.reshape:
+            if (changed := reshape(row)) is None:
+                raise LeftOut("filtered")
+            row = changed
+        if (kind := self.reader.kind) == "JSONL" or self._reading.schema.takes_tables:
+            return row
+        return serialized.from_csv(row) if kind == "CSV" else serialized.from_parquet(row) if kind == "Parquet" else row
+
+    def _read(self, row: Row) -> Chat:
+        reading, names = self._reading, tuple(row)
+        if (plan := self._plans.get(names)) is None:
+            plan = _Plan.of(names, reading)
+            if len(self._plans) < _MAX_PLANS:
+                self._plans[names] = plan
+        if plan.renames:
+            self.quirks.breaks(_RESPELT)
+            row = {plan.renames.get(name, name): value for name, value in row.items()}
+        parsed = serialized.with_chats_parsed(row, plan.chat_fields)
+        if parsed is not row and not reading.convert and type(row.get("messages")) is str:
+            raise RowError("messages", f"is a chat stored as JSON text: {families.CONVERTERS}")
+        chat = plan.readers.read(parsed if reading.convert else row, reading.schema, reading.nova)
+        if chat is None:
+            self._prompt_column = self._prompt_column or ("prompt" if "prompt" in row else next(iter(row), "prompt"))
+            return read_task(row, self._prompt_column, reading.schema)
+        if parsed is not row:
+            if reading.convert:
+                self.converted[serialized.NAME] += 1
+            else:
+                reason = f"a field holds a chat as JSON text, which the model would learn: {families.CONVERTERS}"
+                chat.doubts.append(Doubt("", reason))
+        return chat
+
+    def _parse_untidy(self, number: int, saved: bytes) -> tuple[Row, bool, bytes] | None:
+        """The row, whether it is strict JSON, and the line with nothing round it. None if it is blank or bad."""
+        if saved.startswith(codecs.BOM_UTF8):
+            self.quirks.breaks("has a byte-order mark in the middle")
+        if b"\x1a" in saved[-3:]:
+            self.quirks.breaks("ends with a DOS end-of-file mark")
+        if not (line := saved.removeprefix(codecs.BOM_UTF8).strip(_FILLER)):
             self._skip_blank(1, number)
-            return []
+            return None
         try:
             if isinstance(saved, BrokenRecord):
                 raise RowError(None, saved.reason)
-            row, strict = _parsed(line, number)
-            example, doubts = self._judge(row, line, strict)
+            return *_parsed(line, number), line
         except RowError as error:
             self._findings.add_bad_row(self.place(number), error, line)
-            return []
-        if example is None:
-            self.left_out["filtered"] += 1
-            return []
-        self._try_as_it_stands = example.line is line
-        if not strict:
-            doubts = [Doubt("", NOT_STRICT), *doubts]
-        return [example] if not doubts or self._findings.add_doubts(self.place(number), doubts, line, example) else []
-
-    def _judge(self, saved: Row, line: bytes, strict: bool) -> tuple[Example | None, list[Doubt]]:
-        reading = self._reading
-        if (row := reading.reshape(saved) if reading.reshape else saved) is None:
-            return None, []
-        plain = with_plain_names(row, reading.schema)
-        try:
-            converted, example, doubts = self._converted(plain)
-        except RowError as error:
-            raise self._with_advice(error, plain) from None
-        if plain is not row:
-            self.quirks.breaks("spells its field names or roles in another case or with spaces")
-        if reading.reshape or converted is not plain:
-            example.line = encode_row(converted, strict)
-        elif plain is not row:
-            example.line = json.dumps(plain, ensure_ascii=False).encode("utf-8", "backslashreplace")
-        else:
-            example.line = line
-            if len(self._well_spelt) < _MAX_KNOWN_NAMES:
-                main = reading.schema.main_fields
-                self._well_spelt.update(name for name in row if name in main or plain_name(name) not in main)
-        return example, doubts
-
-    def _converted(self, row: Row) -> tuple[Row, Example, list[Doubt]]:
-        schema, nova, was = self._reading.schema, self._reading.nova, []
-        original: Example | None = None
-        unfit: list[Doubt] = []
-        if self._reading.convert and (found := from_layout(row, schema)):
-            row = found[0]
-            was.append(found[1])
-        if self._reading.convert and nova is not None and families.is_for_other_family(row, schema, nova):
-            # Nova's form has no room for the columns that mark a row as unfit, so those are judged before they go.
-            original = self._either_family.check(row)
-            unfit = [doubt for doubt in self._either_family.doubts if doubt.unfit]
-            row = families.for_family(row, schema, nova)
-            was.append("the open-weight form" if nova else "Nova's form")
-        example = self._rules.check(row)
-        if original:
-            example.questions = original.questions  # A row's split must not depend on the model.
-        for what in was:
-            self.quirks.breaks(f"is in {what}")
-            self.converted[what] = self.converted.get(what, 0) + 1
-        if unfit:
-            return row, example, unfit + [doubt for doubt in self._rules.doubts if not doubt.unfit]
-        return row, example, self._rules.doubts
-
-    def _with_advice(self, error: RowError, row: Row) -> RowError:
-        schema, nova = self._reading.schema, self._reading.nova
-        if error.misnamed and self._reading.convert and (field := null_layout_field(row)):
-            return RowError(field, NULL)
-        advice = _RENAME if error.misnamed else None
-        if not self._reading.convert:
-            try:
-                if found := from_layout(row, schema):
-                    advice = f"This is {found[1]}: {_CONVERTERS}"
-                elif nova is not None and families.is_for_other_family(row, schema, nova):
-                    self._either_family.check(row)
-                    advice = f"Given the model, {_CONVERTERS}"
-            except RowError:
-                pass
-        return RowError(error.field, f"{error}. {advice}") if advice else error
-
-    def _tidy(self, line: bytes) -> bytes:
-        """The line with nothing round it. Empty if it holds no row."""
-        if line.startswith(codecs.BOM_UTF8):
-            self.quirks.breaks("has a byte-order mark in the middle")
-            line = line.removeprefix(codecs.BOM_UTF8)
-        if b"\x1a" in line[-3:]:
-            self.quirks.breaks("ends with a DOS end-of-file mark")
-        return line.strip(_FILLER)
+            return None
 
     def _skip_blank(self, lines: int, last_number: int) -> None:
         self.quirks.may_break("has blank lines")
@@ -197,6 +237,66 @@ class Intake:
         filled_lines = last_number - self._blank_lines
         if self._blank_lines > limits.MAX_BLANK_LINES + filled_lines:
             raise UnreadableError(limits.TOO_BLANK)
+
+
+def example_of(chat: Chat, reading: ReadOptions) -> Example:
+    """Judges and writes a chat that was put together from others. Its warnings are in `chat.doubts`."""
+    chat.layout = chat.layout or "chats"
+    return _written(chat, reading, strict=True)[0]
+
+
+def read_example(line: bytes, reading: ReadOptions) -> Example:
+    """One row that the intake has written, read again. Raises `RowError`."""
+    row, schema = parse_line(line)[0], reading.schema
+    chat = Readers((), ()).read(row, schema, reading.nova) or read_task(row, "prompt", schema)
+    example = judge(chat, schema)
+    example.line = line
+    return example
+
+
+def _written(chat: Chat, reading: ReadOptions, strict: bool) -> tuple[Example, tuple[str, ...]]:
+    """The judged chat, and what it was converted from. Its `line` is empty if the job takes `chat.record` as it is."""
+    schema = reading.schema
+    if chat.layout and not reading.convert:
+        raise RowError(None, f"the row is in {chat.layout}: {families.CONVERTERS}")
+    rewrite = schema.rule == EVALUATION and cut_back_to_truth(chat)
+    nova, other_form = _for_evaluation(chat, reading) if schema.rule == EVALUATION else _for_training(chat, reading)
+    was = (chat.layout, *other_form) if chat.layout else other_form
+    example, row = judge(chat, schema), chat.record
+    if was or rewrite:
+        row, example.form = (nova_writer if nova else open_weights).write(chat, schema)
+        example.line = encode_row(row, strict)
+    if nova and example.form == forms.CONVERSE:
+        needs_version = bool(reading.nova) and not chat.rejected
+        example.form = nova_rules.check_converse(row, example.texts, chat, needs_version=needs_version)
+    return example, was
+
+
+def _for_training(chat: Chat, reading: ReadOptions) -> tuple[bool, tuple[str, ...]]:
+    """Whether the row will be in Nova's form, and the form that it must leave for that, if any."""
+    schema, nova = reading.schema, reading.nova
+    if nova is None or schema.takes_tables:
+        return not chat.layout and families.is_for_nova(chat, schema), ()
+    if chat.layout:
+        return nova, _OPEN_WEIGHT if nova else ()
+    if families.suits(chat, schema, nova):
+        return nova, ()
+    if reading.convert:
+        return nova, _OPEN_WEIGHT if nova else _NOVA
+    chat.doubts += families.misfit(chat, schema, nova)
+    return nova, ()
+
+
+def _for_evaluation(chat: Chat, reading: ReadOptions) -> tuple[bool, tuple[str, ...]]:
+    """As `_for_training`. Only a user's own scorer of a Nova model has a form of its own."""
+    # prime_code runs the test cases in `metadata`.
+    has_tests = reading.scorer == "prime_code" and chat.fields.get("metadata")
+    if reading.needs_truth and not has_truth(chat) and not has_tests:
+        raise LeftOut("no_ground_truth")
+    nova = bool(reading.nova and reading.scorer and reading.scorer not in PRESET_SCORERS)
+    if chat.form == forms.CONVERSE:
+        return nova, _NOVA
+    return nova, _OPEN_WEIGHT if nova and not families.suits_novas_scorer(chat) else ()
 
 
 def _parsed(line: bytes, number: int) -> tuple[Row, bool]:

@@ -66,6 +66,11 @@ class Schema:
         """Whether the service reads CSV, Parquet and JSON arrays as well as JSONL."""
         return self.rule == "agent_task"
 
+    @cached_property
+    def is_rewarded(self) -> bool:
+        """Whether the model writes its own answers to the rows, for a reward or a judge to score."""
+        return self.rule in ("judged", "verifiable")
+
     @staticmethod
     def named(name: object) -> "Schema":
         if technique := find_technique(name):

@@ -53,7 +53,7 @@ def test_what_the_validator_accepts_passes(check, row):
         (answering({"reasoningContent": {"text": "Hm."}}, "Peru"), "reasoningText"),
         (answering(tool_use("a")), "'toolConfig' lists no tools"),
         (using(tool_use(" "), tool_result(" ")), "no 'toolUseId' of its own"),
-        (using(tool_use("a", input="{}"), tool_result("a")), "'input' that is not a JSON object"),
+        (using(tool_use("a", input="{}"), tool_result("a")), "are not a JSON object"),
         (using(tool_use("a", name="globe"), tool_result("a")), "not among the row's tools"),
         (using(tool_use("a"), tool_result("b")), "no call with its id"),
         (using(tool_use("a"), tool_result("a", content=[])), "a 'content' that lists"),

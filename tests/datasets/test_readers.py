@@ -3,7 +3,6 @@ import csv
 import gzip
 import io
 import json
-import sys
 import tracemalloc
 from pathlib import Path
 from random import Random
@@ -226,13 +225,6 @@ def test_an_ambiguous_or_broken_file_names_the_cause(check, name, content, messa
     report = check(content, "AgentRFT", name)
     assert message in report.errors[0]
     assert report.usable_uri == report.source
-
-
-def test_parquet_without_pyarrow_warns(check, monkeypatch):
-    content = parquet()
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    report = check(content, "AgentRFT", "a.parquet", batch_size=32)
-    assert (report.errors, "airflow-agentrft[parquet]" in report.warnings[0]) == ([], True)
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def test_a_good_row_passes_without_a_remark(check, technique, nova, row, model_k
         ("SFT", None, {"messages": [ASK]}, "'messages' has no assistant message"),
         ("SFT", None, {"messages": []}, "'messages' is empty"),
         ("SFT", None, {"messages": [ASK, {"role": "assistant"}]}, "'messages[1].content' is missing"),
-        ("SFT", None, {"messages": [{"from": "human", "value": "a"}]}, "'messages[0].role' is missing"),
+        ("SFT", None, {"messages": [{"from": "human", "value": "a"}]}, "the row is in the ShareGPT layout"),
         ("SFT", None, {"Prompt": "a", "PROMPT": "b", "completion": "c"}, "'prompt' could be any of"),
         ("SFT", None, "text", "the row is text"),
         ("SFT", True, {"prompt": "a", "completion": "b"}, "'prompt' is the open-weight form"),
@@ -96,8 +96,8 @@ def test_a_good_row_passes_without_a_remark(check, technique, nova, row, model_k
             {"messages": [NOVA_ASK, {"role": "assistant", "candidates": [rated("a", "preferred")] * 2}]},
             "'messages[1].candidates' needs one candidate",
         ),
-        ("DPO", None, {"question": "a", "chosen": "It is b", "rejected": "It is c"}, "'prompt' is missing"),
-        ("DPO", None, {"instruction": "a", "input": "", "chosen": "b", "rejected": "c"}, "'prompt' is missing"),
+        ("DPO", None, {"question": "a", "chosen": "It is b", "rejected": "It is c"}, "the row is in a question and"),
+        ("DPO", None, {"instruction": "a", "input": "", "chosen": "b", "rejected": "c"}, "the row is in the Alpaca"),
         ("RLVR", None, {"question": "a"}, "'prompt' is missing"),
         ("RLAIF", None, {"prompt": [ASK], "reward_model": "llmj"}, "'reward_model' is text"),
         ("evaluation", None, {"response": "a"}, "'query' is missing"),
@@ -199,7 +199,7 @@ CALLED = [ASK, CALL, say("tool", "Lima"), ANSWER]
     [
         ({"query": "a", "response": "b"}, True),
         ({"messages": CALLED}, True),
-        ({"messages": CALLED[:2]}, True),
+        ({"messages": CALLED[:2]}, False),
         ({"prompt": [ASK], "completion": [ANSWER]}, True),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, True),
         ({"prompt": [ASK], "reward_model": {"ground_truth": 0}}, True),
@@ -216,7 +216,8 @@ CALLED = [ASK, CALL, say("tool", "Lima"), ANSWER]
 )
 def test_evaluation_takes_every_training_form_and_only_a_scorer_needs_ground_truth(check, row, has_truth):
     judged, scored = check([row], "evaluation"), check([row], "evaluation", scorer="prime_math")
-    assert (judged.errors, judged.usable_uri) == ([], judged.source)
+    is_converse = NOVA_ASK in row.get("messages", [])
+    assert (judged.errors, judged.usable_uri != judged.source) == ([], is_converse)
     assert ["holds no ground truth" in error for error in scored.errors] == ([] if has_truth else [True])
 
 

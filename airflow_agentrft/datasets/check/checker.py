@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,13 @@ from airflow_agentrft.datasets import storage
 from airflow_agentrft.datasets.check.report import Report
 from airflow_agentrft.datasets.check.scan import Scan
 from airflow_agentrft.datasets.findings import count, some, too_long
-from airflow_agentrft.datasets.intake import ReadOptions
+from airflow_agentrft.datasets.intake import PRESET_SCORERS, ReadOptions
 from airflow_agentrft.datasets.manifest import Manifest, OutputFile, SourceFile, write_manifest
 from airflow_agentrft.datasets.read.readers import looks_like_data
 from airflow_agentrft.datasets.read.spelling import with_layout_columns
 from airflow_agentrft.datasets.read.text import check_encoding
-from airflow_agentrft.datasets.schema import Schema
+from airflow_agentrft.datasets.schema import EVALUATION, Schema
 from airflow_agentrft.datasets.storage import AccessError, DataFile, LocationError
-from airflow_agentrft.errors import MissingExtraError
 
 COPY_FOLDER = "agentrft-datasets/v1"
 
@@ -75,7 +74,7 @@ def check_dataset(
     :param kms_key_id: encrypts clean copies in S3.
     :param encoding: the code page of files that are not UTF-8, UTF-16 or UTF-32.
     :param convert: whether the clean copy may convert other layouts, and the other model family's form.
-    :param scorer: the scorer that reads an evaluation's rows, which then need a ground truth.
+    :param scorer: the scorer that reads an evaluation's rows, from which those without a ground truth are left out.
     :param split_ratio: the share of rows that the job trains on when it has no validation set.
     :param sequence_tokens: the recipe's sequence length. Rows that are likely to be longer earn a warning.
     """
@@ -86,10 +85,16 @@ def check_dataset(
 
         s3 = boto3.client("s3")
     report = Report(source, schema.name, usable_uri=source, usable_validation_uri=validation or None)
-    reading = ReadOptions(with_layout_columns(schema), nova, encoding, convert and bool(destination), scorer)
-    new_scan = partial(Scan, reading, with_prompts=bool(validation), sequence_tokens=sequence_tokens)
-    training = _read(source, new_scan(), s3, report)
-    held_out = _read(validation, new_scan(), s3, report) if validation else None
+    # An evaluation learns nothing from its rows, so they are always converted.
+    convert = schema.rule == EVALUATION or (convert and bool(destination))
+    reading = ReadOptions(with_layout_columns(schema), nova, encoding, convert, scorer, needs_truth=bool(scorer))
+    new_scan = partial(Scan, with_prompts=bool(validation), sequence_tokens=sequence_tokens)
+    training = _read(source, new_scan(reading), s3, report)
+    if not training.scan.rows and training.scan.left_out["no_ground_truth"] and scorer not in PRESET_SCORERS:
+        # A user's own scorer may need none, as when it only checks an answer's format.
+        report.errors, report.warnings = [], [f"{source} holds no ground truth. Every row is scored without one."]
+        training = _read(source, new_scan(reading := replace(reading, needs_truth=False)), s3, report)
+    held_out = _read(validation, new_scan(reading), s3, report) if validation else None
     _count(report, training, held_out)
     if batch_size and training.scan.complete and training.scan.rows:
         _compare_with_batch(report, training, held_out, batch_size, split_ratio)
@@ -120,14 +125,14 @@ def _read(uri: str, scan: Scan, s3: Any, report: Report) -> _Dataset:
     except AccessError as error:
         scan.complete = False
         report.warnings.append(f"{error}, so the data was not fully checked. The job's role may still read it.")
-    except MissingExtraError as error:
-        scan.complete = False
-        report.warnings.append(f"{uri} was not fully checked. {error}")
     except LocationError as error:
         scan.complete = False
         scan.add_error(str(error))
     if scan.complete and not scan.rows:
-        scan.add_error(f"{uri} holds no rows.")
+        lacks = (
+            "ground truth, so the scorer has nothing to compare with" if scan.left_out["no_ground_truth"] else "rows"
+        )
+        scan.add_error(f"{uri} holds no {lacks}.")
     report.errors += scan.errors()
     report.warnings += scan.warnings(uri)
     return dataset
@@ -170,7 +175,7 @@ def _count(report: Report, training: _Dataset, held_out: _Dataset | None) -> Non
     scan = training.scan
     report.complete, report.files = scan.complete, len(training.files)
     report.rows, report.bad_rows, report.duplicates = scan.rows, scan.bad_rows, scan.index.duplicates()
-    report.unfit_rows = scan.unfit_rows
+    report.unfit_rows, report.left_out, report.lost = scan.unfit_rows, dict(scan.left_out), dict(scan.lost)
     report.estimated_tokens = scan.estimated_tokens if scan.complete else None
     if report.duplicates:
         report.warnings.append(f"{training.uri} has {count(report.duplicates, 'duplicate row')}.")

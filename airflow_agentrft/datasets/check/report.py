@@ -32,6 +32,10 @@ class Report(Stored):
     """Training rows that the job would accept, and learn the wrong thing from."""
     estimated_tokens: int | None = None
     """In all training rows, by a rule of thumb. None unless every row was read."""
+    left_out: dict[str, int] = field(default_factory=dict)
+    """Rows that the clean copy leaves out, by reason. They are not among `rows`."""
+    lost: dict[str, int] = field(default_factory=dict)
+    """For each part that the clean copy's rows lose, how many rows lose it."""
 
     def summary(self) -> str:
         """The counts on one line, without the errors and warnings."""

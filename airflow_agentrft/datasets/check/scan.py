@@ -1,17 +1,18 @@
 """Gathers the counts and findings of one dataset, file by file."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import IO
 
 from airflow_agentrft.datasets.duplicates import PromptIndex, RowIndex
-from airflow_agentrft.datasets.findings import Place, Tally, count
+from airflow_agentrft.datasets.findings import Place, Tally, count, losses
 from airflow_agentrft.datasets.intake import Intake, ReadOptions
 from airflow_agentrft.datasets.read import limits
 from airflow_agentrft.datasets.read.text import Quirks, UnreadableError
 from airflow_agentrft.datasets.rules.forms import in_one_form, mixed_forms_warning, needs_one_form
 from airflow_agentrft.datasets.rules.measures import BYTES_PER_TOKEN, prompt_key, sequence_tokens, utf8_size
 from airflow_agentrft.datasets.rules.rows import Example
-from airflow_agentrft.datasets.schema import Doubt, RowError
+from airflow_agentrft.datasets.schema import LEFT_OUT, Doubt, RowError
 
 SHOWN = 10
 
@@ -29,6 +30,8 @@ class Scan:
         self.complete = True
         self.index = RowIndex()
         self.prompts = PromptIndex()
+        self.left_out: Counter[str] = Counter()
+        self.lost: Counter[str] = Counter()
         self.quirks: dict[str, Quirks] = {}
         self._with_prompts = with_prompts
         self._sequence_tokens = sequence_tokens
@@ -64,6 +67,8 @@ class Scan:
 
     def warnings(self, uri: str) -> list[str]:
         warnings = [*([] if self._all_unfit else self._unfit.messages()), *self._doubts.messages()]
+        warnings += [f"Left out: {count(rows, 'row')} {LEFT_OUT[reason]}." for reason, rows in self.left_out.items()]
+        warnings += losses(self.lost)
         if not self._copy_has_one_form():
             warnings += mixed_forms_warning(uri, self._forms)
         return warnings
@@ -81,6 +86,8 @@ class Scan:
         if intake.quirks:
             self.quirks[uri] = intake.quirks
         self._converted |= bool(intake.converted)
+        self.left_out += intake.left_out
+        self.lost += intake.lost
 
     def _add(self, examples: list[Example]) -> None:
         self.rows += len(examples)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from airflow_agentrft.datasets.read.parsing import encode_row, parse_line
+from airflow_agentrft.datasets.read.parsing import encode_row, parse_if_json, parse_line
 from airflow_agentrft.datasets.read.spelling import plain_name
 from airflow_agentrft.datasets.schema import Row, RowError
 
@@ -77,9 +77,13 @@ def _column_named(wanted: str, names: tuple[str, ...]) -> str | None:
 def _nested(row: Row, path: str) -> object:
     value: Any = row
     for name in path.split("."):
-        if not isinstance(value, dict) or name not in value:
+        value = parse_if_json(value)  # A table or a tracing tool holds objects as JSON text.
+        if isinstance(value, dict) and name in value:
+            value = value[name]
+        elif isinstance(value, list) and name.removeprefix("-").isdecimal() and -len(value) <= int(name) < len(value):
+            value = value[int(name)]
+        else:
             return _ABSENT
-        value = value[name]
     return value
 
 

@@ -9,7 +9,6 @@ import msgspec
 
 from airflow_agentrft.datasets.read import limits
 from airflow_agentrft.datasets.read.text import UnreadableError
-from airflow_agentrft.errors import MissingExtraError
 
 _MAX_BATCH_ROWS = 64
 #: The most that one read may unpack. It is above the limit on a row, because a row's size can only be bounded.
@@ -18,10 +17,7 @@ _BYTES_PER_VALUE = 32
 
 
 def parquet_rows(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
-    try:
-        import pyarrow
-    except ImportError as error:
-        raise MissingExtraError.of("parquet", "Reading Parquet") from error
+    import pyarrow
 
     # Parquet is read from its end, so it goes to disk first.
     with tempfile.TemporaryFile() as spool:

@@ -12,7 +12,10 @@ from airflow_agentrft.datasets.schema import Row, RowError, kind_of
 
 NOT_STRICT = "the row holds NaN, Infinity or half a surrogate pair, which strict JSON readers refuse"
 NUMBER_TOO_LONG = "a number is too long to read. Write it as text"
-_ORDINARY_DEPTH = 10
+_ORDINARY_DEPTH = 14
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
+#: Writes JSON as a model should learn to write it: with the usual spaces, and no escapes for other scripts.
+json_text = json.JSONEncoder(ensure_ascii=False).encode
 
 
 @cache
@@ -63,6 +66,28 @@ def encode_row(row: Row, strict: bool) -> bytes:
     except UnicodeError:
         pass
     return json.dumps(row, ensure_ascii=False).encode("utf-8", "backslashreplace")
+
+
+def parse_if_json(value: object) -> Any:
+    """Text that is not JSON comes back as it is, and so does anything that is not text."""
+    if type(value) is not str:
+        return value
+    try:
+        return msgspec.json.decode(value)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        return json.loads(value)  # It also reads NaN and half a surrogate pair.
+    except (ValueError, RecursionError):
+        return value
+
+
+def sorted_json(value: object) -> str:
+    """Text as it is, and anything else as JSON that the order of its keys does not change."""
+    try:
+        return value if type(value) is str else _encode_sorted(value).decode()
+    except UnicodeError:  # msgspec refuses half a surrogate pair.
+        return json.dumps(value, sort_keys=True, default=msgspec.structs.asdict)
 
 
 def not_an_object(value: object) -> str:

@@ -27,6 +27,8 @@ class Reader:
         self.quirks = Quirks()
         self._encoding = encoding
         self.unit = "line"
+        #: The file's format, once `batches` has looked at it.
+        self.kind = "JSONL"
         self._suffix = suffix_of(uri)
         self._schema = schema
 
@@ -59,7 +61,7 @@ class Reader:
         return self._suffix in (".csv", ".tsv") or tables.has_header(head, self._schema)
 
     def _found(self, kind: str) -> None:
-        named = SUFFIXES.get(self._suffix)
+        self.kind, named = kind, SUFFIXES.get(self._suffix)
         if not self._schema.takes_tables:
             if kind != "JSONL":
                 self.quirks.breaks(f"is {kind}, not JSONL")

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from functools import lru_cache
 from operator import is_not
+from typing import Any
 
 from airflow_agentrft.datasets.findings import some
 from airflow_agentrft.datasets.schema import ROLES, Row, RowError, Schema
@@ -24,19 +25,19 @@ def with_layout_columns(schema: Schema, *mapped: str) -> Schema:
 
 def with_plain_names(row: Row, schema: Schema) -> Row:
     """The row with "Prompt " spelt "prompt", and "User" spelt "user". The same object if nothing is misspelt."""
-    if renames := _renames(tuple(row), schema):
+    if renames := plain_names(tuple(row), schema):
         row = {renames.get(name, name): value for name, value in row.items()}
     if schema.takes_tables:  # The service hands an agent its prompt unread, so roles inside it are the user's affair.
         return row
     for field in _CHAT_FIELDS:
         if field in schema.main_fields and isinstance(chat := row.get(field), list):
-            plain = list(map(_plain_message, chat))
+            plain = list(map(plain_message, chat))
             if any(map(is_not, plain, chat)):
                 row = row | {field: plain}
     return row
 
 
-def _plain_message(message: object) -> object:
+def plain_message(message: Any) -> Any:
     if not isinstance(message, dict) or (message.get("role") in ROLES and "content" in message):
         return message
     plain = {plain_name(name) if plain_name(name) in ("role", "content") else name: message[name] for name in message}
@@ -46,7 +47,8 @@ def _plain_message(message: object) -> object:
 
 
 @lru_cache(maxsize=64)
-def _renames(names: tuple[str, ...], schema: Schema) -> dict[str, str]:
+def plain_names(names: tuple[str, ...], schema: Schema) -> dict[str, str]:
+    """The usual spelling of each misspelt name."""
     renames = {name: plain for name in names if (plain := plain_name(name)) in schema.fields and plain not in names}
     # Beside correctly spelt main fields, a "System" column may well be the user's own.
     if not any(plain in schema.main_fields for plain in renames.values()):

@@ -190,7 +190,7 @@ def _records(text: Text, separator: str, padded: bool) -> Iterator[tuple[int, li
         nonlocal size
         for line in text.lines():
             if not size:  # Each of several joined files may start with a byte-order mark.
-                line = line.removeprefix("\ufeff")  # noqa: PLW2901
+                line = line.removeprefix("\ufeff")
             size += len(line)
             if size > limits.MAX_ROW_BYTES:
                 raise UnreadableError(limits.ROW_TOO_LONG, start)

@@ -1,11 +1,12 @@
 """Datasets whose rows are in several forms. A trainer may pick one reader for the whole file."""
 
-from airflow_agentrft.datasets.convert.families import as_chat
+from airflow_agentrft.datasets.chat import CONVERSE, LISTS, MESSAGES, TEXT, WHOLE_CHATS
+from airflow_agentrft.datasets.layouts import sagemaker
 from airflow_agentrft.datasets.read.parsing import encode_row, parse_line
-from airflow_agentrft.datasets.rules.rows import CONVERSE, LISTS, MESSAGES, TEXT, WHOLE_CHATS
 from airflow_agentrft.datasets.schema import Schema
+from airflow_agentrft.datasets.write import open_weights
 
-#: For each row rule, the forms that `as_chat` takes.
+#: For each row rule, the forms that can be written as chats.
 _CAN_BE_CHATS = {
     "demonstration": {TEXT, LISTS, MESSAGES},
     "preference": {TEXT, LISTS, WHOLE_CHATS},
@@ -21,7 +22,11 @@ def needs_one_form(forms: set[str], schema: Schema) -> bool:
 
 def in_one_form(line: bytes, schema: Schema) -> bytes:
     row, strict = parse_line(line)
-    return encode_row(as_chat(row, schema), strict) + b"\n"
+    chat = sagemaker.read(row, schema, nova=False)
+    if chat.form in (MESSAGES, WHOLE_CHATS) or (chat.form == LISTS and schema.is_rewarded):
+        return line.rstrip() + b"\n"
+    chat.form = LISTS
+    return encode_row(open_weights.write(chat, schema)[0], strict) + b"\n"
 
 
 def mixes_families(forms: set[str], schema: Schema) -> bool:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from airflow_agentrft.datasets.chat import CONVERSE, TOOL_ROLES, Chat
 from airflow_agentrft.datasets.findings import some
 from airflow_agentrft.datasets.schema import Doubt, Row
 
@@ -28,34 +29,37 @@ def is_nova(model: str | None) -> bool | None:
     return None if not model or ":model-package/" in model else "nova" in model.lower()
 
 
-def is_converse(row: Row) -> bool:
-    """Open-weight vision models take content blocks too, but theirs have a "type"."""
-    if "schemaVersion" in row:
-        return True
-    messages = row.get("messages")
-    if type(messages) is not list or not messages or type(messages[0]) is not dict:
-        return False
-    if type(blocks := messages[0].get("content")) is list and blocks and type(blocks[0]) is dict:
-        return "type" not in blocks[0] or has_candidates(row)
-    return has_candidates(row)
-
-
-def has_candidates(row: Row) -> bool:
-    messages = row.get("messages")
-    return type(messages) is list and bool(messages) and type(messages[-1]) is dict and "candidates" in messages[-1]
-
-
-def check_converse(row: Row, texts: list[str], *, needs_version: bool) -> tuple[list[Doubt], set[str]]:
-    """The row's faults, and the optional parts that it has. Its messages must have passed the rules for any chat."""
+def check_converse(row: Row, texts: list[str], chat: Chat, *, needs_version: bool) -> str:
+    """Adds the row's faults to `chat.doubts`. Returns its form, which names the optional parts that it has."""
     parts = {"system"} if row.get("system") else set()
-    faults = [*_message_faults(row["messages"], parts), *_reserved_words("\n".join(texts))]
+    faults = _reserved_words("\n".join(texts))
+    if row is chat.record or not _is_sound(row, chat, parts):
+        faults[:0] = _message_faults(row["messages"], parts)
     if not FIELDS.issuperset(row):
         faults.append((next(name for name in row if name not in FIELDS), "is not part of the Converse form"))
     if row.get("schemaVersion", None if needs_version else SCHEMA_VERSION) != SCHEMA_VERSION:
         faults.append(("schemaVersion", f"is not {SCHEMA_VERSION!r}"))
     if "toolUse" in parts or row.get("toolConfig") is not None:
         faults += _tool_faults(row.get("toolConfig"))
-    return [Doubt(field, f"{reason}, and Nova may refuse that") for field, reason in faults], parts
+    if faults:
+        chat.doubts += [Doubt(field, f"{reason}, and Nova may refuse that") for field, reason in faults]
+    return f"{CONVERSE} with {' and '.join(sorted(parts))}" if parts else CONVERSE
+
+
+def _is_sound(row: Row, chat: Chat, parts: set[str]) -> bool:
+    """Whether the messages that our writer made of the chat need no closer look. Adds the parts that they have."""
+    ids = []
+    for turn in chat.turns:
+        if turn.parts or (turn.reasoning and turn.role != "assistant"):
+            return False
+        if turn.reasoning and not (chat.rejected and turn is chat.turns[-1]):
+            parts.add("reasoningContent")
+        if turn.calls and not (chat.rejected and turn is chat.turns[-1]):
+            parts.add("toolUse")
+            ids += [str(call.id) for call in turn.calls]
+        elif turn.role in TOOL_ROLES:
+            parts.add("toolResult")
+    return bool(row["messages"]) and row["messages"][0]["role"] == "user" and len(ids) == len(set(ids))
 
 
 def _reserved_words(text: str) -> list[tuple[str, str]]:

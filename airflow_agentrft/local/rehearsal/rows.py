@@ -1,10 +1,11 @@
 """Reads each of SageMaker's row forms, open-weight and Nova, into the plain chats that trl takes."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from airflow_agentrft.agents.messages import Message, as_action, text_of
-from airflow_agentrft.datasets.rules.rows import Rules
+from airflow_agentrft.datasets.intake import ReadOptions, read_example
 from airflow_agentrft.datasets.schema import RowError, Schema
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.local.service.jobs.reward_calls import prompt_of, reference_of
@@ -20,11 +21,11 @@ def plain_chat(messages: Sequence[Message]) -> list[Message]:
 
 def examples_of(technique: str, rows: Sequence[Row]) -> list[Example]:
     """Each has a `prompt`, and a `completion` (SFT), a `chosen` and a `rejected` (DPO), or else a `reference`."""
-    rules, examples = Rules(Schema.named(technique), nova=None), []
+    reading, examples = ReadOptions(Schema.named(technique)), []
     read = {"SFT": _demonstrations, "DPO": _preference}.get(technique, _question)
     for number, row in enumerate(rows, 1):
         try:
-            rules.check(dict(row))
+            read_example(json.dumps(dict(row)).encode(), reading)
             found = read(row)
             if not found or not all(example["prompt"] for example in found):
                 raise RowError("prompt", "is missing: no message comes before the answer")

@@ -1,0 +1,155 @@
+"""Makes a chat of one logged call: a request and its reply, each in the form of any API that we know."""
+
+from typing import Any
+
+from airflow_agentrft.datasets import chat as forms
+from airflow_agentrft.datasets.chat import Chat, Turn
+from airflow_agentrft.datasets.findings import some
+from airflow_agentrft.datasets.layouts import tools
+from airflow_agentrft.datasets.layouts.fields import reach, take_truth
+from airflow_agentrft.datasets.layouts.logs import anthropic, responses
+from airflow_agentrft.datasets.layouts.logs.callers import without_callers
+from airflow_agentrft.datasets.layouts.logs.parts import with_content
+from airflow_agentrft.datasets.layouts.messages import read_turns, with_system
+from airflow_agentrft.datasets.read.parsing import parse_if_json
+from airflow_agentrft.datasets.rules import marks
+from airflow_agentrft.datasets.schema import LeftOut, Row, RowError, Schema
+
+#: Each API's words for a reply that did not come to its own end.
+_ENDINGS = dict.fromkeys(("length", "max_tokens", "model_context_window_exceeded", "pause_turn"), "cut_off")
+_ENDINGS |= dict.fromkeys(("error", "content_filter", "content_filtered", "guardrail_intervened", "refusal"), "failed")
+_ENDINGS |= dict.fromkeys(("malformed_model_output", "malformed_tool_use"), "failed")
+#: Fields that users add to a vendor's record.
+_ADDED = frozenset({*marks.FIELDS, "reward_model", "reference_answer", "language"})
+
+
+def read_call(layout: str, row: Row, schema: Schema, request: Any, reply: Any, labels: Row, model: Any = None) -> Chat:
+    """Raises `LeftOut` for a call that failed, was cut off, or is no chat.
+
+    :param labels: the record's fields that may go into the training file, unless they say who called.
+    """
+    chat = Chat(row, {}, layout=layout, is_call=True)
+    request, reply = _parsed(request), _parsed(reply)
+    answer, continues = _reply(reply, chat)
+    chat.turns = _request(request, chat)
+    if schema.rule == "preference":
+        raise RowError(None, "a logged call has one answer, and DPO needs two. Pair them by votes, with `pairs_from`")
+    prefill = chat.turns.pop() if chat.turns[-1].role == "assistant" and not chat.turns[-1].calls else None
+    added = {name: row[name] for name in _ADDED.intersection(row)}
+    chat.fields = without_callers(labels | dict(sorted(added.items())), chat, schema)
+    if schema.is_rewarded:
+        chat.truth, chat.form, chat.is_call = take_truth(chat.fields), forms.LISTS, False
+        chat.lost.append("the logged reply, since the model writes its own")
+    else:
+        if prefill:
+            model = str(model or reach(request, "model")).lower()
+            _join(prefill, answer[0], continues or "claude" in model or bool(reach(request, "continue_final_message")))
+        chat.turns += answer
+    for turn in chat.turns:
+        if turn.marks:
+            _drop_marks(turn, chat)
+    return chat
+
+
+def vendor_labels(chat_ids: dict[str, Any]) -> Row:
+    """The ids that tie a vendor's records together. The None stands for the rest of the record, which is left out."""
+    return {name: value for name, value in chat_ids.items() if value} | {"": None}
+
+
+def _parsed(body: Any) -> Any:
+    """Plain text stays text, even if it is a number or an answer in JSON."""
+    value = parse_if_json(body) if type(body) is str and body.lstrip().startswith(("{", "[")) else body
+    if value is body:
+        return body
+    first = value[0] if type(value) is list and value else value
+    names = ("role", "messages", "contents", "choices", "object", "stopReason", "error", "input", "inputs", "prompt")
+    is_body = type(first) is dict and (any(name in first for name in names) or responses.is_item(first))
+    return value if is_body else body
+
+
+def _request(request: Any, chat: Chat) -> list[Turn]:
+    if not request:
+        raise LeftOut("incomplete")
+    body = request if type(request) is dict and "role" not in request else {"messages": request}
+    if body.get("previous_response_id") or body.get("conversation"):
+        raise LeftOut("incomplete")  # The earlier turns stayed on OpenAI's servers.
+    messages = parse_if_json(body["messages"]) if body is request and "messages" in body else body.get("messages")
+    if (messages := messages or body.get("input")) is None:
+        raise RowError(None, f"the request has {some(list(body))}, but no 'messages'. Read it in a `transform`")
+    tools.take_tools({name: body[name] for name in tools.FIELDS if name in body}, chat)
+    turns = [Turn("user", messages, "request")] if type(messages) is str else _turns(messages, "request", chat)
+    if not turns:
+        raise LeftOut("incomplete")
+    return with_system(turns, body.get("system") or body.get("instructions"), chat)
+
+
+def _reply(reply: Any, chat: Chat) -> tuple[list[Turn], bool]:
+    """The reply's turns, and whether its API goes on from a request's last assistant message."""
+    if anthropic.is_stream(reply):
+        reply = anthropic.from_stream(reply)
+    if not reply or reach(reply, "error"):
+        raise LeftOut("failed")
+    if type(reply) is str:
+        if reply.startswith(("data:", "event:")):
+            raise RowError(None, "the reply is a stream of events. Join them in a `transform`")
+        return [Turn("assistant", reply, "reply")], False
+    messages, ending, continues = _messages_of(reply, chat) if type(reply) is dict else (reply, None, False)
+    last = messages[-1] if type(messages) is list and messages else messages
+    if reason := _ENDINGS.get(str(ending or reach(last, "finish_reason")).lower()):
+        raise LeftOut(reason)
+    if not messages or reach(last, "refusal"):
+        raise LeftOut("failed")
+    turns = _turns(messages, "reply", chat)
+    if not turns or turns[0].role != "assistant":
+        raise RowError(None, "the reply does not start with an assistant's message. Read it in a `transform`")
+    return turns, continues
+
+
+def _messages_of(reply: Row, chat: Chat) -> tuple[Any, Any, bool]:
+    """The reply's messages, why it ended, and whether its API takes a prefill."""
+    if type(choices := reply.get("choices")) is list:
+        if len(choices) > 1:
+            chat.lost.append("all of a reply's choices but the first")
+        choice = choices[0] if choices else None
+        if reach(choice, "text") is not None and reach(choice, "message") is None:
+            raise LeftOut("not_a_chat")
+        return reach(choice, "message"), reach(choice, "finish_reason"), False
+    if type(reply.get("output")) is list:
+        return reply["output"], responses.ending(reply), False
+    if (message := reach(reply, "output", "message")) is not None:
+        return message, reply.get("stopReason"), True
+    if "stop_reason" in reply and "content" in reply:
+        return {"role": "assistant", "content": reply["content"]}, reply["stop_reason"], True
+    if "role" in reply:
+        return reply, None, False
+    if not {"data", "embedding", "embeddings", "images", "artifacts"}.isdisjoint(reply):
+        raise LeftOut("not_a_chat")
+    raise RowError(None, f"the reply has {some(list(reply))}, but no message. Read it in a `transform`")
+
+
+def _turns(messages: Any, field: str, chat: Chat) -> list[Turn]:
+    messages = messages if type(messages) is list else [messages]
+    if not all(type(message) is dict and "content" in message and "role" in message for message in messages):
+        messages = with_content(responses.as_messages(messages, chat))
+    return read_turns(messages, field, chat) if messages else []
+
+
+def _join(prefill: Turn, answer: Turn, continues: bool) -> None:
+    """A prefill is the start of the answer, which the caller wrote. The reply holds only the rest."""
+    if not continues and not reach(prefill.marks, "prefix") and not answer.text.startswith(prefill.text):
+        raise RowError(None, "the request's last message could be a prefill or an earlier answer. Use a `transform`")
+    if continues or not answer.text.startswith(prefill.text):
+        answer.text = prefill.text + answer.text
+        if answer.parts and all(type(part) is str for part in answer.parts):
+            answer.parts = None
+        elif answer.parts:
+            answer.parts.insert(0, prefill.text)
+
+
+def _drop_marks(turn: Turn, chat: Chat) -> None:
+    """A user's `name` says who called, and the rest is the API's bookkeeping."""
+    wanted = ("name", "is_error") if turn.role in forms.TOOL_ROLES else ("weight",)
+    found = turn.marks or {}
+    turn.marks = {name: found[name] for name in wanted if name in found} or None
+    ignored = (*wanted, "finish_reason", "type", "id", "status")
+    chat.lost += [f"a message's {some([name])}" for name, value in found.items() if value and name not in ignored]

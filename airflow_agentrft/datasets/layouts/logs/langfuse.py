@@ -1,0 +1,35 @@
+"""Reads Langfuse's observations, from an export or a downloaded trace. Only a generation is a call to a model."""
+
+from airflow_agentrft.datasets.chat import Chat
+from airflow_agentrft.datasets.layouts.fields import reach
+from airflow_agentrft.datasets.layouts.logs.calls import read_call, vendor_labels
+from airflow_agentrft.datasets.schema import LeftOut, Row, Schema
+
+NAME = "Langfuse's observations"
+_OTHER_TYPES = ("SPAN", "EVENT", "AGENT", "TOOL", "CHAIN", "RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL")
+
+
+def has_fields(names: frozenset[str]) -> bool:
+    return "type" in names and not names.isdisjoint({"input", "traceId", "trace_id"})
+
+
+def read(row: Row, schema: Schema) -> Chat | None:
+    if row["type"] in _OTHER_TYPES:
+        raise LeftOut("not_a_chat")
+    if row["type"] != "GENERATION":
+        return None
+    if row.get("level") == "ERROR":
+        raise LeftOut("failed")
+    session, trace = row.get("session_id") or row.get("sessionId"), row.get("trace_id") or row.get("traceId")
+    labels = vendor_labels({"session_id": session, "trace_id": trace})
+    model = row.get("model") or row.get("provided_model_name")
+    return read_call(NAME, row, schema, row.get("input"), row.get("output"), labels, model)
+
+
+def observations(download: Row) -> list[Row] | None:
+    """Each observation of a downloaded trace, with the trace's session and user."""
+    found = download["observations"]
+    if type(found) is not list or not found or not all(reach(each, "traceId") for each in found):
+        return None
+    trace = download.get("trace") or download
+    return [{name: reach(trace, name) for name in ("sessionId", "userId")} | each for each in found]

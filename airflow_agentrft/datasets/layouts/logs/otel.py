@@ -1,0 +1,75 @@
+"""Reads OpenTelemetry's GenAI spans: one a row with plain attributes, or as the collector writes them in OTLP JSON."""
+
+from typing import Any
+
+from airflow_agentrft.datasets.chat import Chat
+from airflow_agentrft.datasets.layouts.fields import reach
+from airflow_agentrft.datasets.layouts.logs.calls import read_call, vendor_labels
+from airflow_agentrft.datasets.layouts.logs.parts import blocks
+from airflow_agentrft.datasets.read.parsing import parse_if_json
+from airflow_agentrft.datasets.schema import LeftOut, Row, Schema
+
+NAME = "OpenTelemetry's GenAI spans"
+_REQUEST = "gen_ai.input.messages"
+_SPAN_FIELDS = frozenset({"spanId", "span_id", "traceId", "trace_id", "context"})
+
+
+def has_fields(names: frozenset[str]) -> bool:
+    return "attributes" in names or _REQUEST in names
+
+
+def read(row: Row, schema: Schema) -> Chat | None:
+    found = row if _REQUEST in row else _attributes(parse_if_json(row["attributes"]))
+    if _REQUEST not in found and (_SPAN_FIELDS.isdisjoint(row) or not row.keys().isdisjoint(schema.main_fields)):
+        return None
+    status = reach(row, "status", "code") or reach(row, "status", "status_code")
+    if found.get("error.type") or status in (2, "ERROR", "STATUS_CODE_ERROR"):
+        raise LeftOut("failed")
+    # An agent's span repeats the messages of the calls inside it.
+    operation = found.get("gen_ai.operation.name", "chat" if _REQUEST in found else None)
+    if operation not in ("chat", "generate_content"):
+        raise LeftOut("not_a_chat")
+    if not found.get(_REQUEST):
+        raise LeftOut("incomplete")
+    if "length" in str(endings := found.get("gen_ai.response.finish_reasons")) or "max_tokens" in str(endings):
+        raise LeftOut("cut_off")
+    system = parse_if_json(found.get("gen_ai.system_instructions"))
+    request = {
+        "messages": found[_REQUEST],
+        "system": blocks(system) if type(system) is list else found.get("gen_ai.system_instructions"),
+        "tools": found.get("gen_ai.tool.definitions"),
+    }
+    trace = row.get("traceId") or row.get("trace_id") or reach(row, "context", "trace_id")
+    session = found.get("gen_ai.conversation.id") or found.get("session.id")
+    labels = vendor_labels({"session_id": session, "trace_id": trace})
+    # Each output message is one choice.
+    choices = parse_if_json(found.get("gen_ai.output.messages"))
+    reply = {"choices": [{"message": message} for message in choices]} if type(choices) is list else choices
+    return read_call(NAME, row, schema, request, reply, labels, found.get("gen_ai.request.model"))
+
+
+def spans(export: Row) -> list[Row] | None:
+    scopes = [scope for resource in _objects(export, "resourceSpans") for scope in _objects(resource, "scopeSpans")]
+    return [{"attributes": []} | span for scope in scopes for span in _objects(scope, "spans")] or None
+
+
+def _objects(holder: Any, name: str) -> list[Row]:
+    found = reach(holder, name)
+    return [item for item in found if type(item) is dict] if type(found) is list else []
+
+
+def _attributes(saved: Any) -> Row:
+    """OTLP writes an object as a list of keys and typed values."""
+    if type(saved) is list:
+        return {str(reach(entry, "key")): _value(reach(entry, "value")) for entry in saved}
+    return saved if type(saved) is dict else {}
+
+
+def _value(typed: Any) -> Any:
+    if reach(typed, "kvlistValue") is not None:
+        return _attributes(_objects(typed["kvlistValue"], "values"))
+    if reach(typed, "arrayValue") is not None:
+        return [_value(item) for item in _objects(typed["arrayValue"], "values")]
+    if str(number := reach(typed, "intValue")).removeprefix("-").isdecimal():
+        return int(number)
+    return next(iter(typed.values()), None) if type(typed) is dict else None

@@ -1,0 +1,60 @@
+"""Reads OpenAI's Responses API, whose requests and replies are lists of items. Only some items are messages."""
+
+from typing import Any
+
+from airflow_agentrft.datasets.chat import Chat
+from airflow_agentrft.datasets.findings import some
+from airflow_agentrft.datasets.layouts.fields import reach
+from airflow_agentrft.datasets.schema import LeftOut, Row
+
+_ENDINGS = {"incomplete": "length", "in_progress": "length", "queued": "error", "failed": "error", "cancelled": "error"}
+
+
+def is_item(value: Any) -> bool:
+    return reach(value, "type") in ("reasoning", "function_call", "message")
+
+
+def ending(reply: Row) -> str | None:
+    """Why the reply ended, in the words of Chat Completions."""
+    return _ENDINGS.get(str(reply.get("status")))
+
+
+def as_messages(items: list[Any], chat: Chat) -> list[Any]:
+    """Reasoning and calls join the assistant's message that they belong to."""
+    messages: list[Any] = []
+    thoughts: list[str] = []
+    for item in items:
+        kind = reach(item, "type")
+        if kind is None or "role" in item:
+            messages.append(item)
+        elif kind == "reasoning":
+            texts = [reach(part, "text") for part in _listed(item.get("content") or item.get("summary"))]
+            thoughts += [text for text in texts if type(text) is str]
+            if not texts and item.get("encrypted_content"):
+                chat.lost.append("encrypted reasoning")
+            continue
+        elif kind == "function_call":
+            if not messages or reach(messages[-1], "role") != "assistant":
+                messages.append({"role": "assistant", "content": ""})
+            call = {"id": item.get("call_id"), "function": {name: item.get(name) for name in ("name", "arguments")}}
+            messages[-1] = messages[-1] | {"tool_calls": [*_listed(messages[-1].get("tool_calls")), call]}
+        elif kind == "function_call_output":
+            messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")})
+        elif kind == "item_reference":
+            raise LeftOut("incomplete")
+        else:
+            chat.lost.append(f"a {some([str(kind)])} item")
+            continue
+        if thoughts and reach(messages[-1], "role") == "assistant":
+            earlier = messages[-1].get("reasoning_content")
+            messages[-1] = messages[-1] | {
+                "reasoning_content": "\n".join([*([str(earlier)] if earlier else []), *thoughts])
+            }
+            thoughts = []
+    if thoughts:
+        chat.lost.append("reasoning that no answer follows")
+    return messages
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if type(value) is list else []
