@@ -16,13 +16,13 @@ from airflow_agentrft.jobs.requests.evaluation import (
     check_ahead,
     model_evaluation_step_args,
 )
+from airflow_agentrft.jobs.requests.lookups import resolve_model
 from airflow_agentrft.jobs.requests.reuse import evaluation_label, find_reusable, label_of
 from airflow_agentrft.jobs.requests.step_args import StepArgs
 from airflow_agentrft.jobs.results.output import evaluation_is_readable
 from airflow_agentrft.jobs.submission.submit import Plan
 from airflow_agentrft.operators.model_job import Dict, ModelJobOperator, Text
 from airflow_agentrft.rendered import is_empty, text
-from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.evaluation_record import record_result, record_start
 from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.preflight import LaterTask, NotKnownYet
@@ -139,13 +139,11 @@ class EvaluationOperator(ModelJobOperator):
 
 
 def _will_be_nova(later: LaterTask) -> bool | None:
-    """Known only if the task that asks is training the model."""
-    from airflow_agentrft.datasets import is_nova
-
-    running = later.context["task"]
-    if [task.task_id for task in upstream.sources(later.task, "model")] != [running.task_id]:
+    try:
+        model = resolve_model(later.aws, Arguments({"model": later.model_to_come()}, later.aws.region))
+    except NotKnownYet:
         return None
-    return is_nova(str(getattr(running, "model", "")))
+    return model.nova if model else None
 
 
 class AgentEvaluationOperator(EvaluationOperator):

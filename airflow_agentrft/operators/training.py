@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow_agentrft import rendered
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.jobs.requests.arguments import normal_form
+from airflow_agentrft.jobs.requests.arguments import Arguments, normal_form
 from airflow_agentrft.jobs.requests.reuse import find_reusable, work_label
 from airflow_agentrft.jobs.requests.training import training_step_args
 from airflow_agentrft.jobs.submission.submit import Plan
 from airflow_agentrft.operators.model_job import Dict, ModelJobOperator, Text
-from airflow_agentrft.runtime.template_fields import unless_misplaced
+from airflow_agentrft.runtime.preflight import LaterTask
+from airflow_agentrft.runtime.template_fields import declared, unless_misplaced
 from airflow_agentrft.stopping import StopCondition
 from airflow_agentrft.techniques import technique_named
 
@@ -87,6 +88,16 @@ class TrainingOperator(ModelJobOperator):
         label = work_label(aws, step_args) if may_read_data else ""
         reused = find_reusable(aws, step_args, label) if reuse and label else None
         return Plan(step_args, label, reused, arguments.workload)
+
+    @classmethod
+    def preflight(cls, later: LaterTask) -> list[str]:
+        """Build the request without writing anything, which raises the mistakes in it and in the data."""
+        later.require_final_inputs()
+        given = {name: later.value(name) for name in declared(cls, "request_fields") if name != "model"}
+        # The model may be a stand-in, whose licence is for the task that trains it to accept.
+        given |= {"model": later.model_to_come(), "accept_eula": True, "plan_only": True}
+        training_step_args(later.aws, Arguments(given, later.aws.region), cls.technique)
+        return []
 
 
 class SingleTurnOperator(TrainingOperator):

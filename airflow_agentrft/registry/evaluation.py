@@ -17,8 +17,8 @@ SETUP_KEY = "agentrft_setup"
 
 #: Hyperparameters that differ between any two jobs, or only say which model is scored.
 _INCIDENTAL = ("name", "inference_data_s3_path", "output_path", "mlflow", "model_name_or_path", "base_model")
-#: Nova's requests and the others spell the same test with different ones of these.
-_BY_FAMILY = ("metric", "evaluation_metric", "lambda_type")
+#: These follow from the model: Nova's requests spell the same test differently, and each recipe has its own length.
+_BY_MODEL = ("metric", "evaluation_metric", "lambda_type", "max_model_len")
 #: Scores that describe the test, not the model.
 _TEST_FIGURES = (PROMPT_COUNT, "eval/reward/rollouts_per_prompt", "eval/reward/success_threshold")
 
@@ -58,7 +58,9 @@ class EvaluationSetup(Stored):
             )
         ours, theirs = self.settings, baseline.settings
         names = [
-            name for name in ours | theirs if name not in _BY_FAMILY and not _same(ours.get(name), theirs.get(name))
+            name
+            for name in ours | theirs
+            if name not in _BY_MODEL and not same_setting(ours.get(name), theirs.get(name))
         ]
         found += [_difference(name, ours, theirs) for name in names]
         if not found and self.scorer_code and baseline.scorer_code and self.scorer_code != baseline.scorer_code:
@@ -80,7 +82,7 @@ def score_differences(scores: Mapping[str, Any], baseline: Mapping[str, Any]) ->
     return [_difference(name, scores, baseline) for name in shared if scores[name] != baseline[name]]
 
 
-def _same(ours: object, theirs: object) -> bool:
+def same_setting(ours: object, theirs: object) -> bool:
     """A request holds numbers as text, so a temperature may be "0" on one side and "0.0" on the other."""
     return ours == theirs or (finite(ours) is not None and finite(ours) == finite(theirs))
 

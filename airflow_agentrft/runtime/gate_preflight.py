@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from airflow_agentrft import rendered
 from airflow_agentrft.datasets import storage
 from airflow_agentrft.jobs.requests.lookups import dataset_location
+from airflow_agentrft.registry.evaluation import same_setting
 from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.comparison import producers
 from airflow_agentrft.runtime.kinds import TaskKind
@@ -65,6 +66,14 @@ def _differences(candidate: LaterTask, baseline: LaterTask) -> Iterator[str]:
             # An agent may be named by its id or by its ARN.
             if ours.lower().rpartition("runtime/")[2] != theirs.lower().rpartition("runtime/")[2]:
                 yield differs(name, ours, theirs)
+    with suppress(NotKnownYet):
+        mine, other_side = (
+            rendered.mapping("hyperparameters", each.value("hyperparameters")) for each in (candidate, baseline)
+        )
+        # A setting that only one side names may equal the recipe's default.
+        for name in sorted(mine.keys() & other_side.keys()):
+            if not same_setting(str(mine[name]), str(other_side[name])):
+                yield differs(name, mine[name], other_side[name])
     if (uri := candidate.dataset()) and (other := baseline.dataset()) and uri != other:
         questions = [sorted((row.id, str(row.ground_truth)) for row in _rows(each)) for each in (candidate, baseline)]
         if all(questions) and questions[0] != questions[1]:
@@ -93,16 +102,15 @@ def _test_set_problems(evaluation: LaterTask, slices: Sequence[str], fewest_rows
 
 
 def _rows(evaluation: LaterTask) -> list[ScoredRow]:
-    """Empty if they cannot be read as they stand. The evaluation's own check then says why."""
+    """Empty if they cannot be read. The evaluation's own check then says why."""
     from airflow_agentrft.jobs.results.dataset_rows import read_dataset
 
     dataset, agent = evaluation.dataset(), "agent_env" in evaluation.task.template_fields
 
     def read() -> list[ScoredRow]:
-        with suppress(storage.AccessError, storage.LocationError, ValueError):
+        with suppress(storage.AccessError, storage.LocationError):
             uri = dataset and dataset_location(evaluation.aws, dataset)
-            rows = read_dataset(uri, evaluation.aws.client("s3"), agent=agent) if uri else []
-            return rows if all(row.messages[-1]["content"] for row in rows) else []
+            return read_dataset(uri, evaluation.aws.client("s3"), agent=agent) if uri else []
         return []
 
     return evaluation.once(("rows", dataset, agent), read)

@@ -6,14 +6,17 @@ An operator answers with a class method, which returns a sentence for each probl
     def preflight(cls, later: LaterTask) -> list[str]: ...
 
 It may also raise an error whose `retryable` is False. If it needs an argument that is not known yet, it is left out.
+Each class among the operator's bases is asked on its own, so none calls `super`.
 """
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from airflow.sdk import XComArg
 
 from airflow_agentrft import rendered
 from airflow_agentrft.aws.clients import AwsClients
@@ -31,6 +34,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _WRITE_NO_DATA = TaskKind.JOB | TaskKind.LOOKUP | TaskKind.GATE | TaskKind.REVIEW | TaskKind.PROMOTION
+_ENTRY_POINTS = {"execute", "pre_execute", "build"}
 _CONNECTION = {"aws_conn_id": "aws_default", "region_name": None, "verify": None, "botocore_config": None}
 
 
@@ -68,12 +72,27 @@ class LaterTask:
         return self.context["task"].render_template(written, self.context)
 
     def dataset(self) -> str | None:
-        """The argument `dataset`, once no task that might still write its files is left. Raises `NotKnownYet`."""
+        """The argument `dataset`, once its files are final. Raises `NotKnownYet`."""
+        self.require_final_inputs()
+        return rendered.text("dataset", self.value("dataset"))
+
+    def require_final_inputs(self) -> None:
+        """Raise `NotKnownYet` while a task upstream may still write or create what this one needs."""
         harmless = upstream.sources(self.task, "evaluator")
         for task in self.task.get_flat_relatives(upstream=True):
             if task not in harmless and not is_kind(task, _WRITE_NO_DATA) and not self.has_succeeded(task):
-                raise NotKnownYet("dataset")
-        return rendered.text("dataset", self.value("dataset"))
+                raise NotKnownYet("input")
+
+    def model_to_come(self) -> str:
+        """The argument `model`, or a stand-in with the same base: the model that the running task trains from."""
+        running = self.context["task"]
+        is_output = isinstance(upstream.argument(self.task, "model"), XComArg)
+        is_ours = upstream.references(self.task, "model") == {(running.task_id, "return_value")}
+        if is_output and is_ours and getattr(running, "technique", None):
+            return rendered.required_text("model", getattr(running, "model", None))
+        if model := rendered.text("model", self.value("model")):
+            return model
+        raise NotKnownYet("model")
 
     def has_succeeded(self, task: Task) -> bool:
         def look() -> bool:
@@ -102,9 +121,7 @@ def ask_later_tasks(context: Context) -> None:
         return
     cache: dict[Hashable, Any] = {}
     problems = []
-    for task in _bound_to_follow(upstream.as_written(context["task"])):
-        if (preflight := getattr(task.operator_class, "preflight", None)) is None:
-            continue
+    for task, preflight in _checks(_bound_to_follow(upstream.as_written(context["task"]))):
         try:
             found = preflight(LaterTask(context, task, cache))
         except NotKnownYet as unknown:
@@ -120,6 +137,19 @@ def ask_later_tasks(context: Context) -> None:
         problems += [f"No job was created, since task {task.task_id} would fail later. {each}" for each in found]
     if problems:
         raise InvalidInputError(problems)
+
+
+def _checks(tasks: list[Task]) -> Iterator[tuple[Task, Callable[[LaterTask], list[str]]]]:
+    for task in tasks:
+        operator = task.operator_class
+        # The user's own code, in a subclass or a callback, may change the arguments before the task uses them.
+        overridden = any(
+            not each.__module__.startswith(("airflow.", "airflow_agentrft.")) and _ENTRY_POINTS & vars(each).keys()
+            for each in operator.__mro__
+        )
+        if not overridden and not getattr(task, "_pre_execute_hook", None):
+            own = (vars(each).get("preflight") for each in operator.__mro__)
+            yield from ((task, check.__get__(None, operator)) for check in own if check)
 
 
 def _bound_to_follow(running: Task) -> list[Task]:

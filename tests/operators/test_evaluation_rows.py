@@ -195,3 +195,38 @@ def test_an_edit_to_the_users_own_lambda_shows_as_a_difference_and_is_not_reused
     (difference,) = candidate.differences(baseline)
     assert ("scorer's code" in difference, len(service.jobs)) == (True, 2)
     assert candidate.rows_uri == run["after"].xcom["rows_uri"]
+
+
+@pytest.mark.parametrize("model", ["nova-textgeneration-lite-v2", None], ids=["nova", "open_weights"])
+def test_untidy_chats_are_scored_against_their_last_assistant_text(run_in_memory, service, shared, model):
+    call = {"id": "1", "type": "function", "function": {"name": "refund", "arguments": "{}"}}
+    said, calls = (
+        {"role": "assistant", "content": "It left."},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+    )
+    endings = {"plain": [said], "thanks": [said, {"role": "user", "content": "Thanks!"}], "call": [calls]}
+    chats = [{"messages": [{"role": "user", "content": name}, *end], "kind": name} for name, end in endings.items()]
+    with DAG("score", default_args=shared) as dag:
+        scorer = RegisterEvaluatorOperator(
+            task_id="scorer", name="r", reward_function=resolved, lambda_role=service.role_arn
+        )
+        data = service.put("s3://acme/test.jsonl", chats)
+        ModelEvaluationOperator(
+            task_id="after", model=model or service.model, evaluator=scorer.output, dataset=data, accept_eula=True
+        )
+
+    rows = rows_of(run_in_memory(dag).check()["after"])
+
+    assert [(row.fields, row.ground_truth, len(row.messages), "reward" in row.scores) for row in rows] == [
+        ({"kind": kind}, "It left.", 1, True) for kind in ("plain", "thanks")
+    ]
+
+
+def test_a_nova_job_that_ignored_its_scorer_is_an_error(task_in_memory, service):
+    service.script(Outcome(scores={"em": 0.5, "rouge1": 0.7}))
+    scoring = {
+        "evaluator": service.add_evaluator("mine", service.lambda_arn),
+        "dataset": service.put("s3://acme/t.jsonl", ORDERS),
+    }
+    run = task_in_memory(ModelEvaluationOperator, model="nova-textgeneration-lite-v2", accept_eula=True, **scoring)
+    assert "did not use the scorer" in str(run["task"].error)

@@ -3,7 +3,7 @@
 import pytest
 from airflow.sdk import DAG, task
 
-from airflow_agentrft import ModelEvaluationOperator, SFTOperator
+from airflow_agentrft import DPOOperator, ModelEvaluationOperator, SFTOperator
 
 JUDGE = {"evaluator_model": "amazon.nova-pro-v1:0", "builtin_metrics": ["Correctness"]}
 TEST = "s3://acme/test.jsonl"
@@ -35,7 +35,7 @@ def sft(dag, service):
     [
         (orders(1001), {"dataset": TEST, **JUDGE}, "1,001 rows, and a judge takes at most 1,000"),
         (orders(9), {"dataset": TEST, **JUDGE, "evaluator_model": "judge"}, "evaluator_model must be one of"),
-        ([{"query": ""}], {"dataset": "s3://acme/{{ 'test' }}.jsonl", "evaluator": "prime_math"}, "query"),
+        ([{"query": "Order 1?"}], {"dataset": "s3://acme/{{ 'test' }}.jsonl", "evaluator": "prime_math"}, "ground truth"),
         (orders(9), {"dataset": "s3://acme/tset.jsonl", "evaluator": "prime_math"}, "tset.jsonl"),
         (orders(9), {"benchmark": "math", "subtasks": ["geometri"]}, "subtasks of math"),
     ],
@@ -65,3 +65,33 @@ def test_a_file_that_a_later_task_rewrites_is_not_judged_ahead(run_in_memory, se
     sft >> sample >> ModelEvaluationOperator(task_id="after", model=sft.output, dataset=TEST, **JUDGE)
 
     assert run_in_memory(dag).check()["after"].output["Correctness"] > 0
+
+
+def test_a_first_stage_does_not_start_before_a_second_with_faulty_data(run_in_memory, service, dag, sft):
+    DPOOperator(task_id="dpo", model=sft.output, training_dataset=service.datasets["SFT"])
+
+    error = str(run_in_memory(dag)["sft"].error)
+
+    assert ("task dpo would fail later" in error, "chosen" in error, service.jobs) == (True, True, [])
+
+
+def test_a_subclass_that_sets_its_own_arguments_is_not_judged_ahead(run_in_memory, dag, sft):
+    class OnMath(ModelEvaluationOperator):
+        def pre_execute(self, context):
+            self.benchmark = "math"
+
+    OnMath(task_id="after", model=sft.output)
+
+    assert run_in_memory(dag).check()["after"].output["math_exact_match"] > 0
+
+
+def test_a_nova_model_is_not_trained_for_a_judge(run_in_memory, service, dag):
+    nova = SFTOperator(
+        task_id="sft",
+        model="nova-textgeneration-lite-v2",
+        training_dataset=service.datasets["NovaSFT"],
+        accept_eula=True,
+    )
+    ModelEvaluationOperator(task_id="after", model=nova.output, dataset=service.put(TEST, orders(9)), **JUDGE)
+
+    assert ("cannot evaluate a Nova model" in str(run_in_memory(dag)["sft"].error), service.jobs) == (True, [])

@@ -12,7 +12,6 @@ from typing import IO, Any
 from airflow_agentrft.datasets import storage
 from airflow_agentrft.datasets.storage import DataFile
 from airflow_agentrft.errors import MissingScoresError
-from airflow_agentrft.evaluators.handler import text_of
 from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.requests.benchmarks import BENCHMARKS
 from airflow_agentrft.jobs.results.rows import ScoredRow
@@ -57,17 +56,24 @@ def row_of_trace(trace: Json, success_threshold: float) -> ScoredRow | None:
     reward = finite(_unprinted(root.get("attributes", {}).get("reward")))
     passed = None if reward is None else float(reward >= success_threshold)
     return ScoredRow(
-        messages=[{"role": "user", "content": text_of(_attribute(root, "Inputs").get("prompt"))}],
+        messages=[{"role": "user", "content": _text(_attribute(root, "Inputs").get("prompt"))}],
         answer="\n".join(filter(None, (_step(span) for span in spans if span is not root))),
         scores={"eval/reward/mean": reward, "eval/reward/mean_within_groups": reward, "eval/reward/pass_at_1": passed},
     )
 
 
-def plain_turns(chat: Any) -> list[dict[str, str]]:
+def _plain_turns(chat: Any) -> list[dict[str, str]]:
     """A prompt, which is text or a list of messages, as roles and text."""
     if isinstance(chat, list) and chat and all(isinstance(turn, dict) and "role" in turn for turn in chat):
-        return [{"role": str(turn["role"]), "content": text_of(turn.get("content"))} for turn in chat]
-    return [{"role": "user", "content": text_of(chat)}]
+        return [{"role": str(turn["role"]), "content": _text(turn.get("content"))} for turn in chat]
+    return [{"role": "user", "content": _text(chat)}]
+
+
+def _text(content: Any) -> str:
+    """A message's content is text, or a list of blocks."""
+    if isinstance(content, list):
+        return "".join(_text(part.get("text") if isinstance(part, dict) else part) for part in content)
+    return "" if content is None else str(content)
 
 
 def _newest_details(files: Sequence[DataFile]) -> list[DataFile]:
@@ -93,7 +99,7 @@ def _details(uri: str, stream: IO[bytes]) -> Iterator[ScoredRow]:
                 # A benchmark's full prompt holds worked examples, so only the question says which row it is.
                 id=example if example and "gen_qa" not in uri.rpartition("/")[2] else "",
                 messages=_prompt(cells.get("full_prompt") or example),
-                answer=text_of(_first(cells["predictions"])),
+                answer=_text(_first(cells["predictions"])),
                 ground_truth=_first(cells.get("gold")) or target,
                 scores=_scores(_unprinted(cells["metrics"])),
                 fields={"subtask": subtask[1]} if subtask else {},
@@ -121,7 +127,7 @@ def _verdicts(uri: str, stream: IO[bytes]) -> Iterator[ScoredRow]:
         }
         yield ScoredRow(
             messages=_prompt(asked["prompt"]),
-            answer=text_of((line.get("modelResponses") or [{}])[0].get("response")),
+            answer=_text((line.get("modelResponses") or [{}])[0].get("response")),
             ground_truth=asked.get("referenceResponse") or None,
             scores={name: finite(each.get("result")) for name, each in verdicts.items()},
             reasons={name: reason for name, reason in reasons.items() if reason},
@@ -133,7 +139,7 @@ def _answers(uri: str, stream: IO[bytes]) -> Iterator[ScoredRow]:
     for line in _lines(stream):
         yield ScoredRow(
             messages=_prompt(line["prompt"]),
-            answer=text_of(line["inference"]),
+            answer=_text(line["inference"]),
             ground_truth=line.get("gold") or None,
             scores={},
             fields={"metadata": line["metadata"]} if line.get("metadata") else {},
@@ -159,7 +165,7 @@ def _step(span: Json) -> str:
 
 def _prompt(value: Any) -> list[dict[str, str]]:
     printed_turns = isinstance(value, str) and value.startswith(("[{'role'", '[{"role"', "[{'content'"))
-    return plain_turns(_unprinted(value) if printed_turns else value)
+    return _plain_turns(_unprinted(value) if printed_turns else value)
 
 
 def _first(cell: Any) -> Any:

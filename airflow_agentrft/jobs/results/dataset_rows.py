@@ -9,58 +9,36 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from airflow_agentrft.datasets import storage
+from airflow_agentrft.datasets.asked import Unread, examples_in
+from airflow_agentrft.datasets.chat import Chat
+from airflow_agentrft.datasets.intake import ReadOptions
 from airflow_agentrft.datasets.manifest import read_manifest
-from airflow_agentrft.datasets.read.readers import Reader, looks_like_data
+from airflow_agentrft.datasets.read.readers import looks_like_data
 from airflow_agentrft.datasets.schema import EVALUATION, Schema
-from airflow_agentrft.evaluators.handler import ground_truth, question
 from airflow_agentrft.formats import Json
-from airflow_agentrft.jobs.results.aws_rows import plain_turns
 from airflow_agentrft.jobs.results.rows import ScoredRow
 
 Turns = Sequence[dict[str, str]]
 
-#: The fields that hold the prompt or the truth. All others are the row's own.
-_CHAT_FIELDS = frozenset(
-    {"messages", "prompt", "query", "system", "response", "completion", "chosen", "rejected", "reference_answer"}
-)
-
 
 def read_dataset(uri: str, s3: Any, *, agent: bool) -> list[ScoredRow]:
-    """Each row with its id and its cluster, and with no answer yet."""
-    rows = [_agent_task(row) if agent else _question(row) for row in _raw_rows(uri, s3, agent=agent)]
-    manifest = read_manifest(uri, s3)
-    identify(rows, split_by=getattr(manifest, "split_by", None))
-    return rows
-
-
-def trained_prompts(uri: str, s3: Any, *, agent: bool) -> Iterator[str]:
-    """The `prompt_key` of all that a training set teaches an answer to. A chat teaches each of its answers."""
-    for row in _raw_rows(uri, s3, agent=agent):
-        turns = _agent_task(row).messages if agent else plain_turns(question(row))
-        yield prompt_key(turns)
-        yield from (prompt_key(turns[:at]) for at, turn in enumerate(turns) if turn["role"] == "assistant")
-
-
-def prompt_key(messages: Turns) -> str:
-    """Equal for prompts that differ only in white space or in their system turn."""
-    return _digest(_spoken(messages))
-
-
-def _raw_rows(uri: str, s3: Any, *, agent: bool) -> Iterator[Json]:
+    """Each usable row with its id and its cluster, and with no answer yet."""
     listed = storage.list_files(uri, s3)
     files = [file for file in listed if file.uri == uri] or [file for file in listed if looks_like_data(file.uri)]
-    schema = Schema.named("AgentRFT" if agent else EVALUATION)
-    with storage.open_each(files, s3) as opened:
-        for file, stream in opened:
-            for _, lines in Reader(file.uri, schema, None).batches(stream):
-                yield from (row for line in lines if line.strip() and isinstance(row := json.loads(line), dict) and row)
+    reading = ReadOptions(Schema.named("AgentRFT" if agent else EVALUATION))
+    rows = [_unanswered(example.chat) for example in examples_in(files, reading, s3, Unread())]
+    manifest = read_manifest(uri, s3)
+    if manifest and manifest.kind == "clean copy":
+        manifest = read_manifest(manifest.given[0], s3)
+    identify(rows, split_by=getattr(manifest, "split_by", None))
+    return rows
 
 
 def identify(rows: Sequence[ScoredRow], split_by: str | None = None) -> None:
     """Set each row's `id` and `cluster`. An `id` that is already set stands in for the prompt."""
     by_prompt: dict[str, list[ScoredRow]] = defaultdict(list)
     for row in rows:
-        by_prompt[_digest([row.id]) if row.id else prompt_key(row.messages)].append(row)
+        by_prompt[_digest([row.id]) if row.id else _digest(_spoken(row.messages))].append(row)
     for prompt, repeats in by_prompt.items():
         # Sorted, so that two jobs number the repeats alike in whatever order they wrote them.
         if len(repeats) > 1:
@@ -137,24 +115,18 @@ def _start_of_chat(messages: Turns, by_prompt: dict[str, list[ScoredRow]]) -> st
     turns = [turn for turn in messages if turn["role"] != "system"]
     for position, turn in enumerate(turns):
         if position and turn["role"] == "assistant":
-            prompt = prompt_key(turns[:position])
+            prompt = _digest(_spoken(turns[:position]))
             if any(_truth(row) in ("", _plain(turn["content"])) for row in by_prompt.get(prompt, ())):
                 return prompt
     return None
 
 
-def _question(row: Json) -> ScoredRow:
-    fields = {name: value for name, value in row.items() if name not in _CHAT_FIELDS}
-    messages = plain_turns(question(row))
-    return ScoredRow(messages=messages, answer="", ground_truth=ground_truth(row), scores={}, fields=fields)
-
-
-def _agent_task(row: Json) -> ScoredRow:
-    """An agent is sent the column `prompt`, or else the first."""
-    column = "prompt" if "prompt" in row else next(iter(row))
-    prompt = row[column] if isinstance(row[column], str) else json.dumps(row[column])
-    fields = {name: value for name, value in row.items() if name != column}
-    return ScoredRow(messages=[{"role": "user", "content": prompt}], answer="", scores={}, fields=fields)
+def _unanswered(chat: Chat) -> ScoredRow:
+    turns, truth = chat.turns, chat.truth
+    if len(turns) > 1 and turns[-1].role == "assistant":
+        turns, truth = turns[:-1], turns[-1].text if truth is None else truth
+    messages = [{"role": turn.role, "content": turn.text} for turn in turns]
+    return ScoredRow(messages=messages, answer="", ground_truth=truth, scores={}, fields=chat.fields)
 
 
 def field_of(fields: Json, path: str) -> Any:

@@ -12,7 +12,6 @@ from typing import Any
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.s3 import is_s3_uri, split_s3_uri
 from airflow_agentrft.datasets import storage
-from airflow_agentrft.datasets.read.text import UnreadableError
 from airflow_agentrft.errors import InvalidInputError, MissingScoresError
 from airflow_agentrft.jobs.apis import api_of
 from airflow_agentrft.jobs.client import JobClient
@@ -130,6 +129,6 @@ def _dataset(aws: AwsClients, job: Job, *, agent: bool) -> list[ScoredRow]:
     try:
         location = dataset_location(aws, next(iter(reader.inputs.values())))
         return read_dataset(location, aws.client("s3"), agent=agent) if location else []
-    except (storage.AccessError, storage.LocationError, UnreadableError, ValueError) as error:
+    except (storage.AccessError, storage.LocationError) as error:
         log.warning("The scored rows lack the dataset's own fields, since it could not be read: %s", error)
         return []

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_message, is_transient
+from airflow_agentrft.datasets.asked import asked_in
+from airflow_agentrft.datasets.keys import asked_key
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.requests.lookups import dataset_location
-from airflow_agentrft.jobs.results.dataset_rows import prompt_key, trained_prompts
 from airflow_agentrft.jobs.results.rows import ScoredRow
 from airflow_agentrft.registry.origin import provenance
 from airflow_agentrft.registry.origin.job import job_of
@@ -21,15 +21,14 @@ log = logging.getLogger(__name__)
 
 def mark_trained_rows(aws: AwsClients, package: str | None, rows: Sequence[ScoredRow]) -> None:
     """Set `trained_on`. Where the lineage cannot be read, the rows stay unmarked and the log says so."""
-    by_prompt = defaultdict(list)
-    for row in rows:
-        by_prompt[prompt_key(row.messages)].append(row)
+    keys = [asked_key([turn["content"] for turn in row.messages if turn["role"] == "user"]) for row in rows]
     try:
         for job in _training_jobs(aws, package):
             if uri := _training_data(aws, job):
-                for prompt in trained_prompts(uri, aws.client("s3"), agent=job.technique == "AgentRFT"):
-                    for row in by_prompt.pop(prompt, ()):
-                        row.trained_on = True
+                # A job on the user's own image has no technique. verl's reads RLVR's rows.
+                taught = asked_in(uri, job.technique or "RLVR", aws.client("s3"))
+                for row, key in zip(rows, keys, strict=True):
+                    row.trained_on |= key in taught
     except Exception as error:
         if is_transient(error):
             raise
