@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from importlib.resources import files
 from pathlib import Path
@@ -17,9 +18,7 @@ from airflow_agentrft.jobs.apis import api_of
 from airflow_agentrft.jobs.job import KINDS
 from airflow_agentrft.local.service import Outcome
 from airflow_agentrft.local.service.catalog import recipes
-from airflow_agentrft.runtime.xcom_values import JobStatus
 from airflow_agentrft.ui import actions
-from airflow_agentrft.ui.task_view import TaskView
 from tests.support.tasks import trainer
 
 pytestmark = pytest.mark.usefixtures("libraries_unchecked")
@@ -118,10 +117,11 @@ def role(local_sagemaker):
 
 
 def panel_of(run, task_id):
-    status = JobStatus.from_json(run[task_id].xcom["agentrft_status"])
-    return TaskView(
-        "iam", run.run_id, task_id, -1, task_id, "deferred", status.updated_at, status=status, owns_job=True
-    )
+    """The tab of a task that has ended, as it would be while the task waits."""
+    from airflow_agentrft.ui import store
+
+    view = store.read_task(*store.find_iterations("iam", run.run_id, task_id, -1))
+    return replace(view, row=replace(view.row, state="deferred"), now=view.status.updated_at, owns_job=True)
 
 
 def test_airflow_and_the_api_server_are_allowed_what_they_call_and_no_more(run_dag, local_sagemaker_with_mlflow, role):
