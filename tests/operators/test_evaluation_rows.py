@@ -113,9 +113,17 @@ def test_a_reused_evaluation_writes_its_rows_under_the_tasks_own_output_path(tas
 
 
 def test_scores_without_rows_are_still_returned(task_in_memory, service):
-    service.script(Outcome(scores={"accuracy": 0.5}))
+    service.script(Outcome(scores=(totals := {"accuracy": 0.5, "accuracy_stderr": 0.1})))
     result = task_in_memory(ModelEvaluationOperator, benchmark="gpqa").check()["task"]
-    assert (result.output, "rows_uri" in result.xcom) == ({"accuracy": 0.5}, False)
+    assert (result.output, "rows_uri" in result.xcom) == (totals, False)
+
+
+@pytest.mark.parametrize("method", [{"benchmark": "gpqa"}, {"evaluator": "prime_math"}, JUDGE])
+def test_each_row_of_a_scripted_evaluation_scores_the_total(task_in_memory, service, method):
+    service.default_outcome = Outcome(scores={"f1": 0.8})
+    data = {} if "benchmark" in method else {"dataset": service.put("s3://acme/test.jsonl", ORDERS)}
+    rows = rows_of(task_in_memory(ModelEvaluationOperator, **method, **data).check()["task"])
+    assert (len(rows), {row.scores["f1"] for row in rows}) == (20 if data else 1000, {0.8})
 
 
 def test_an_outage_while_writing_the_rows_costs_a_retry_but_no_job(task_in_memory, service, monkeypatch):

@@ -48,17 +48,19 @@ def is_verdicts_file(file: DataFile) -> bool:
     return file.uri.endswith("_output.jsonl") and not file.uri.endswith(_ANSWERS_FILE)
 
 
-def row_of_trace(trace: Json, success_threshold: float) -> ScoredRow | None:
+def row_of_trace(trace: Json, success_threshold: float | None) -> ScoredRow | None:
     """One rollout of an agent. Its answer is what each turn said and each tool returned, in order."""
     spans = sorted(trace.get("spans", ()), key=lambda span: span.get("start_time") or 0)
     if (root := next((span for span in spans if span.get("name") == "trajectory"), None)) is None:
         return None
     reward = finite(_unprinted(root.get("attributes", {}).get("reward")))
-    passed = None if reward is None else float(reward >= success_threshold)
+    scores = {"eval/reward/mean": reward, "eval/reward/mean_within_groups": reward}
+    if success_threshold is not None:
+        scores["eval/reward/pass_at_1"] = None if reward is None else float(reward >= success_threshold)
     return ScoredRow(
         messages=[{"role": "user", "content": _text(_attribute(root, "Inputs").get("prompt"))}],
         answer="\n".join(filter(None, (_step(span) for span in spans if span is not root))),
-        scores={"eval/reward/mean": reward, "eval/reward/mean_within_groups": reward, "eval/reward/pass_at_1": passed},
+        scores=scores,
     )
 
 

@@ -89,7 +89,7 @@ def _rollouts(aws: AwsClients, job: Job) -> list[ScoredRow]:
     if not (job.mlflow and job.mlflow.resource_arn and job.mlflow.run_id):
         raise MissingScoresError(f"Job {job.name} names no MLflow run, and its rollouts are kept nowhere else.")
     mlflow, run_id, s3 = MlflowClient.of(aws, job.mlflow.resource_arn), job.mlflow.run_id, aws.client("s3")
-    threshold = mlflow.latest(run_id).get("eval/reward/success_threshold", 1.0)
+    threshold = mlflow.latest(run_id).get("eval/reward/success_threshold")
 
     def read(folder: str) -> ScoredRow | None:
         # MLflow's own routes cannot parse these traces, whose span ids are UUIDs.

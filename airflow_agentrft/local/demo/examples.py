@@ -16,6 +16,7 @@ _EXCHANGES = (
     ("Order {} arrived broken.", "We are sending order {} again."),
 )
 _FIRST_DAYS = 3
+_OWN_AGENT_JOBS = "own-agent-rft"
 _WEEKLY_JOBS = "weekly-retraining-sft"
 
 
@@ -75,6 +76,17 @@ def script_weekly_runs(service: LocalService) -> None:
             add_day_of_chats(service, next(days))
 
     service.after("CreateTrainingJob", let_a_day_pass)
+
+
+def script_own_agent(service: LocalService) -> None:
+    """Four simulated steps fix three of the 16 tasks that the demo plays, too few for a gate to tell from luck."""
+
+    def script_next(call: Call | None = None) -> None:
+        if call is None or (call.job_name or "").startswith(_OWN_AGENT_JOBS):
+            service.script(Outcome(quality=0.9), name=_OWN_AGENT_JOBS, kind="AgentRFT")
+
+    script_next()
+    service.after("CreateJob", script_next)
 
 
 def example_connections(service: LocalService, sandbox_url: str, model_url: str) -> dict[str, dict[str, Any]]:

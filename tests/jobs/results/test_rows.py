@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import pyarrow
 import pytest
@@ -131,3 +132,12 @@ def test_another_file_is_not_taken_for_rows(tmp_path):
     (tmp_path / "data.jsonl").write_text('{"prompt": "Hi"}\n')
     with pytest.raises(InvalidInputError, match=r"Line 1 .* is not a scored row"):
         list(read_rows(str(tmp_path / "data.jsonl"), None))
+
+
+def test_the_first_format_of_the_file_still_opens():
+    (row,) = read_rows(str(Path(__file__).parents[2] / "release/stored/rows-1.jsonl"), None)
+    assert (row.scores, row.fields) == (
+        {"Correctness": 0.5, "Helpfulness": None},
+        {"language": "en", "answer": "Gone."},
+    )
+    assert (row.id, row.trained_on, row.reasons) == (f"{row.cluster}-0", True, {"Correctness": "Close."})

@@ -168,12 +168,15 @@ class JobContext:
         self._totals, self._scored = dict(totals), rows
         return dict(totals)
 
+    def has_rows_for(self, scores: Mapping[str, float]) -> bool:
+        return bool(self._scored) and self._totals.items() <= scores.items()
+
     def save_scores(self, scores: Mapping[str, float]) -> None:
         """An evaluation's result. It goes to MLflow, and for a single-turn job also to S3."""
         self.log_metrics(scores, 0)
         if local := self._job.local_only_metrics:
             self.log(f"Local only, since AWS is not known to report them: {', '.join(local)}")
-        rows = self._scored if self._totals.items() <= scores.items() else ()
+        rows = self._scored if self.has_rows_for(scores) else ()
         if rows and self._job.running:
             self._artifacts.write_rows(rows)
         if self.kind == "Evaluation" and self._job.running:

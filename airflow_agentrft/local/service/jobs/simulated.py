@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from airflow_agentrft.local.service.catalog.judges import JUDGES
 from airflow_agentrft.local.service.errors import JobFailed
@@ -10,13 +11,14 @@ from airflow_agentrft.local.service.http.wire import Json
 from airflow_agentrft.local.service.jobs.backend import JobContext
 from airflow_agentrft.local.service.jobs.outcomes import EVALUATIONS, KINDS
 from airflow_agentrft.local.service.jobs.rewards import evaluation_scores, simulated_reward
-from airflow_agentrft.local.service.jobs.row_files import with_own_scores
+from airflow_agentrft.local.service.jobs.row_files import Scored, with_own_scores
 from airflow_agentrft.local.service.jobs.simulated_scores import (
     Evaluation,
     agent_evaluation,
     benchmark_evaluation,
     binary_rewards,
     judged_evaluation,
+    read_answers,
     simulated_answers,
     text_evaluation,
 )
@@ -98,7 +100,7 @@ class SimulatedBackend:
         return metrics
 
     def evaluate(self, job: JobContext, rows: Sequence[Json]) -> dict[str, float]:
-        """The totals. The job also leaves rows, unless a subclass changes these totals or makes up its own."""
+        """The totals. If a subclass changes them or makes up its own, each row scores exactly those."""
         quality, settings = job.simulated_quality(), job.hyperparameters
         if job.kind == "AgentRFTEvaluation":
             tokens = len(rows) * int(settings["eval_group_size"]) * _TOKENS_PER_ROW
@@ -123,6 +125,8 @@ class SimulatedBackend:
             raise JobFailed(f"ClientError: The judge takes at most {_MAX_JUDGED_ROWS} records.")  # Guess: the words.
         scores = self.evaluate(job, rows) if job.outcome.scores is None else job.outcome.scores
         if scores and job.outcome.failure is None:
+            if not job.has_rows_for(scores):
+                job.keep_rows(scores, _even_rows(job, rows, scores))
             job.log(f"Scores ({self.label}): {json.dumps(dict(scores))}")
             job.save_scores(scores)
 
@@ -136,6 +140,20 @@ class SimulatedBackend:
         job.log_metrics(metrics, step)
         job.log(" - ".join([f"step:{step}", *(f"{name}:{value:g}" for name, value in metrics.items()), self.label]))
         job.save_checkpoint(step, _WEIGHTS)
+
+
+def _even_rows(job: JobContext, rows: Sequence[Json], scores: Mapping[str, float]) -> list[Scored]:
+    """Rows for scripted totals, each of which scores just the total. A script that gives their spread gets none."""
+    if any(name.endswith(("_stderr", "/reward/std")) for name in scores):
+        return []
+    settings, each = job.hyperparameters, {name: scores[name] for name in scores if name != "byoc_failure_count"}
+    if job.kind == "AgentRFTEvaluation":
+        asked, each = agent_evaluation(rows, 1, settings)[1], {"reward": scores.get("eval/reward/mean", math.nan)}
+    elif "inference_data_s3_path" in settings:
+        asked = read_answers(job.read(settings["inference_data_s3_path"]))
+    else:
+        asked = simulated_answers(rows, 1, job.scripted_answers) if rows else benchmark_evaluation(settings, 1)[1]
+    return [replace(row, scores=each) for row in asked]
 
 
 def _scorer_evaluation(job: JobContext, rows: Sequence[Json]) -> Evaluation:
