@@ -35,18 +35,3 @@ class PromptIndex:
             prompts = set(theirs[::2])
             shared += len({row for prompt, row in zip(ours[::2], ours[1::2], strict=True) if prompt in prompts})
         return shared
-
-
-class SeenRows:
-    """Answers row by row. Its buckets are many, so that each is short enough to search."""
-
-    def __init__(self) -> None:
-        self._buckets = [array("q") for _ in range(1 << 16)]
-
-    def is_new(self, value: int) -> bool:
-        """Also remembers it."""
-        bucket = self._buckets[value & 0xFFFF]
-        if value in bucket:
-            return False
-        bucket.append(value)
-        return True

@@ -1,11 +1,20 @@
-"""Tells when two rows ask the same question. Earlier splits depend on these keys, so their values must never change."""
+"""Tells when two rows are the same, or ask the same. Earlier splits depend on these keys, so they must not change."""
 
 import re
 import unicodedata
+from collections.abc import Iterator
 from hashlib import sha256
 
-from airflow_agentrft.datasets.schema import Schema
+from airflow_agentrft.datasets.chat import Turn
+from airflow_agentrft.datasets.read.parsing import sorted_json
+from airflow_agentrft.datasets.rules import marks
+from airflow_agentrft.datasets.rules.rows import Example
+from airflow_agentrft.datasets.schema import Row, Schema
 
+_INITIALS = {"system": b"s", "developer": b"s", "user": b"u", "assistant": b"a"}
+_IDS = ("id", "uuid", "index", "idx", "request_id", "trace_id", "session_id", "conversation_id")
+#: `label` is left out of the votes here, since it often holds what a scorer compares with.
+_BOOKKEEPING = frozenset({*_IDS, "timestamp", "created", "created_at", "updated_at", *marks.VOTES - {"label"}})
 _SPACES = b" \t\r\n"
 #: Not operators or brackets: "2 * 3" and "2 / 3" are different questions.
 _PUNCTUATION = b".,!?;:'\"`~"
@@ -73,6 +82,34 @@ def asked_key(questions: list[str]) -> int:
     return stable_hash(b"\0".join([words for words in said if words not in _GREETINGS] or said))
 
 
-def row_key(texts: list[str]) -> int:
-    """Equal for duplicates."""
-    return stable_hash("\0".join(texts).encode("utf-8", "surrogatepass"))
+def row_key(example: Example, schema: Schema, text: bytes) -> int:
+    """Equal for rows that neither training nor a scorer can tell apart. `text` is the example's texts, joined."""
+    chat, scored = example.chat, b""
+    if chat.fields and schema.rule not in ("demonstration", "preference") and (fields := _scored(chat.fields)):
+        scored = sorted_json(fields).encode("utf-8", "surrogatepass")
+    return stable_hash(b"\1".join((text, _roles(chat.turns), scored)))
+
+
+def earlier_call_keys(example: Example) -> Iterator[int]:
+    """The `row_key` that an SFT chat had after each of its answers but the last."""
+    roles, so_far, start, turns = _roles(example.chat.turns), sha256(), 0, 0
+    for end in example.answer_ends[:-1]:
+        turns = roles.index(b"a", turns) + 1
+        so_far.update("\0".join(example.texts[start:end]).encode("utf-8", "surrogatepass"))
+        whole = so_far.copy()
+        whole.update(b"\1%b\1" % roles[:turns])
+        yield int.from_bytes(whole.digest()[:8], signed=True)
+        so_far.update(b"\0")
+        start = end
+
+
+def _roles(turns: list[Turn]) -> bytes:
+    return b"".join([_INITIALS.get(turn.role, b"?") for turn in turns])
+
+
+def _scored(fields: Row) -> Row:
+    """A scorer gets the whole row, but is taken to ignore ids, times and votes, also inside `extra_info`."""
+    kept = {name: value for name, value in fields.items() if name not in _BOOKKEEPING and value is not None}
+    if isinstance(extra := kept.pop("extra_info", None), dict):
+        extra = _scored(extra)
+    return kept | {"extra_info": extra} if extra else kept

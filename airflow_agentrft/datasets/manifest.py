@@ -47,6 +47,9 @@ class Manifest(Stored):
     sources: list[SourceFile]
     # A clean copy has none of the following.
     split: dict[str, float] | None = None
+    split_by: str | None = None
+    pairs_from: str | None = None
+    exclude: list[str] | None = None
     columns: dict[str, str] | None = None
     transform: str | None = None
     model: str | None = None

@@ -28,7 +28,10 @@ _OPTIONS = (
     "technique",
     "destination",
     "split",
+    "split_by",
     "since",
+    "exclude",
+    "pairs_from",
     "columns",
     "model",
     "max_bad_share",
@@ -46,7 +49,10 @@ class PrepareDatasetOperator(AwsOperator):
     :param technique: SFT, DPO, RLAIF, RLVR, AgentRFT or evaluation.
     :param destination: The S3 prefix or folder under which the splits get a folder named by their content.
     :param split: Each split's share, such as ``{"train": 0.9, "test": 0.1}``. By default all rows go to ``train``.
+    :param split_by: The field, such as a session or a customer, whose rows stay in one split.
     :param since: The age of the oldest file to read, such as ``"90d"``. With no such file, the task skips.
+    :param exclude: Files, folders and globs of a golden set. Rows that ask one of its questions are dropped.
+    :param pairs_from: For DPO, the field of votes. Good and bad answers to one prompt become pairs.
     :param columns: ``{ours: theirs}``, such as ``{"prompt": "Ticket"}``. A dot reaches into an object.
     :param transform: A function of a row that returns a row, or None to leave it out. It runs after ``columns``.
     :param model: A hub id, or a hub or package ARN. Rows are converted to the form of its family.
@@ -65,7 +71,10 @@ class PrepareDatasetOperator(AwsOperator):
         technique: Any,
         destination: Any,
         split: Any = None,
+        split_by: Any = None,
         since: Any = None,
+        exclude: Any = None,
+        pairs_from: Any = None,
         columns: Any = None,
         transform: Callable[[dict[str, Any]], dict[str, Any] | None] | None = None,
         model: Any = None,
@@ -80,7 +89,10 @@ class PrepareDatasetOperator(AwsOperator):
         self.technique = technique
         self.destination = destination
         self.split = split
+        self.split_by = split_by
         self.since = since
+        self.exclude = exclude
+        self.pairs_from = pairs_from
         self.columns = columns
         self.transform = transform
         self.model = model

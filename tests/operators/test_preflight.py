@@ -35,7 +35,11 @@ def sft(dag, service):
     [
         (orders(1001), {"dataset": TEST, **JUDGE}, "1,001 rows, and a judge takes at most 1,000"),
         (orders(9), {"dataset": TEST, **JUDGE, "evaluator_model": "judge"}, "evaluator_model must be one of"),
-        ([{"query": "Order 1?"}], {"dataset": "s3://acme/{{ 'test' }}.jsonl", "evaluator": "prime_math"}, "ground truth"),
+        (
+            [{"query": "Order 1?"}],
+            {"dataset": "s3://acme/{{ 'test' }}.jsonl", "evaluator": "prime_math"},
+            "ground truth",
+        ),
         (orders(9), {"dataset": "s3://acme/tset.jsonl", "evaluator": "prime_math"}, "tset.jsonl"),
         (orders(9), {"benchmark": "math", "subtasks": ["geometri"]}, "subtasks of math"),
     ],

@@ -7,10 +7,11 @@ from typing import IO
 from airflow_agentrft.datasets.duplicates import PromptIndex, RowIndex
 from airflow_agentrft.datasets.findings import Place, Tally, count, losses
 from airflow_agentrft.datasets.intake import Intake, ReadOptions
+from airflow_agentrft.datasets.keys import prompt_key
 from airflow_agentrft.datasets.read import limits
 from airflow_agentrft.datasets.read.text import Quirks, UnreadableError
 from airflow_agentrft.datasets.rules.forms import in_one_form, mixed_forms_warning, needs_one_form
-from airflow_agentrft.datasets.rules.measures import BYTES_PER_TOKEN, prompt_key, sequence_tokens, utf8_size
+from airflow_agentrft.datasets.rules.measures import BYTES_PER_TOKEN, sequence_tokens, utf8_size
 from airflow_agentrft.datasets.rules.rows import Example
 from airflow_agentrft.datasets.schema import LEFT_OUT, Doubt, RowError
 
@@ -99,7 +100,7 @@ class Scan:
         self._forms.update([example.form for example in examples])
         if self._with_prompts:
             for example, row in zip(examples, hashes, strict=True):
-                self.prompts.add(hash(prompt_key(example, self.reading.schema)), row)
+                self.prompts.add(prompt_key(example.questions, self.reading.schema), row)
         if limit := self._sequence_tokens:
             for example, text in zip(examples, texts, strict=True):
                 if len(example.line) > limit * BYTES_PER_TOKEN:

@@ -34,10 +34,13 @@ class Options:
     kms_key_id: str | None
     #: The age of the oldest file to read, in seconds.
     since: float | None
+    split_by: str | None
+    exclude: list[str]
+    pairs_from: str | None
 
     @property
     def uses_s3(self) -> bool:
-        return any(map(is_s3_uri, [*self.sources, self.destination]))
+        return any(map(is_s3_uri, [*self.sources, *self.exclude, self.destination]))
 
 
 def read_options(**given: Any) -> Options:
@@ -60,7 +63,12 @@ def read_options(**given: Any) -> Options:
         encoding=read("encoding", _encoding),
         kms_key_id=read("kms_key_id", rendered.text),
         since=read("since", _age),
+        split_by=read("split_by", rendered.text),
+        exclude=read("exclude", _optional_sources),
+        pairs_from=read("pairs_from", rendered.text),
     )
+    if options.pairs_from and options.schema and options.schema.rule != "preference":
+        problems.append(f"pairs_from makes DPO pairs, but technique is {options.schema.name}. Remove one of them.")
     problems.raise_any()
     return options
 
@@ -73,6 +81,10 @@ def read_sources(name: str, value: Any) -> list[str]:
     if not sources:
         raise InvalidInputError(f"{name} is an empty list.")
     return [_location(name, source) for source in sources]
+
+
+def _optional_sources(name: str, value: Any) -> list[str]:
+    return [] if rendered.is_empty(value) or rendered.literal(value) in ([], ()) else read_sources(name, value)
 
 
 def _destination(name: str, value: Any) -> str:

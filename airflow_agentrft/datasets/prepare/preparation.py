@@ -8,10 +8,14 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
 from airflow_agentrft.datasets import storage
-from airflow_agentrft.datasets.findings import count, some, too_long
+from airflow_agentrft.datasets.asked import Unread, examples_in
+from airflow_agentrft.datasets.findings import count, losses, some, too_long
 from airflow_agentrft.datasets.intake import ReadOptions
+from airflow_agentrft.datasets.keys import prompt_key
 from airflow_agentrft.datasets.manifest import MANIFEST_NAME, Manifest, OutputFile, SourceFile, write_manifest
-from airflow_agentrft.datasets.prepare import sources
+from airflow_agentrft.datasets.prepare import feedback, history, sources
+from airflow_agentrft.datasets.prepare.chunks import Judge, Lines, lines_of
+from airflow_agentrft.datasets.prepare.cores import judging, usable_cores
 from airflow_agentrft.datasets.prepare.options import Options
 from airflow_agentrft.datasets.prepare.report import PreparationReport
 from airflow_agentrft.datasets.prepare.reshape import Reshape
@@ -19,6 +23,7 @@ from airflow_agentrft.datasets.prepare.sorter import Sorter
 from airflow_agentrft.datasets.prepare.splits import is_far_from_its_share
 from airflow_agentrft.datasets.read.spelling import with_layout_columns
 from airflow_agentrft.datasets.rules.forms import mixed_forms_warning, mixes_families, needs_one_form
+from airflow_agentrft.datasets.schema import EVALUATION, Schema
 from airflow_agentrft.datasets.storage import AccessError, DataFile, LocationError
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.rendered import digest
@@ -28,6 +33,8 @@ USUAL_SEQUENCE_TOKENS = 4096
 _NAME_LENGTH = 32
 _BAD_ROWS_FOLDER = "bad-rows"
 _SHOWN = 10
+#: Below this, starting processes takes longer than it saves.
+PARALLEL_FROM_BYTES = 4 << 20
 
 
 class Target(NamedTuple):
@@ -70,19 +77,13 @@ class Preparation:
         self._options = options
         self._target = target
         self._s3 = s3
+        self._folder = folder
         self._files: list[DataFile] = []
+        self._unclear_vote: str | None = None
         self._sha256: dict[str, str] = {}
         self._reshape = Reshape(options.columns, options.transform, redact)
-        reading = ReadOptions(
-            with_layout_columns(options.schema, *options.columns.values()),
-            target.nova,
-            options.encoding,
-            convert=True,
-            reshape=self._reshape if options.columns or options.transform else None,
-            # Files are merged, and each may have another first column.
-            any_first_column=False,
-        )
-        self._sorter = Sorter(reading, options.shares, folder, allows_bad_rows=options.max_bad_share > 0)
+        self._sorter = Sorter(options.shares, folder, allows_bad_rows=options.max_bad_share > 0)
+        self._history = history.History(folder)
 
     def read(self, on_progress: Callable[[ReadProgress], object]) -> None:
         report = self.report
@@ -94,6 +95,8 @@ class Preparation:
                 return
             self._files = files
             self._read_files(on_progress)
+            if not self._reading_errors():
+                self._sort()
         except LocationError as error:
             report.errors.append(str(error))
             return
@@ -107,15 +110,18 @@ class Preparation:
         report, options, sorter = self.report, self._options, self._sorter
         if report.errors:
             raise InvalidInputError(report.errors)
-        if sorter.bad_rows:
+        if report.dropped["bad"]:
             # Other bad rows may come with the same splits, so they cannot share the splits' folder.
-            with sorter.bad_rows_path.open("rb") as file:
-                name = hashlib.file_digest(file, "sha256").hexdigest()[:_NAME_LENGTH]
-            report.bad_rows_uri = self._store(sorter.bad_rows_path, f"{_BAD_ROWS_FOLDER}/{name}.jsonl")
+            path = sorter.bad_rows_path
+            report.bad_rows_uri = self._store(path, f"{_BAD_ROWS_FOLDER}/{_name_of(path)}.jsonl")
         name = digest(self._sha256)[:_NAME_LENGTH]
         # `train` is the last of the splits, so it never stands without those that are held out from it.
         uris = {split.name: self._store(split.path, f"{name}/{split.path.name}") for split in sorter.splits}
         write_manifest(f"{options.destination}/{name}", self._manifest(), self._s3, options.kms_key_id)
+        # An evaluation's "train" is only the default name of its one split.
+        if options.schema.rule != EVALUATION and "train" in options.shares:
+            for described, keys in self._history.files(name).items():
+                self._store(keys, f"{history.FOLDER}/{described}-{_name_of(keys)}.keys")
         report.manifest_uri = f"{options.destination}/{name}/{MANIFEST_NAME}"
         for split, uri in uris.items():
             report.splits[split].uri = uri
@@ -138,16 +144,71 @@ class Preparation:
                     f"What is written to {destination} would become part of {source}. Choose a place outside the data."
                 )
 
+    def _judge(self) -> Judge:
+        options = self._options
+        reshape = self._reshape if options.columns or options.transform else None
+        schema, nova = (feedback.ANSWERS, False) if options.pairs_from else (options.schema, self._target.nova)
+        reading = ReadOptions(
+            with_layout_columns(schema, *options.columns.values()),
+            nova,
+            options.encoding,
+            convert=True,
+            reshape=reshape,
+            # Files are merged, and each may have another first column.
+            any_first_column=False,
+        )
+        allows_bad_rows, excluded = options.max_bad_share > 0, self._excluded()
+        return Judge(reading, self._folder, allows_bad_rows, reshape, options.split_by, options.pairs_from, excluded)
+
+    def _excluded(self) -> frozenset[int]:
+        options = self._options
+        if not options.exclude:
+            return frozenset()
+        # An evaluation takes the rows of every technique, and rows that are only a question.
+        reading = ReadOptions(with_layout_columns(Schema.named(EVALUATION)), encoding=options.encoding, convert=True)
+        files, unread = sources.find_files(options.exclude, self._s3, self.report.warnings) or [], Unread()
+        examples = examples_in(files, reading, self._s3, unread)
+        keys = frozenset(prompt_key(example.questions, options.schema) for example in examples)
+        if unread or not keys:
+            why = unread[0] if unread else f"there are no rows in {some(options.exclude)}"
+            raise LocationError(f"exclude cannot be read whole, so its rows might be trained on: {why}.")
+        return keys
+
     def _read_files(self, on_progress: Callable[[ReadProgress], object]) -> None:
-        total, done = sum(file.size for file in self._files), 0
-        with storage.open_each(self._files, self._s3) as opened:
+        judge, sorter = self._judge(), self._sorter
+        total, bytes_read = sum(file.size for file in self._files), 0
+
+        def work(opened: Iterator[tuple[DataFile, IO[bytes]]]) -> Iterator[Lines]:
+            nonlocal bytes_read
             for file, stream in opened:
-                counted = _Counted(stream)
-                for _ in self._sorter.read(file.uri, cast(IO[bytes], counted)):
-                    on_progress(ReadProgress(done + counted.bytes_read, total, self._sorter.rows))
-                done += file.size
-                if self._sorter.gave_up:
+                counted, before = _Counted(stream), bytes_read
+                for lines in lines_of(file.uri, cast(IO[bytes], counted), judge.reading):
+                    bytes_read = before + counted.bytes_read
+                    yield lines
+                    if file.uri in sorter.unreadable:
+                        break
+                bytes_read = before + file.size
+
+        # A transform may keep state, or call Airflow, which only the task's own process can.
+        cores = 1 if self._options.transform or total < PARALLEL_FROM_BYTES else usable_cores()
+        with judging(judge, cores) as judged, storage.open_each(self._files, self._s3) as opened:
+            for chunk in judged(work(opened)):
+                sorter.add(chunk)
+                self._reshape.unseen &= chunk.unseen_columns
+                self._unclear_vote = self._unclear_vote or chunk.unclear_vote
+                on_progress(ReadProgress(bytes_read, total, sorter.rows))
+                if sorter.gave_up:
                     return
+
+    def _sort(self) -> None:
+        options, sorter = self._options, self._sorter
+        if "train" in options.shares:
+            self._history.load(options.destination, self._s3, holds_out=len(options.shares) > 1)
+        sorter.sort(self._history, for_pairs=bool(options.pairs_from))
+        if options.pairs_from:
+            sorter.write_pairs(ReadOptions(options.schema, self._target.nova, convert=True))
+        else:
+            sorter.write_rows(options.schema if needs_one_form(sorter.forms, options.schema) else None)
 
     def _count(self) -> None:
         report, sorter = self.report, self._sorter
@@ -157,56 +218,76 @@ class Preparation:
         report.complete = not sorter.gave_up and not sorter.unreadable
         report.files, report.rows_in = len(self._files), sorter.rows
         report.rows_out = sum(split.rows_out for split in splits.values())
-        duplicates = sum(split.duplicates for split in splits.values())
-        report.dropped = {"duplicates": duplicates, "bad": sorter.bad_rows, "filtered": sorter.filtered}
-        report.bad_reasons, report.converted = sorter.faults.counts(), dict(sorter.converted)
+        report.dropped, report.bad_reasons = dict(sorter.dropped), sorter.faults.counts()
+        report.converted, report.lost = dict(sorter.converted), dict(sorter.lost)
 
     def _reading_errors(self) -> list[str]:
-        sorter, allowed = self._sorter, self._options.max_bad_share
+        sorter, options, bad_rows = self._sorter, self._options, self._sorter.dropped["bad"]
         # A file that cannot be read to its end holds an unknown number of rows, so no share can allow for it.
-        errors = sorter.unreadable[:_SHOWN]
-        if hidden := len(sorter.unreadable[_SHOWN:]):
+        errors = list(sorter.unreadable.values())[:_SHOWN]
+        if hidden := len(sorter.unreadable) - len(errors):
             errors.append(f"And {count(hidden, 'more file')} that cannot be read.")
         if sorter.rows and self._reshape.unseen:
             errors.append(f"columns: no row has {some(sorted(self._reshape.unseen))}. Write it as {{ours: yours}}.")
-        if sorter.bad_rows and sorter.bad_rows / sorter.rows > allowed:
-            found = f"{sorter.bad_rows:,} of {'the first ' if sorter.gave_up else ''}{count(sorter.rows, 'row')}"
+        if self._unclear_vote:
             errors.append(
-                f"{found} ({100 * sorter.bad_rows / sorter.rows:.3g}%) cannot be used, and max_bad_share is "
-                f"{allowed:g}. Fix them, leave them out with a transform, or raise max_bad_share."
+                f"pairs_from: {options.pairs_from!r} holds {some([self._unclear_vote])}, which is neither a good nor "
+                "a bad vote. Turn it into true or false with a transform."
+            )
+        if bad_rows and bad_rows / sorter.rows > options.max_bad_share:
+            found = f"{bad_rows:,} of {'the first ' if sorter.gave_up else ''}{count(sorter.rows, 'row')}"
+            errors.append(
+                f"{found} ({100 * bad_rows / sorter.rows:.3g}%) cannot be used, and max_bad_share is "
+                f"{options.max_bad_share:g}. Fix them, leave them out with a transform, or raise max_bad_share."
             )
             errors += sorter.faults.messages()
         return errors
 
     def _whole_errors(self) -> list[str]:
-        report = self.report
+        report, sorter, options = self.report, self._sorter, self._options
+        if not report.rows_in:
+            return [f"There are no rows in {some(options.sources)}."]
         if not report.rows_out:
-            if not report.rows_in:
-                return [f"There are no rows in {some(self._options.sources)}."]
-            return [
-                "No row is left: each one is bad, or was filtered by the transform.",
-                *self._sorter.faults.messages(),
-            ]
-        if mixes_families(self._sorter.forms, self._options.schema):
+            return ["No row is left: each one is bad, or was dropped.", *self._unpaired(), *sorter.faults.messages()]
+        if options.split_by and not sorter.rows_with_split_by:
+            return [f"split_by: no row has {options.split_by!r}. A dot reaches into an object: 'metadata.user'."]
+        if mixes_families(sorter.forms, options.schema):
             return ["Some rows are in Nova's form and some are not. Name the model, so that they can be converted."]
+        advice = "Use another destination to start afresh" if sorter.kept_in_train else "Add rows, or raise its share"
         return [
-            f"The split {name!r} gets none of the {count(report.rows_out, 'row')}, since rows with the same first "
-            "question stay together. Add rows with other questions, or raise its share."
+            f"The split {name!r} gets none of the {count(report.rows_out, 'row')}, because {self._why_uneven()}. "
+            f"{advice}."
             for name, split in report.splits.items()
             if not split.rows_out
         ]
 
+    def _why_uneven(self) -> str:
+        if kept := self._sorter.kept_in_train:
+            return f"{kept:,} rows stay in train, where an earlier preparation put them or rows like them"
+        if split_by := self._options.split_by:
+            return f"rows with the same {split_by!r} stay together"
+        return "many rows open with the same question and stay together"
+
+    def _unpaired(self) -> list[str]:
+        if not (unpaired := self._sorter.unpaired):
+            return []
+        return [
+            f"No partner was found for {count(unpaired[feedback.UP], 'good answer')}, "
+            f"{count(unpaired[feedback.DOWN], 'bad answer')} and {count(unpaired[feedback.NO_VOTE], 'row')} with no "
+            f"{self._options.pairs_from!r}. A pair needs a good and a bad answer to the very same prompt."
+        ]
+
     def _finish(self) -> None:
-        report, sorter, schema = self.report, self._sorter, self._options.schema
-        if needs_one_form(sorter.forms, schema):
-            for file in sorter.splits:
-                file.rewrite_in_one_form(schema)
-        else:
+        report, sorter, options = self.report, self._sorter, self._options
+        if not needs_one_form(sorter.forms, options.schema):
             report.warnings += mixed_forms_warning("The data", sorter.forms)
         digests = {split.name: split.digests() for split in sorter.splits}
         self._sha256 = {name: whole for name, (whole, _) in digests.items()}
         report.rows_digest = digest({name: rows for name, (_, rows) in digests.items()})
         report.warnings += [f"Left out: {fault}" for fault in sorter.faults.messages()] + sorter.doubts.messages()
+        report.warnings += losses(sorter.lost) + self._unpaired()
+        if options.split_by and (others := sorter.rows_judged - sorter.rows_with_split_by):
+            report.warnings.append(f"No {options.split_by!r} in {count(others, 'row')}, so the question decides there.")
         known = self._target.sequence_tokens
         limit = (
             f"the recipe's {known:,} tokens" if known else f"{USUAL_SEQUENCE_TOKENS:,} tokens, a common recipe's limit"
@@ -214,10 +295,10 @@ class Preparation:
         for name, split in report.splits.items():
             if split.too_long:
                 report.warnings.append(too_long(f"The split {name!r}", split.too_long, limit))
-            if is_far_from_its_share(split.rows_out, report.rows_out, share := self._options.shares[name]):
+            if is_far_from_its_share(split.rows_out, report.rows_out, share := options.shares[name]):
                 report.warnings.append(
                     f"The split {name!r} has {split.rows_out / report.rows_out:.1%} of the rows, not {share:.1%}, "
-                    "because many rows open with the same question and stay together."
+                    f"because {self._why_uneven()}."
                 )
 
     def _manifest(self) -> Manifest:
@@ -232,6 +313,9 @@ class Preparation:
             },
             sources=[SourceFile.of(file) for file in self._files],
             split=options.shares,
+            split_by=options.split_by,
+            pairs_from=options.pairs_from,
+            exclude=options.exclude or None,
             columns=options.columns,
             transform=getattr(transform, "__name__", type(transform).__name__) if transform else None,
             model=options.model,
@@ -239,6 +323,11 @@ class Preparation:
             dropped=report.dropped,
             bad_rows=report.bad_rows_uri,
         )
+
+
+def _name_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:_NAME_LENGTH]
 
 
 class _Counted:

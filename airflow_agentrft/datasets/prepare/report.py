@@ -3,8 +3,17 @@
 from dataclasses import asdict, dataclass, field
 
 from airflow_agentrft.datasets.findings import count
+from airflow_agentrft.datasets.schema import LEFT_OUT
 from airflow_agentrft.formats import Json, Stored
 
+#: Each completes "3 rows ...".
+DROPPED = LEFT_OUT | {
+    "excluded": "that ask a question of `exclude`",
+    "edited": "that a later row with the same id replaces",
+    "voted_down": "whose answer is voted down in another copy",
+    "continued": "that a longer call of the same chat repeats",
+    "unpaired": "that found no partner for a pair",
+}
 NO_FILES = "There are no files for these days, so there is nothing to prepare."
 
 
@@ -33,10 +42,12 @@ class PreparationReport(Stored):
     files: int = 0
     rows_in: int = 0
     rows_out: int = 0
-    #: Rows that are "duplicates", are "bad", or were "filtered" by the transform.
+    #: Always has "duplicates", "bad" and "filtered", and any other key of `DROPPED` that has rows.
     dropped: dict[str, int] = field(default_factory=dict)
     bad_reasons: dict[str, int] = field(default_factory=dict)
     converted: dict[str, int] = field(default_factory=dict)
+    #: For each part that rows lost when they were converted, how many rows lost it.
+    lost: dict[str, int] = field(default_factory=dict)
     splits: dict[str, SplitReport] = field(default_factory=dict)
     #: Equal for two preparations that put the same rows in each split, in whatever order.
     rows_digest: str | None = None
@@ -55,6 +66,8 @@ class PreparationReport(Stored):
         dropped = f"{count(self.dropped['duplicates'], 'duplicate')}, {self.dropped['bad']:,} bad"
         dropped += f", {self.dropped['filtered']:,} filtered" if self.dropped["filtered"] else ""
         lines = [f"{read} and kept {self.rows_out:,}. Dropped: {dropped}."]
+        others = [reason for reason in DROPPED if reason != "filtered" and self.dropped.get(reason)]
+        lines += [f"Also dropped {count(self.dropped[reason], 'row')} {DROPPED[reason]}." for reason in others]
         lines += [f"Converted {count(rows, 'row')} from {what}." for what, rows in self.converted.items()]
         if self.errors:
             return lines

@@ -68,6 +68,13 @@ class Reshape:
             ) from None
 
 
+def value_at(row: Row, path: str) -> object:
+    """A field named as in `columns`. None if the row lacks it."""
+    if (name := _column_named(path, tuple(row))) is not None:
+        return row[name]
+    return None if (value := _nested(row, path)) is _ABSENT else value
+
+
 @lru_cache(maxsize=256)
 def _column_named(wanted: str, names: tuple[str, ...]) -> str | None:
     alike = [name for name in names if plain_name(name) == plain_name(wanted)]

@@ -2,17 +2,25 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
-from functools import partial
 from hashlib import sha256
 from itertools import accumulate
 from pathlib import Path
 
 from airflow_agentrft.datasets.prepare.report import SplitReport
-from airflow_agentrft.datasets.read.text import CHUNK_BYTES
 from airflow_agentrft.datasets.rules.forms import in_one_form
-from airflow_agentrft.datasets.rules.measures import BYTES_PER_TOKEN
+from airflow_agentrft.datasets.rules.measures import BYTES_PER_TOKEN, sequence_tokens
+from airflow_agentrft.datasets.rules.rows import Example
 from airflow_agentrft.datasets.schema import Schema
+
+#: A row's line with its end, the line's SHA-256, the bytes of its texts, and its length in tokens.
+Measured = tuple[bytes, bytes, int, int]
+
+
+def measured(example: Example, text: bytes) -> Measured:
+    """`text` is the example's texts, joined."""
+    line, size = example.line.strip() + b"\n", len(text)
+    characters = len("\0".join(example.texts)) if example.spare else size
+    return line, sha256(line).digest(), size, sequence_tokens(size, characters, example.spare)
 
 
 class SplitFile:
@@ -21,29 +29,28 @@ class SplitFile:
         self.path = folder / f"{name}.jsonl"
         self.path.touch()
         self.duplicates = 0
-        self.text_bytes = 0
+        self._text_bytes = 0
         self._lengths: Counter[int] = Counter()
+        self._whole = sha256()
+        self._sum = 0
 
-    def append(self, lines: list[bytes], lengths: list[int]) -> None:
-        if lines:
-            self._lengths.update(lengths)
-            with self.path.open("ab") as file:
-                file.write(b"\n".join([*lines, b""]))
-
-    def rewrite_in_one_form(self, schema: Schema) -> None:
-        rewritten = self.path.with_suffix(".rewritten")
-        with rewritten.open("wb") as file:
-            for lines in self._batches():
-                file.writelines([in_one_form(line, schema) for line in lines])
-        rewritten.replace(self.path)
+    def append(self, rows: list[Measured], one_form_of: Schema | None) -> None:
+        if not rows:
+            return
+        lines, digests, sizes, lengths = zip(*rows, strict=True)
+        if one_form_of:
+            lines = tuple(in_one_form(line, one_form_of) for line in lines)
+            digests = tuple(sha256(line).digest() for line in lines)
+        self._text_bytes += sum(sizes)
+        self._lengths.update(lengths)
+        self._sum += sum(map(int.from_bytes, digests))
+        self._whole.update(block := b"".join(lines))
+        with self.path.open("ab") as file:
+            file.write(block)
 
     def digests(self) -> tuple[str, str]:
         """The file's SHA-256, and a digest of its rows that their order does not change."""
-        whole, total = sha256(), 0
-        for lines in self._batches():
-            whole.update(b"".join(lines))
-            total += sum(map(int.from_bytes, [sha256(line).digest() for line in lines]))
-        return whole.hexdigest(), f"{total:x}"
+        return self._whole.hexdigest(), f"{self._sum:x}"
 
     def report(self, sequence_tokens: int) -> SplitReport:
         rows, lengths = self._lengths.total(), sorted(self._lengths)
@@ -53,11 +60,7 @@ class SplitFile:
             rows_in=rows + self.duplicates,
             duplicates=self.duplicates,
             rows_out=rows,
-            estimated_tokens=self.text_bytes // BYTES_PER_TOKEN,
+            estimated_tokens=self._text_bytes // BYTES_PER_TOKEN,
             lengths={word: lengths[bisect_left(rows_up_to, share * rows)] for word, share in shares.items()},
             too_long=sum(self._lengths[length] for length in lengths if length > sequence_tokens),
         )
-
-    def _batches(self) -> Iterator[list[bytes]]:
-        with self.path.open("rb", buffering=CHUNK_BYTES) as file:
-            yield from iter(partial(file.readlines, CHUNK_BYTES), [])

@@ -5,8 +5,16 @@ from airflow_agentrft.datasets.schema import Doubt, Row
 _YES_OR_NO = ("label", "kto_tag", "thumbs_up", "correct", "is_correct")
 _VERDICTS = ("label", "feedback", "rating", "vote")
 _BAD_WORDS = ("bad", "rejected", "down", "thumbs_down", "thumbs down", "dislike")
+#: In a `label` or a `rating`, these may be a class or a number of stars.
+_BAD_VOTES = ("false", "0", "-1", "0.0", "-1.0", "no", "negative", "thumbs-down", "thumbsdown", "👎")
+_GOOD_WORDS = ("true", "good", "up", "thumbs_up", "thumbs up", "like", "1", "+1", "1.0", "yes", "positive", "👍")
 _SCORE_PAIRS = {"score_chosen": "score_rejected", "chosen_score": "rejected_score", "chosen_rating": "rejected_rating"}
-FIELDS = frozenset({*_YES_OR_NO, *_VERDICTS, *_SCORE_PAIRS})
+VOTES = frozenset({*_YES_OR_NO, *_VERDICTS})
+FIELDS = VOTES.union(_SCORE_PAIRS)
+
+
+def is_voted_up(row: Row) -> bool:
+    return any(str(row[name]).strip().lower() in _GOOD_WORDS for name in VOTES.intersection(row))
 
 
 def answer_doubts(row: Row, answer: str) -> list[Doubt]:
@@ -14,6 +22,7 @@ def answer_doubts(row: Row, answer: str) -> list[Doubt]:
     for name in row:
         word = str(row[name]).strip().lower() if name in FIELDS else None
         bad = (name in _YES_OR_NO and word == "false") or (name in _VERDICTS and word in _BAD_WORDS)
+        bad = bad or (name in ("feedback", "vote", "thumbs_up") and word in _BAD_VOTES)
         # In data that teaches a classifier, the label is the answer.
         if bad and said not in (word, "no"):
             return [Doubt(name, f"is {word}, but the model would learn that answer", unfit=True)]

@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import json
+import shutil
 from datetime import date
 from pathlib import Path
 
@@ -172,7 +173,20 @@ def test_a_killed_preparation_leaves_no_manifest_and_a_retry_completes_it(save, 
             prepare(split=HALVES)
     assert sorted(path.name for path in files_under(tmp_path / "out")) == ["test.jsonl", "train.jsonl"][:stored]
     assert read_manifest(prepare(split=HALVES).splits["train"].uri, None).kind == "prepared"
-    assert len(files_under(tmp_path / "out")) == 3
+    assert len(files_under(tmp_path / "out")) == 4
+
+
+def test_several_cores_give_what_one_does(save, prepare, tmp_path, monkeypatch):
+    rows = [{"ask": f"Question {n % 300}", "completion": "a" * 1000 if n % 50 else ""} for n in range(400)]
+    save("a.jsonl", rows)
+    save("b.csv", "ask,completion\nOne, two,3\nFour,5\n")
+    given = {"split": HALVES, "columns": {"prompt": "ask"}, "max_bad_share": 0.1}
+    alone = prepare(**given)
+    shutil.rmtree(tmp_path / "out")
+    monkeypatch.setattr("airflow_agentrft.datasets.prepare.chunks.CHUNK_BYTES", 1)
+    monkeypatch.setattr("airflow_agentrft.datasets.prepare.preparation.PARALLEL_FROM_BYTES", 0)
+    monkeypatch.setattr("airflow_agentrft.datasets.prepare.preparation.usable_cores", lambda: 2)
+    assert (prepare(**given), alone.dropped) == (alone, {"duplicates": 98, "bad": 9, "filtered": 0})
 
 
 def test_the_report_gives_lengths_and_warns_of_long_rows(save, prepare):
@@ -201,6 +215,8 @@ def test_the_report_gives_lengths_and_warns_of_long_rows(save, prepare):
         ({"transform": "tidy"}, "must be a function"),
         ({"max_bad_share": "1%"}, "from 0 to 1"),
         ({"max_bad_share": 5}, "from 0 to 1"),
+        ({"since": 90}, "an age with its unit"),
+        ({"pairs_from": "vote"}, "technique is SFT"),
         ({"encoding": "polish"}, "encoding is 'polish'"),
     ],
 )

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from airflow_agentrft.datasets import check_dataset
@@ -7,10 +9,12 @@ SHARES = {"train": 0.8, "test": 0.2}
 
 
 @pytest.fixture
-def held_out(save, prepare, rows_of):
+def held_out(save, prepare, rows_of, tmp_path):
     """The prompts of a split, for these rows."""
 
-    def run(rows, name="test", split=SHARES):
+    def run(rows, name="test", split=SHARES, afresh=True):
+        if afresh:
+            shutil.rmtree(tmp_path / "out", ignore_errors=True)
         return {row["prompt"] for row in rows_of(prepare(sources=save("a.jsonl", rows), split=split).splits[name].uri)}
 
     return run
@@ -63,3 +67,68 @@ def test_prompts_that_share_a_worked_example_or_words_about_other_pictures_are_s
 def test_a_split_far_from_its_share_warns(save, prepare):
     save("a.jsonl", numbered(range(100)) + [{"prompt": "Help", "completion": f"Answer {n}"} for n in range(900)])
     assert "because many rows open with the same question" in prepare(split=SHARES).warnings[0]
+
+
+@pytest.mark.parametrize("without_keys", [False, True], ids=["today", "as 0.2 left it"])
+def test_a_trained_row_never_moves_to_test(held_out, tmp_path, without_keys):
+    old, grown = held_out(numbered(range(200))), {"train": 0.5, "test": 0.5}
+    if without_keys:
+        shutil.rmtree(tmp_path / "out/history")
+    new = held_out(numbered(range(400), "another answer"), split=grown, afresh=False)
+    assert new & {f"Question {n}" for n in range(200)} == old
+    assert len(new - old) == pytest.approx(100, abs=25)
+    # The keys outlive the splits.
+    for split in (tmp_path / "out").glob("*/train.jsonl"):
+        split.unlink()
+    assert held_out(numbered(range(400)), split={"train": 0.1, "test": 0.9}, afresh=False) == new
+
+
+def test_spellings_stay_together_and_a_new_one_moves_nothing(held_out):
+    def spelt(*forms):
+        return [{"prompt": form.format(n), "completion": str(n)} for n in range(200) for form in forms]
+
+    def numbers(prompts):
+        return {"".join(filter(str.isdigit, prompt)) for prompt in prompts}
+
+    forms = ("Where's café {}?", "Where\u2019s cafe {}", "¿WHERES CAFÉ {}!? 🙏")
+    together = held_out(spelt(*forms))
+    assert len(together) == 3 * len(numbers(together)) == pytest.approx(120, abs=50)
+    assert held_out(spelt(*forms)[::-1]) == together
+    first = numbers(held_out(spelt(forms[0])))
+    assert numbers(held_out(spelt(*forms), afresh=False)) == first
+
+
+@pytest.mark.parametrize("window", [3, 4])
+def test_the_windows_of_a_chat_stay_together_and_a_stock_answer_joins_no_chats(save, prepare, rows_of, window):
+    rows = []
+    for n in range(60):
+        chat = [say(role, f"{role} {n}.{turn}") for turn in range(4) for role in ("user", "assistant")]
+        chat += [say("user", "Thanks"), say("assistant", "You are welcome")]
+        rows += [{"chat": n, "messages": chat[max(0, end - window) : end]} for end in range(2, 11, 2)]
+    save("a.jsonl", rows)
+    train, test = ({row["chat"] for row in rows_of(split.uri)} for split in prepare(split=SHARES).splits.values())
+    assert (len(test) >= 5, train & test) == (True, set())
+
+
+@pytest.mark.parametrize("greeting", ["こんにちは!", "Sawubona", "Hi 👋"])
+def test_no_greeting_decides_a_split(save, prepare, held_out, rows_of, greeting):
+    hello = [say("user", greeting), say("assistant", "Welcome")]
+    chats = [{"messages": [*hello, say("user", f"Question {n}"), ANSWER]} for n in range(100)]
+    test = prepare(sources=save("b.jsonl", chats), split=SHARES).splits["test"]
+    assert {row["messages"][2]["content"] for row in rows_of(test.uri)} == held_out(numbered(range(100)))
+
+
+def test_split_by_keeps_a_customer_together_as_its_share_grows(save, prepare, rows_of):
+    def customers(weeks, split):
+        rows = [
+            {"prompt": f"Week {week}?", "completion": f"For {n}", "meta": {"customer": str(n) if week else n}}
+            for week in range(weeks)
+            for n in range(50)
+        ]
+        splits = prepare(sources=save("a.jsonl", rows), split=split, split_by="meta.customer").splits
+        return [{int(row["meta"]["customer"]) for row in rows_of(split.uri)} for split in splits.values()]
+
+    train, test = customers(2, SHARES)
+    assert train.isdisjoint(test)
+    assert customers(3, {"train": 0.5, "test": 0.5}) == [train, test]
+    assert "split_by: no row has 'customer'" in prepare(split=SHARES, split_by="customer").errors[0]

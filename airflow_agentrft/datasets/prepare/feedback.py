@@ -1,0 +1,55 @@
+"""Reads votes, and makes DPO pairs from the good and the bad answers to one prompt."""
+
+from collections.abc import Iterator
+from itertools import cycle, islice
+from typing import TypeVar
+
+from airflow_agentrft.datasets.chat import WHOLE_CHATS, Chat
+from airflow_agentrft.datasets.intake import ReadOptions, example_of, read_example
+from airflow_agentrft.datasets.read.parsing import sorted_json
+from airflow_agentrft.datasets.rules.rows import Example
+from airflow_agentrft.datasets.schema import Schema
+
+T = TypeVar("T")
+
+NO_VOTE, UP, DOWN, UNCLEAR = range(4)
+#: Rows with votes are read as SFT rows.
+ANSWERS = Schema.named("SFT")
+_PICTURES = ("images", "image")
+_WORDS = {
+    **dict.fromkeys(("", "none", "null", "nan", "neutral"), NO_VOTE),
+    **dict.fromkeys(("true", "1", "+1", "yes", "up", "thumbsup", "good", "like", "positive", "chosen", "👍"), UP),
+    **dict.fromkeys(("false", "0", "-1", "no", "down", "thumbsdown", "bad", "dislike", "negative", "rejected"), DOWN),
+    "👎": DOWN,
+}
+
+
+def read_vote(value: object) -> int:
+    word = "".join(str(value).lower().replace("_", " ").replace("thumbs-", "thumbs").split())
+    return _WORDS.get(word.removesuffix(".0"), UNCLEAR)
+
+
+def prompt_hash(chat: Chat) -> int:
+    """The prompt ends with the last question that was answered. The answer's tool calls are no part of it."""
+    roles = [turn.role for turn in chat.turns[: _end(chat)]]
+    asked = max((index + 1 for index, role in enumerate(roles) if role == "user"), default=0)
+    pictures = [chat.fields.get(name) for name in _PICTURES]
+    return hash(sorted_json([chat.tools, pictures, [turn.said for turn in chat.turns[:asked]]]))
+
+
+def matched(good: list[T], bad: list[T]) -> Iterator[tuple[T, T]]:
+    """Uses each answer at least once: 3 good answers and 2 bad ones give 3 pairs, not 6."""
+    return islice(zip(cycle(good), cycle(bad)), max(len(good), len(bad)))
+
+
+def pair(good_line: bytes, bad_line: bytes, writing: ReadOptions) -> Example:
+    """From two rows that the intake wrote. Raises `RowError`."""
+    good, bad = (read_example(line, ReadOptions(ANSWERS, nova=False)).chat for line in (good_line, bad_line))
+    fields = {name: good.fields[name] for name in _PICTURES if name in good.fields}
+    turns, rejected = good.turns[: _end(good)], bad.turns[: _end(bad)]
+    return example_of(Chat({}, fields, turns, rejected, good.tools, form=WHOLE_CHATS), writing)
+
+
+def _end(chat: Chat) -> int:
+    """A "Thanks!" after the last answer is neither prompt nor answer."""
+    return max((index + 1 for index, turn in enumerate(chat.turns) if turn.role == "assistant"), default=0)

@@ -1,0 +1,91 @@
+"""Remembers where earlier preparations put each row, so that a trained row never becomes a test row.
+
+Each preparation adds `history/<its folder>-<digest>.keys` with what was new to it: pairs of 64-bit integers, little
+endian. The first is the hash of a row, question or session. The second is `TRAINED`, or the `mark` of a held-out split.
+"""
+
+import re
+import struct
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from airflow_agentrft.datasets import storage
+from airflow_agentrft.datasets.asked import Unread, examples_in
+from airflow_agentrft.datasets.intake import ReadOptions
+from airflow_agentrft.datasets.keys import prompt_key, row_key, stable_hash
+from airflow_agentrft.datasets.manifest import read_manifest
+from airflow_agentrft.datasets.prepare.table import Entry, Table
+from airflow_agentrft.datasets.schema import EVALUATION, Schema
+from airflow_agentrft.datasets.storage import DataFile, LocationError
+
+FOLDER = "history"
+TRAINED = 0
+_ENTRY = struct.Struct("<qq")
+_BATCH = 1 << 14
+_KEYS = re.compile(rf"{FOLDER}/(\w{{32}})-\w+\.keys")
+_TRAIN = re.compile(r"(\w{32})/train\.jsonl")
+
+
+def mark(split: str, shares: dict[str, float]) -> int:
+    """A held-out row stays in its split only while the shares stay the same."""
+    return TRAINED if split == "train" else stable_hash(repr((split, sorted(shares.items()))).encode())
+
+
+class History:
+    def __init__(self, folder: Path) -> None:
+        self.table = Table(folder / "history", 2)
+        self._folder = folder
+        self._new = folder / ".new.keys"
+        self._new.touch()
+        self._recovered: dict[str, Path] = {}
+
+    def load(self, destination: str, s3: Any, *, holds_out: bool) -> None:
+        """:param holds_out: whether it is worth reading the train splits that have no keys, as those of 0.2."""
+        root = f"{destination}/" if "://" in destination else f"{Path(destination)}/"
+        files = {file.uri.removeprefix(root.removeprefix("./")): file for file in storage.list_files(root, s3)}
+        stored = {file: match[1] for name, file in files.items() if (match := _KEYS.fullmatch(name))}
+        with storage.open_each(list(stored), s3) as opened:
+            for file, stream in opened:
+                if file.size % _ENTRY.size:
+                    raise LocationError(f"{file.uri} is damaged. Delete it, and it is made again from its split.")
+                rest = b""
+                while block := stream.read(_BATCH * _ENTRY.size):
+                    block = rest + block
+                    whole = len(block) - len(block) % _ENTRY.size
+                    self.table.add(_ENTRY.iter_unpack(block[:whole]))
+                    rest = block[whole:]
+        covered = set(stored.values())
+        for name, file in files.items():
+            if holds_out and (match := _TRAIN.fullmatch(name)) and match[1] not in covered:
+                self._recover(match[1], file, s3)
+
+    def add(self, entries: Iterable[Entry]) -> None:
+        _append(self._new, sorted(entries))
+
+    def files(self, name: str) -> dict[str, Path]:
+        """What to store, by the folder that it describes. `name` is this preparation's."""
+        return self._recovered | ({name: self._new} if self._new.stat().st_size else {})
+
+    def _recover(self, name: str, train: DataFile, s3: Any) -> None:
+        # Without a manifest the folder was never finished, so no job has read it.
+        if (manifest := read_manifest(train.uri, s3)) is None or manifest.technique == EVALUATION:
+            return
+        entries = _trained_keys(train, Schema.named(manifest.technique), s3)
+        path = self._recovered[name] = self._folder / f".{name}.keys"
+        path.touch()
+        while batch := list(islice(entries, _BATCH)):
+            self.table.add(batch)
+            _append(path, batch)
+
+
+def _trained_keys(train: DataFile, schema: Schema, s3: Any) -> Iterator[Entry]:
+    for example in examples_in([train], ReadOptions(schema, convert=True), s3, Unread()):
+        yield prompt_key(example.questions, schema), TRAINED
+        yield row_key(example, schema, "\0".join(example.texts).encode("utf-8", "surrogatepass")), TRAINED
+
+
+def _append(path: Path, entries: list[Entry]) -> None:
+    with path.open("ab") as file:
+        file.write(b"".join([_ENTRY.pack(*entry) for entry in entries]))

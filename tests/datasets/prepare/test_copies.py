@@ -1,0 +1,98 @@
+import pytest
+
+from tests.datasets.chats import ANSWER, ASK, numbered, say
+
+
+@pytest.fixture
+def kept(save, prepare, rows_of):
+    """The rows that are written, and the reasons for the others."""
+
+    def run(rows, **given):
+        report = prepare(sources=save("a.jsonl", rows), max_bad_share=1, **given)
+        assert report.errors == []
+        if "pairs_from" not in given:
+            assert report.rows_in == len(rows) == report.rows_out + sum(report.dropped.values())
+        return rows_of(report.splits["train"].uri), {why: rows for why, rows in report.dropped.items() if rows}
+
+    return run
+
+
+def answered(answer, question="How long?", **fields):
+    return {"prompt": question, "completion": answer, **fields}
+
+
+@pytest.mark.parametrize(
+    ("technique", "row", "other"),
+    [
+        ("evaluation", {"query": "Sort.", "response": "def", "metadata": "[1]"}, {"metadata": "[2]"}),
+        ("RLVR", {"prompt": [ASK], "extra_info": {"tests": 1}}, {"extra_info": {"tests": 2}}),
+        ("AgentRFT", {"prompt": "Refund it.", "order_id": 1}, {"order_id": 2}),
+        ("SFT", {"messages": [ASK, ANSWER]}, {"messages": [ASK, ANSWER | {"reasoning_content": "Hm."}]}),
+        ("SFT", {"messages": [say("system", "a"), ASK, ANSWER]}, {"messages": [say("user", "a"), ASK, ANSWER]}),
+    ],
+)
+def test_only_what_nothing_reads_makes_a_duplicate(kept, technique, row, other):
+    assert kept([row, row | other, row | {"id": 7, "timestamp": 5}], technique=technique) == (
+        [row, row | other],
+        {"duplicates": 1},
+    )
+
+
+@pytest.mark.parametrize("technique", ["SFT", "evaluation"])
+def test_a_vote_counts_against_every_copy_until_it_is_changed(kept, technique):
+    rows = [
+        *(answered("90 days", id=1), answered("90 days", id=1, vote="down"), answered("90 days", id=1)),
+        *(answered("30 days", id=2, vote=-1), answered("30 days", id=2, vote="up")),
+        *(answered("A week", id=n, vote=vote) for n, vote in [(3, "up"), (4, "up"), (5, "down")]),
+    ]
+    written, dropped = kept(rows, technique=technique)
+    assert ([row["id"] for row in written], dropped) == ([2, 3], {"bad": 3, "voted_down": 2, "duplicates": 1})
+
+
+def test_an_edit_replaces_the_row_with_its_id_and_prompt(kept):
+    rows = [answered("90 days", id=1), answered("Lima", "Where?", id=1), answered("30 days", id="1")]
+    assert kept(rows) == (rows[1:], {"edited": 1})
+
+
+def test_only_the_longest_good_call_of_a_chat_is_learned(kept):
+    chat = [say(role, f"{role} {n}") for n in range(4) for role in ("user", "assistant")]
+    calls = [{"messages": chat[:end]} for end in (2, 4, 6, 8)]
+    assert kept(calls[::-1]) == ([calls[3]], {"continued": 3})
+    assert kept([*calls[:3], calls[3] | {"vote": "down"}]) == ([calls[2]], {"continued": 2, "bad": 1})
+    # The longer calls would teach the bad answer.
+    assert kept([calls[0], calls[1] | {"vote": "down"}, *calls[2:]]) == ([calls[0]], {"bad": 1, "voted_down": 2})
+    assert kept(calls, technique="evaluation") == (calls, {})
+
+
+def test_a_golden_question_is_dropped_however_and_wherever_it_is_asked(kept, save, prepare):
+    golden = save("golden.csv", "query,response\nquestion 1?,a\nQUESTION 2,b\n")
+    later = {"messages": [ASK, ANSWER, say("user", "Question 2"), ANSWER]}
+    assert kept([*numbered(range(4)), later], exclude=golden) == (numbered([0, 3]), {"excluded": 3})
+    broken = prepare(sources=save("b.jsonl", numbered([1])), exclude=save("c.jsonl", [{"text": "Question 1"}]))
+    assert "exclude cannot be read whole" in broken.errors[0]
+
+
+@pytest.mark.parametrize("nova", [None, True])
+def test_good_and_bad_answers_to_one_prompt_become_pairs(kept, prepare, tmp_path, nova):
+    rows = [
+        answered("30 days", liked=True),
+        {"messages": [say("user", "How long?"), say("assistant", "No idea")], "liked": "👎"},
+        answered("A month", liked=1),
+        answered("Soon", id=1, liked="up"),
+        answered("Soon", id=1, liked="down"),
+        answered("Never", liked=-1),
+        answered("Lima", "Where?", liked="up"),
+        answered("Later"),
+    ]
+    pairs, dropped = kept(rows, technique="DPO", pairs_from="liked", nova=nova)
+    words = {"30 days", "A month"}, {"No idea", "Soon", "Never"}
+    sides = [pair["messages"][-1]["candidates"] if nova else (pair["chosen"], pair["rejected"]) for pair in pairs]
+    for side in (0, 1):
+        assert {word for word in set.union(*words) for both in sides if word in str(both[side])} == words[side]
+    assert (len(pairs), dropped) == (3, {"duplicates": 1, "unpaired": 2})
+    assert "1 good answer, 0 bad answers and 1 row" in prepare(technique="DPO", pairs_from="liked").warnings[-1]
+
+
+def test_stars_are_not_taken_for_votes(save, prepare):
+    save("a.jsonl", [answered("a", stars=1), answered("b", stars=0), answered("c", stars=5)])
+    assert "holds '5', which is neither" in prepare(technique="DPO", pairs_from="stars").errors[0]
