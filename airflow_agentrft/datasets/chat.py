@@ -89,9 +89,8 @@ class Chat(Struct, gc=False):
 
     def fork(self) -> int:
         """How many opening turns the two sides of a pair share. Each side keeps at least its last turn."""
-        shared = 0
-        for ours, theirs in zip(self.turns[:-1], (self.rejected or [])[:-1], strict=False):
-            if ours is not theirs and ours.said != theirs.said:
-                break
+        ours, theirs, shared = self.turns, self.rejected or [], 0
+        last = min(len(ours), len(theirs)) - 1
+        while shared < last and (ours[shared] is theirs[shared] or ours[shared].said == theirs[shared].said):
             shared += 1
         return shared

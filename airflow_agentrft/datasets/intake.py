@@ -4,13 +4,15 @@ import codecs
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO, NamedTuple, Protocol
+from typing import IO, Protocol
+
+from msgspec import Struct
 
 from airflow_agentrft.datasets import chat as forms
 from airflow_agentrft.datasets.chat import Chat
 from airflow_agentrft.datasets.findings import Place
 from airflow_agentrft.datasets.layouts import serialized
-from airflow_agentrft.datasets.layouts.choice import Readers, calls_in
+from airflow_agentrft.datasets.layouts.choice import TRACE_FIELDS, calls_in, reader_for
 from airflow_agentrft.datasets.read import limits
 from airflow_agentrft.datasets.read.parsing import NOT_STRICT, encode_row, ordinary_decoder, parse_line
 from airflow_agentrft.datasets.read.readers import Reader
@@ -62,13 +64,14 @@ class Findings(Protocol):
         """Returns whether to keep the row."""
 
 
-class _Plan(NamedTuple):
+class _Plan(Struct):
     """What follows from a row's field names alone. Most files have only a few sets of them."""
 
     renames: dict[str, str]
     #: The fields that may hold a chat as JSON text.
     chat_fields: tuple[str, ...]
-    readers: Readers
+    read: Callable[[Row, Schema, bool | None], Chat | None]
+    may_hold_calls: bool
 
     @classmethod
     def of(cls, names: tuple[str, ...], reading: ReadOptions) -> "_Plan":
@@ -76,8 +79,9 @@ class _Plan(NamedTuple):
         renames = plain_names(names, schema)
         plain = frozenset(renames.get(name, name) for name in names)
         fields = () if schema.takes_tables else tuple(name for name in serialized.CHAT_FIELDS if name in plain)
-        readers = Readers((), ()) if schema.takes_tables and not reading.convert else Readers.of(plain, schema)
-        return cls(renames, fields, readers)
+        # The service takes any first column as an agent's prompt, so a trainer must not read it as a layout.
+        read = reader_for(frozenset() if schema.takes_tables and not reading.convert else plain, schema)
+        return cls(renames, fields, read, not plain.isdisjoint(TRACE_FIELDS) and not schema.takes_tables)
 
 
 class Intake:
@@ -115,7 +119,9 @@ class Intake:
         if lines and not lines[0].strip() and not any(map(bytes.strip, lines)):
             self._skip_blank(len(lines), numbers[-1])
             return good
-        decode = ordinary_decoder()
+        decode, reading = ordinary_decoder(), self._reading
+        is_table = self.reader.kind in serialized.FROM_TABLE and not reading.schema.takes_tables
+        reshapes = is_table or reading.reshape is not None
         for number, line in zip(numbers, lines, strict=True):
             try:
                 row, strict = decode(line), True
@@ -125,27 +131,23 @@ class Intake:
                         break
                     continue
                 row, strict, line = parsed
-            if not self._take(row, line, strict, number, good) and self._findings.gave_up:
+            if not self._take(row, line, strict, number, good, reshapes) and self._findings.gave_up:
                 break
         for what in self.converted:
             self.quirks.breaks(f"is in {what}")
         return good
 
-    def _take(
-        self, saved: Row, line: bytes, strict: bool, number: int, good: list[Example], inner: bool = False
-    ) -> bool:
-        """Adds the row to `good` or counts it elsewhere, and returns whether it was good.
-
-        :param inner: whether it is one of several calls in a row, which `reshape` has seen as a whole.
-        """
+    def _take(self, saved: Row, line: bytes, strict: bool, number: int, good: list[Example], reshapes: bool) -> bool:
+        """Adds the row to `good` or counts it elsewhere, and returns whether it was good."""
         reading = self._reading
         try:
-            row = saved if inner else self._reshaped(saved)
-            if ("observations" in row or "resourceSpans" in row) and (calls := calls_in(row)) and not inner:
+            row = self._reshaped(saved) if reshapes else saved
+            plan = self._plans.get(names := tuple(row)) or self._new_plan(names)
+            if plan.may_hold_calls and (calls := calls_in(row)):
                 for call in calls:
-                    self._take(call, encode_row(call, strict), strict, number, good, inner=True)
+                    self._take(call, encode_row(call, strict), strict, number, good, reshapes=False)
                 return False
-            chat = self._read(row)
+            chat = self._read(row, plan)
             example, was = _written(chat, reading, strict)
         except (LeftOut, RowError) as reason:
             self._set_aside(reason, number, line.strip())
@@ -154,7 +156,7 @@ class Intake:
             self.quirks.breaks(_RESPELT)
         written = bool(example.line)
         if not written:
-            is_as_saved = chat.record is saved and not chat.respelt and not reading.reshape
+            is_as_saved = chat.record is saved and not chat.respelt and not reshapes
             example.line = line if is_as_saved else encode_row(chat.record, strict)
         if not strict:
             chat.doubts.insert(0, Doubt("", NOT_STRICT))
@@ -186,32 +188,35 @@ class Intake:
             if (changed := reshape(row)) is None:
                 raise LeftOut("filtered")
             row = changed
-        if (kind := self.reader.kind) == "JSONL" or self._reading.schema.takes_tables:
-            return row
-        return serialized.from_csv(row) if kind == "CSV" else serialized.from_parquet(row) if kind == "Parquet" else row
+        restore = None if self._reading.schema.takes_tables else serialized.FROM_TABLE.get(self.reader.kind)
+        return restore(row) if restore else row
 
-    def _read(self, row: Row) -> Chat:
-        reading, names = self._reading, tuple(row)
-        if (plan := self._plans.get(names)) is None:
-            plan = _Plan.of(names, reading)
-            if len(self._plans) < _MAX_PLANS:
-                self._plans[names] = plan
+    def _new_plan(self, names: tuple[str, ...]) -> _Plan:
+        plan = _Plan.of(names, self._reading)
+        if len(self._plans) < _MAX_PLANS:
+            self._plans[names] = plan
+        return plan
+
+    def _read(self, row: Row, plan: _Plan) -> Chat:
+        reading = self._reading
         if plan.renames:
             self.quirks.breaks(_RESPELT)
             row = {plan.renames.get(name, name): value for name, value in row.items()}
-        parsed = serialized.with_chats_parsed(row, plan.chat_fields)
-        if parsed is not row and not reading.convert and type(row.get("messages")) is str:
-            raise RowError("messages", f"is a chat stored as JSON text: {families.CONVERTERS}")
-        chat = plan.readers.read(parsed if reading.convert else row, reading.schema, reading.nova)
-        if chat is None:
+        is_text = False
+        for name in plan.chat_fields:
+            if type(text := row[name]) is str and (text[:1] in "[{" or name == "messages"):
+                parsed = serialized.with_chat_parsed(row, name)
+                if parsed is not row and not reading.convert and name == "messages":
+                    raise RowError(name, f"is a chat stored as JSON text: {families.CONVERTERS}")
+                is_text, row = is_text or parsed is not row, parsed if reading.convert else row
+        if (chat := plan.read(row, reading.schema, reading.nova)) is None:
             self._prompt_column = self._prompt_column or ("prompt" if "prompt" in row else next(iter(row), "prompt"))
             return read_task(row, self._prompt_column, reading.schema)
-        if parsed is not row:
-            if reading.convert:
-                self.converted[serialized.NAME] += 1
-            else:
-                reason = f"a field holds a chat as JSON text, which the model would learn: {families.CONVERTERS}"
-                chat.doubts.append(Doubt("", reason))
+        if is_text and reading.convert:
+            self.converted[serialized.NAME] += 1
+        elif is_text:
+            reason = f"a field holds a chat as JSON text, which the model would learn: {families.CONVERTERS}"
+            chat.doubts.append(Doubt("", reason))
         return chat
 
     def _parse_untidy(self, number: int, saved: bytes) -> tuple[Row, bool, bytes] | None:
@@ -248,7 +253,7 @@ def example_of(chat: Chat, reading: ReadOptions) -> Example:
 def read_example(line: bytes, reading: ReadOptions) -> Example:
     """One row that the intake has written, read again. Raises `RowError`."""
     row, schema = parse_line(line)[0], reading.schema
-    chat = Readers((), ()).read(row, schema, reading.nova) or read_task(row, "prompt", schema)
+    chat = reader_for(frozenset(), schema)(row, schema, reading.nova) or read_task(row, "prompt", schema)
     example = judge(chat, schema)
     example.line = line
     return example
@@ -259,8 +264,14 @@ def _written(chat: Chat, reading: ReadOptions, strict: bool) -> tuple[Example, t
     schema = reading.schema
     if chat.layout and not reading.convert:
         raise RowError(None, f"the row is in {chat.layout}: {families.CONVERTERS}")
-    rewrite = schema.rule == EVALUATION and cut_back_to_truth(chat)
-    nova, other_form = _for_evaluation(chat, reading) if schema.rule == EVALUATION else _for_training(chat, reading)
+    rewrite = False
+    if schema.rule == EVALUATION:
+        rewrite = cut_back_to_truth(chat)
+        nova, other_form = _for_evaluation(chat, reading)
+    elif reading.nova is None or schema.takes_tables:
+        nova, other_form = chat.form == forms.CONVERSE and not chat.layout, ()
+    else:
+        nova, other_form = reading.nova, _for_training(chat, reading, reading.nova)
     was = (chat.layout, *other_form) if chat.layout else other_form
     example, row = judge(chat, schema), chat.record
     if was or rewrite:
@@ -272,23 +283,20 @@ def _written(chat: Chat, reading: ReadOptions, strict: bool) -> tuple[Example, t
     return example, was
 
 
-def _for_training(chat: Chat, reading: ReadOptions) -> tuple[bool, tuple[str, ...]]:
-    """Whether the row will be in Nova's form, and the form that it must leave for that, if any."""
-    schema, nova = reading.schema, reading.nova
-    if nova is None or schema.takes_tables:
-        return not chat.layout and families.is_for_nova(chat, schema), ()
+def _for_training(chat: Chat, reading: ReadOptions, nova: bool) -> tuple[str, ...]:
+    """The other family's form, if the row must be converted from it."""
     if chat.layout:
-        return nova, _OPEN_WEIGHT if nova else ()
-    if families.suits(chat, schema, nova):
-        return nova, ()
+        return _OPEN_WEIGHT if nova else ()
+    if families.suits(chat, reading.schema, nova):
+        return ()
     if reading.convert:
-        return nova, _OPEN_WEIGHT if nova else _NOVA
-    chat.doubts += families.misfit(chat, schema, nova)
-    return nova, ()
+        return _OPEN_WEIGHT if nova else _NOVA
+    chat.doubts += families.misfit(chat, reading.schema, nova)
+    return ()
 
 
 def _for_evaluation(chat: Chat, reading: ReadOptions) -> tuple[bool, tuple[str, ...]]:
-    """As `_for_training`. Only a user's own scorer of a Nova model has a form of its own."""
+    """Whether the row is for a user's own scorer of a Nova model, and the form that it must leave, if any."""
     # prime_code runs the test cases in `metadata`.
     has_tests = reading.scorer == "prime_code" and chat.fields.get("metadata")
     if reading.needs_truth and not has_truth(chat) and not has_tests:

@@ -1,7 +1,8 @@
 """Picks the reader of a row by the row's fields."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from types import ModuleType
 
 from airflow_agentrft.datasets.chat import Chat
 from airflow_agentrft.datasets.findings import some
@@ -13,42 +14,48 @@ from airflow_agentrft.datasets.schema import Row, RowError, Schema
 #: Gives None for a row that proves not to be in its layout.
 Read = Callable[[Row, Schema], Chat | None]
 
-#: Logs that have fields of their own. A record that two of them claim is refused.
+#: Logs that have fields of their own. Each has `NAME`, `has_fields(names)`, `claims(row)` and `read(row, schema)`.
 _LOGS = (bedrock, capture, langfuse, litellm, otel)
 
 
-class Readers(NamedTuple):
-    """What to try on all rows with the same field names."""
+#: Fields of a row that holds a whole trace.
+TRACE_FIELDS = ("observations", "resourceSpans")
 
-    logs: tuple[Read, ...]
-    others: tuple[Read, ...]
 
-    @classmethod
-    def of(cls, names: frozenset[str], schema: Schema) -> "Readers":
-        others: list[Read] = [public.read] if public.has_fields(names) else []
-        if schema.takes_tables:
-            return cls((), tuple(others))
-        if {"messages", "scores"} <= names and not names.isdisjoint({"answer", "ground_truth"}):
-            return cls((), (scored.read,))
-        if "preferred_output" in names:
-            others.insert(0, public.read_preferences)
-        logs = [log for log in _LOGS if log.has_fields(names)]
-        if len(logs) > 1:
-            raise RowError(None, f"the row could be any of {some([log.NAME for log in logs])}. Keep one's fields")
-        return cls((*(log.read for log in logs), *([exchange.read] if exchange.has_fields(names) else [])), (*others,))
+def reader_for(names: frozenset[str], schema: Schema) -> Callable[[Row, Schema, bool | None], Chat | None]:
+    """The reader of all rows with these field names. It gives None for an agent's task that is in no layout."""
+    others: list[Read] = [public.read] if public.has_fields(names) else []
+    if schema.takes_tables:
+        return partial(_first, others)
+    if {"messages", "scores"} <= names and not names.isdisjoint({"answer", "ground_truth"}):
+        return partial(_first, [scored.read])
+    if "preferred_output" in names:
+        others.insert(0, public.read_preferences)
+    vendors = [log for log in _LOGS if log.has_fields(names)]
+    if vendors or exchange.has_fields(names):
+        return partial(_log, vendors, [exchange.read, *others] if exchange.has_fields(names) else others)
+    return partial(_first, others) if others else sagemaker.read
 
-    def read(self, row: Row, schema: Schema, nova: bool | None) -> Chat | None:
-        """None for an agent's task that is in no layout."""
-        if self.logs and _is_mapped(row, schema):
-            chat = sagemaker.read(row, schema, nova)
-            if len(self.logs) > 1 or exchange.holds_reply(row):
-                chat.layout = chat.layout or "logs with mapped columns"
-                chat.fields = without_callers(chat.fields, chat, schema)
+
+def _first(readers: list[Read], row: Row, schema: Schema, nova: bool | None) -> Chat | None:
+    for read in readers:
+        if (chat := read(row, schema)) is not None:
             return chat
-        for read in self.logs + self.others:
-            if (found := read(row, schema)) is not None:
-                return found
-        return None if schema.takes_tables else sagemaker.read(row, schema, nova)
+    return None if schema.takes_tables else sagemaker.read(row, schema, nova)
+
+
+def _log(vendors: list[ModuleType], others: list[Read], row: Row, schema: Schema, nova: bool | None) -> Chat | None:
+    """A row whose field names are a log's. Its values say whether it is one."""
+    claims = [log for log in vendors if log.claims(row)]
+    if _is_mapped(row, schema):
+        chat = sagemaker.read(row, schema, nova)
+        if claims or exchange.holds_reply(row):
+            chat.layout = chat.layout or "logs with mapped columns"
+            chat.fields = without_callers(chat.fields, chat, schema)
+        return chat
+    if len(claims) > 1:
+        raise RowError(None, f"the row could be any of {some([log.NAME for log in claims])}. Keep the fields of one")
+    return claims[0].read(row, schema) if claims else _first(others, row, schema, nova)
 
 
 def _is_mapped(row: Row, schema: Schema) -> bool:

@@ -24,7 +24,7 @@ def as_text(value: object, field: str) -> str:
 
 def one_of(row: Row, names: tuple[str, ...], meaning: str) -> str | None:
     """The only one of `names` that the row has."""
-    found = [name for name in names if row.get(name) is not None]
+    found = [name for name in row if name in names and row[name] is not None]
     if len(found) > 1:
         advice = "Say which with `columns` of PrepareDatasetOperator"
         raise RowError(None, f"{meaning} could be any of {some(found)}. {advice}")

@@ -35,9 +35,10 @@ def read(row: Row, schema: Schema) -> Chat | None:
     renames, openings = _plain_names(tuple(row))
     # What is left of this copy, once the layout's fields are taken from it, are the row's other fields.
     rest = {renames.get(name, name): value for name, value in row.items() if value is not None or name not in renames}
-    if (opening := one_of(rest, openings, "the prompt")) is None:
+    opening = openings[0] if len(openings) == 1 and openings[0] in rest else one_of(rest, openings, "the prompt")
+    if opening is None:
         raise RowError(openings[0], NULL)
-    if _needs_no_layout(rest, opening, schema):
+    if (schema.takes_tables or "chosen" in rest) and _needs_no_layout(rest, opening, schema):
         return None
     chat = Chat(row, rest, layout=_OPENINGS[opening])
     if chat.layout == SHAREGPT:
@@ -97,8 +98,8 @@ def _question(rest: Row, opening: str) -> str:
     question = _as_text(rest.pop(opening), opening)
     if opening == "instruction" and (given := _as_text(rest.pop("input", ""), "input")).strip():
         question = f"{question}\n\n{given}"
-    for name in _BACKGROUND:
-        if rest.get(name):
+    for name in rest:
+        if name in _BACKGROUND and rest[name]:
             advice = "Build 'prompt' in a `transform`, or map it in `columns`"
             raise RowError(name, f"may belong in the prompt with {opening!r}. {advice}")
     return question

@@ -5,9 +5,9 @@ from typing import Any
 
 from airflow_agentrft.datasets import chat as forms
 from airflow_agentrft.datasets.chat import Chat, Turn
+from airflow_agentrft.datasets.layouts import tools
 from airflow_agentrft.datasets.layouts.fields import as_text, reach, required, take_truth
 from airflow_agentrft.datasets.layouts.messages import read_turns, read_words, with_system
-from airflow_agentrft.datasets.layouts.tools import take_tools
 from airflow_agentrft.datasets.schema import EVALUATION, Doubt, Row, RowError, Schema, kind_of
 
 AFTER_AN_ANSWER = "could follow the chat's last answer or replace it. End the chat with the question"
@@ -25,7 +25,8 @@ def read(row: Row, schema: Schema, nova: bool | None) -> Chat:
             chat.rejected = chat.rejected and with_system(chat.rejected, system, chat)
         elif system is not None:
             chat.doubts.append(Doubt("system", f"is {kind_of(system)}, not text"))
-        take_tools(fields, chat)
+        if not tools.FIELDS.isdisjoint(fields):
+            tools.take_tools(fields, chat)
     return chat
 
 
@@ -55,13 +56,14 @@ def _demonstration(chat: Chat, schema: Schema, nova: bool | None) -> None:
     if row.get("messages") is not None and (nova or row.get("completion") is None):
         _messages(chat, schema)
         return
-    prompt, completion = _take(chat, "prompt", schema), _take(chat, "completion", schema)
+    prompt, completion = chat.fields.pop("prompt", None), chat.fields.pop("completion", None)
     if type(prompt) is str and type(completion) is str:
         chat.turns, chat.form = (
             [Turn("user", prompt, "prompt"), Turn("assistant", completion, "completion")],
             forms.TEXT,
         )
     else:
+        prompt, completion = required(row, "prompt", schema.name), required(row, "completion", schema.name)
         chat.turns = read_words(prompt, "prompt", "user", chat) + _answer(completion, "completion", schema, chat)
         chat.form = forms.LISTS
 
@@ -86,6 +88,11 @@ def _preference(chat: Chat, schema: Schema, nova: bool | None) -> None:
         _candidates(chat, schema)
         return
     chosen, rejected = _take(chat, "chosen", schema), _take(chat, "rejected", schema)
+    if type(chosen) is str and type(rejected) is str and type(row.get("prompt")) is str:
+        asked, chat.form = Turn("user", chat.fields.pop("prompt"), "prompt"), forms.TEXT
+        chat.turns = [asked, Turn("assistant", chosen, "chosen")]
+        chat.rejected = [asked, Turn("assistant", rejected, "rejected")]
+        return
     # The prompt may be named "input". Beside an "instruction", that is only half of the prompt.
     name = "input" if row.get("prompt") is None and row.get("instruction") is None else "prompt"
     prompt = [] if row.get(name) is None else read_words(chat.fields.pop(name), name, "user", chat)

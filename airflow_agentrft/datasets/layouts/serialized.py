@@ -1,5 +1,6 @@
 """Finds chats that are stored as JSON text, and takes away what CSV and Parquet add to a row."""
 
+from collections.abc import Callable
 from typing import Any
 
 from airflow_agentrft.datasets.read.parsing import parse_if_json
@@ -13,20 +14,14 @@ _TEXT_FIELDS = ("prompt", "completion", "chosen", "rejected", "query", "instruct
 _OBJECT_FIELDS = ("tools", "toolConfig", "reward_model", "extra_info", "metadata", "images", "scores")
 
 
-def with_chats_parsed(row: Row, fields: tuple[str, ...]) -> Row:
-    """The same object if none of `fields` holds messages as JSON text."""
-    for name in fields:
-        text = row.get(name)
-        if type(text) is not str or (name != "messages" and not text.startswith(("[", "{"))):
-            continue
-        value = parse_if_json(text)
-        if type(value) is dict and type(value.get("messages")) is list:
-            row = {"tools": value["tools"]} | row if value.get("tools") else row
-            row = {"system": value["system"]} | row if value.get("system") else row
-            value = value["messages"]
-        messages = value if type(value) is list else [value]
-        if (name == "messages" and type(value) is list) or (messages and all(map(_is_message, messages))):
-            row = row | {name: messages}
+def with_chat_parsed(row: Row, name: str) -> Row:
+    """The same object unless the field holds a message, a list of them or a whole request as JSON text."""
+    value, beside = parse_if_json(row[name]), {}
+    if type(value) is dict and type(value.get("messages")) is list:
+        value, beside = value["messages"], {part: value[part] for part in ("system", "tools") if value.get(part)}
+    messages = value if type(value) is list else [value]
+    if (name == "messages" and type(value) is list) or (messages and all(map(_is_message, messages))):
+        return beside | row | {name: messages}
     return row
 
 
@@ -57,3 +52,6 @@ def from_parquet(value: Any) -> Any:
             if inner is not None or (name == "content" and value.get("tool_calls"))
         }
     return [from_parquet(item) for item in value] if type(value) is list else value
+
+
+FROM_TABLE: dict[str, Callable[[Row], Row]] = {"CSV": from_csv, "Parquet": from_parquet}

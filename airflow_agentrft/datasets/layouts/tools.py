@@ -8,13 +8,14 @@ from airflow_agentrft.datasets.layouts.fields import reach
 from airflow_agentrft.datasets.read.parsing import parse_if_json
 from airflow_agentrft.datasets.schema import Row
 
-FIELDS = ("tools", "functions", "toolConfig")
+_FIELDS = ("tools", "functions", "toolConfig")
+FIELDS = frozenset(_FIELDS)
 _PLACED = frozenset({"type", "name", "description", "parameters", "input_schema", "inputSchema", "cache_control"})
 
 
 def take_tools(holder: Row, chat: Chat) -> None:
     """Moves the tools from `holder` to `chat`. A field that holds no list of tools stays where it is."""
-    for name in FIELDS:
+    for name in _FIELDS:
         if (saved := holder.get(name)) is None:
             continue
         tools = reach(saved, "tools") if name == "toolConfig" else parse_if_json(saved)

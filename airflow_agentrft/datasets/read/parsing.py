@@ -69,8 +69,8 @@ def encode_row(row: Row, strict: bool) -> bytes:
 
 
 def parse_if_json(value: object) -> Any:
-    """Text that is not JSON comes back as it is, and so does anything that is not text."""
-    if type(value) is not str:
+    """Parses text that holds a JSON object or list. Anything else comes back as it is."""
+    if type(value) is not str or not value.lstrip().startswith(("{", "[")):
         return value
     try:
         return msgspec.json.decode(value)

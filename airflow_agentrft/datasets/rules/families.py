@@ -6,12 +6,8 @@ from airflow_agentrft.datasets.schema import Doubt, RowError, Schema
 CONVERTERS = "PrepareDatasetOperator or `agentrft prepare` converts it"
 
 
-def is_for_nova(chat: Chat, schema: Schema) -> bool:
-    return chat.form == (MESSAGES if schema.is_rewarded else CONVERSE)
-
-
 def suits(chat: Chat, schema: Schema, nova: bool) -> bool:
-    if is_for_nova(chat, schema) != nova:
+    if (chat.form == (MESSAGES if schema.is_rewarded else CONVERSE)) != nova:
         return False
     if not nova or schema.is_rewarded:
         return True

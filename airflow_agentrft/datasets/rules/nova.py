@@ -63,8 +63,13 @@ def _is_sound(row: Row, chat: Chat, parts: set[str]) -> bool:
 
 
 def _reserved_words(text: str) -> list[tuple[str, str]]:
-    found = [word for sign, words in _RESERVED.items() if sign in text for word in words if word in text]
-    return [("", f"the text holds the reserved marker {word!r}") for word in found]
+    return [
+        ("", f"the text holds the reserved marker {word!r}")
+        for sign, words in _RESERVED.items()
+        if sign in text
+        for word in words
+        if word in text
+    ]
 
 
 def _message_faults(messages: list[Row], parts: set[str]) -> _Faults:

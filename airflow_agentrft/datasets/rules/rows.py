@@ -153,11 +153,14 @@ def _pair(example: Example, rejected: list[Turn]) -> None:
     """Adds the rejected side from where it parts from the chosen one."""
     chat, texts = example.chat, example.texts
     fork, start, doubted = chat.fork(), len(texts), len(chat.doubts)
-    _gather(rejected[fork:], msgspec.structs.replace(example, questions=[], answer_ends=[]), learns=False)
+    _gather(rejected[fork:], Example(texts, [], "", 0, b"", chat, []), learns=False)
     # Being empty, or calling a tool wrongly, may be just why an answer was rejected.
-    chat.doubts[doubted:] = [doubt._replace(unfit=False) for doubt in chat.doubts[doubted:]]
-    chosen = chat.turns[fork:]
-    example.spare = min(sum([len(turn.text) + len(turn.reasoning) for turn in chosen]), sum(map(len, texts[start:])))
+    if len(chat.doubts) > doubted:
+        chat.doubts[doubted:] = [doubt._replace(unfit=False) for doubt in chat.doubts[doubted:]]
+    chosen, length = chat.turns[fork:], 0
+    for turn in chosen:
+        length += len(turn.text) + len(turn.reasoning)
+    example.spare = min(length, len("".join(texts[start:])))
     if chosen[-1].text == rejected[-1].text and [t.said for t in chosen] == [t.said for t in rejected[fork:]]:
         chat.doubts.append(Doubt("rejected", "is the same as 'chosen', so the row teaches nothing"))
     elif not fork and "system" in (chosen[0].role, rejected[0].role):

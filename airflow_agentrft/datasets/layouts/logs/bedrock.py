@@ -13,9 +13,11 @@ def has_fields(names: frozenset[str]) -> bool:
     return "schemaType" in names
 
 
-def read(row: Row, schema: Schema) -> Chat | None:
-    if row["schemaType"] != "ModelInvocationLog":
-        return None
+def claims(row: Row) -> bool:
+    return bool(row["schemaType"] == "ModelInvocationLog")
+
+
+def read(row: Row, schema: Schema) -> Chat:
     if row.get("errorCode"):
         raise LeftOut("failed")
     request = reach(parse_if_json(row.get("input")), "inputBodyJson")

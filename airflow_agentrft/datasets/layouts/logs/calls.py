@@ -29,14 +29,19 @@ def read_call(layout: str, row: Row, schema: Schema, request: Any, reply: Any, l
     :param labels: the record's fields that may go into the training file, unless they say who called.
     """
     chat = Chat(row, {}, layout=layout, is_call=True)
-    request, reply = _parsed(request), _parsed(reply)
+    # Plain text stays text, even if it is a question or an answer in JSON.
+    if type(request) is str and _is_request(parsed := parse_if_json(request)):
+        request = parsed
+    if type(reply) is str and is_reply(parsed := parse_if_json(reply)):
+        reply = parsed
     answer, continues = _reply(reply, chat)
     chat.turns = _request(request, chat)
     if schema.rule == "preference":
         raise RowError(None, "a logged call has one answer, and DPO needs two. Pair them by votes, with `pairs_from`")
     prefill = chat.turns.pop() if chat.turns[-1].role == "assistant" and not chat.turns[-1].calls else None
-    added = {name: row[name] for name in _ADDED.intersection(row)}
-    chat.fields = without_callers(labels | dict(sorted(added.items())), chat, schema)
+    if not _ADDED.isdisjoint(row):
+        labels = labels | {name: row[name] for name in row if name in _ADDED}
+    chat.fields = without_callers(labels, chat, schema)
     if schema.is_rewarded:
         chat.truth, chat.form, chat.is_call = take_truth(chat.fields), forms.LISTS, False
         chat.lost.append("the logged reply, since the model writes its own")
@@ -56,15 +61,26 @@ def vendor_labels(chat_ids: dict[str, Any]) -> Row:
     return {name: value for name, value in chat_ids.items() if value} | {"": None}
 
 
-def _parsed(body: Any) -> Any:
-    """Plain text stays text, even if it is a number or an answer in JSON."""
-    value = parse_if_json(body) if type(body) is str and body.lstrip().startswith(("{", "[")) else body
-    if value is body:
-        return body
+def is_reply(value: Any) -> bool:
+    """Whether it is an API's reply, or the list of messages, items, choices or events in one."""
+    if type(value) is list:
+        return bool(value) and (responses.is_item(value[0]) or anthropic.is_stream(value) or is_reply(value[0]))
+    match value:
+        case {"choices": [{}, *_] | []} | {"role": "assistant"} | {"message": {"role": _}} | {"error": {"message": _}}:
+            return True
+        case {"stop_reason": _} | {"stopReason": _} | {"output": {"message": _}} | {"status_code": _, "body": _}:
+            return True
+        case {"output": [item, *_]} if responses.is_item(item):
+            return True
+        case _:
+            return bool(reach(value, "object") == "response")
+
+
+def _is_request(value: Any) -> bool:
     first = value[0] if type(value) is list and value else value
-    names = ("role", "messages", "contents", "choices", "object", "stopReason", "error", "input", "inputs", "prompt")
-    is_body = type(first) is dict and (any(name in first for name in names) or responses.is_item(first))
-    return value if is_body else body
+    if type(first) is not dict:
+        return False
+    return "role" in first or "messages" in first or "contents" in first or {"model", "input"} <= first.keys()
 
 
 def _request(request: Any, chat: Chat) -> list[Turn]:
@@ -76,7 +92,8 @@ def _request(request: Any, chat: Chat) -> list[Turn]:
     messages = parse_if_json(body["messages"]) if body is request and "messages" in body else body.get("messages")
     if (messages := messages or body.get("input")) is None:
         raise RowError(None, f"the request has {some(list(body))}, but no 'messages'. Read it in a `transform`")
-    tools.take_tools({name: body[name] for name in tools.FIELDS if name in body}, chat)
+    if not tools.FIELDS.isdisjoint(body):
+        tools.take_tools(dict(body), chat)
     turns = [Turn("user", messages, "request")] if type(messages) is str else _turns(messages, "request", chat)
     if not turns:
         raise LeftOut("incomplete")
@@ -129,8 +146,10 @@ def _messages_of(reply: Row, chat: Chat) -> tuple[Any, Any, bool]:
 
 def _turns(messages: Any, field: str, chat: Chat) -> list[Turn]:
     messages = messages if type(messages) is list else [messages]
-    if not all(type(message) is dict and "content" in message and "role" in message for message in messages):
-        messages = with_content(responses.as_messages(messages, chat))
+    for message in messages:
+        if type(message) is not dict or "content" not in message or "role" not in message:
+            messages = with_content(responses.as_messages(messages, chat))
+            break
     return read_turns(messages, field, chat) if messages else []
 
 

@@ -16,6 +16,10 @@ def has_fields(names: frozenset[str]) -> bool:
     return "captureData" in names
 
 
+def claims(row: Row) -> bool:
+    return row["captureData"] is not None
+
+
 def read(row: Row, schema: Schema) -> Chat:
     capture = parse_if_json(row["captureData"])
     request, reply = (_body(reach(capture, name), name) for name in ("endpointInput", "endpointOutput"))

@@ -1,12 +1,9 @@
 """Reads a request that was saved with its reply, as an application logs its calls to OpenAI, Anthropic or Bedrock."""
 
-from typing import Any
-
 from airflow_agentrft.datasets.chat import Chat
 from airflow_agentrft.datasets.layouts import tools
 from airflow_agentrft.datasets.layouts.fields import one_of, reach
-from airflow_agentrft.datasets.layouts.logs import responses
-from airflow_agentrft.datasets.layouts.logs.calls import read_call
+from airflow_agentrft.datasets.layouts.logs.calls import is_reply, read_call
 from airflow_agentrft.datasets.read.parsing import parse_if_json
 from airflow_agentrft.datasets.schema import LeftOut, Row, RowError, Schema
 
@@ -15,7 +12,6 @@ _REQUESTS = ("request", "request_body", "body", "input")
 _REPLIES = ("response", "response_body", "reply", "output", "completion", "answer")
 #: The fields of a request or a reply that stand in the row itself.
 _BODY = frozenset({"messages", "system", "instructions", "choices", *tools.FIELDS, *_REQUESTS, *_REPLIES})
-_MARKS_OF_A_REPLY = frozenset({"choices", "stop_reason", "stopReason", "role", "error", "status_code", "object"})
 
 
 def has_fields(names: frozenset[str]) -> bool:
@@ -27,7 +23,10 @@ def has_fields(names: frozenset[str]) -> bool:
 
 def holds_reply(row: Row) -> bool:
     """Whether the row holds an API's reply, and not merely an answer as text."""
-    return _is_reply(row.get("choices")) or any(_is_reply(parse_if_json(row.get(name))) for name in _REPLIES)
+    for name, value in row.items():
+        if (name in _REPLIES or name == "choices") and is_reply(parse_if_json(value)):
+            return True
+    return False
 
 
 def read(row: Row, schema: Schema) -> Chat | None:
@@ -76,11 +75,3 @@ def _is_answered_in_text(row: Row, request: Row, schema: Schema) -> bool:
     messages = parse_if_json(row.get("messages"))
     is_open = type(messages) is list and bool(messages) and reach(messages[-1], "role") in ("user", "tool")
     return is_open and (bool(row.get("error")) or any(name in row for name in _REPLIES))
-
-
-def _is_reply(value: Any) -> bool:
-    if type(value) is list:
-        return bool(value) and (responses.is_item(value[0]) or _is_reply(value[0]) or bool(reach(value[0], "message")))
-    return type(value) is dict and (
-        not _MARKS_OF_A_REPLY.isdisjoint(value) or isinstance(value.get("output"), dict | list)
-    )

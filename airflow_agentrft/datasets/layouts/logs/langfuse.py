@@ -13,11 +13,13 @@ def has_fields(names: frozenset[str]) -> bool:
     return "type" in names and not names.isdisjoint({"input", "traceId", "trace_id"})
 
 
-def read(row: Row, schema: Schema) -> Chat | None:
-    if row["type"] in _OTHER_TYPES:
-        raise LeftOut("not_a_chat")
+def claims(row: Row) -> bool:
+    return row["type"] == "GENERATION" or (row["type"] in _OTHER_TYPES and ("traceId" in row or "trace_id" in row))
+
+
+def read(row: Row, schema: Schema) -> Chat:
     if row["type"] != "GENERATION":
-        return None
+        raise LeftOut("not_a_chat")
     if row.get("level") == "ERROR":
         raise LeftOut("failed")
     session, trace = row.get("session_id") or row.get("sessionId"), row.get("trace_id") or row.get("traceId")
@@ -32,4 +34,6 @@ def observations(download: Row) -> list[Row] | None:
     if type(found) is not list or not found or not all(reach(each, "traceId") for each in found):
         return None
     trace = download.get("trace") or download
-    return [{name: reach(trace, name) for name in ("sessionId", "userId")} | each for each in found]
+    return [
+        {name: reach(trace, name) for name in ("sessionId", "userId")} | each | {"observations": None} for each in found
+    ]

@@ -13,7 +13,11 @@ _REDACTED = "redacted-by-litellm"
 
 
 def has_fields(names: frozenset[str]) -> bool:
-    return "call_type" in names and not names.isdisjoint({"response", "error_str", "model_parameters"})
+    return "call_type" in names
+
+
+def claims(row: Row) -> bool:
+    return not row.keys().isdisjoint({"model_parameters", "error_str", "startTime", "request_id", "cache_hit"})
 
 
 def read(row: Row, schema: Schema) -> Chat:

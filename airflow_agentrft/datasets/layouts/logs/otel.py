@@ -11,17 +11,20 @@ from airflow_agentrft.datasets.schema import LeftOut, Row, Schema
 
 NAME = "OpenTelemetry's GenAI spans"
 _REQUEST = "gen_ai.input.messages"
-_SPAN_FIELDS = frozenset({"spanId", "span_id", "traceId", "trace_id", "context"})
+_SPAN_FIELDS = frozenset({"spanId", "span_id", "start_time", "startTimeUnixNano"})
 
 
 def has_fields(names: frozenset[str]) -> bool:
     return "attributes" in names or _REQUEST in names
 
 
-def read(row: Row, schema: Schema) -> Chat | None:
+def claims(row: Row) -> bool:
+    is_span = not _SPAN_FIELDS.isdisjoint(row) and "messages" not in row
+    return is_span or _REQUEST in row or _REQUEST in _attributes(parse_if_json(row["attributes"]))
+
+
+def read(row: Row, schema: Schema) -> Chat:
     found = row if _REQUEST in row else _attributes(parse_if_json(row["attributes"]))
-    if _REQUEST not in found and (_SPAN_FIELDS.isdisjoint(row) or not row.keys().isdisjoint(schema.main_fields)):
-        return None
     status = reach(row, "status", "code") or reach(row, "status", "status_code")
     if found.get("error.type") or status in (2, "ERROR", "STATUS_CODE_ERROR"):
         raise LeftOut("failed")

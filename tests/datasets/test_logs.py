@@ -1,0 +1,158 @@
+import json
+
+import pytest
+
+from tests.datasets import logs
+from tests.datasets.chats import ANSWER, ASK, NOVA_ANSWER, NOVA_ASK, VERSION, calls, say
+
+CHAT = [ASK, ANSWER]
+REQUEST, REPLY = logs.completions(CHAT, [])
+GOOD = logs.exchange(REQUEST, REPLY)
+
+
+@pytest.mark.parametrize("log", logs.LOGS)
+def test_a_cut_off_call_is_counted_and_who_called_stays_out(check, rows_of, log):
+    save, cut_off = logs.LOGS[log]
+    report = check([save(CHAT, []), save([ASK, say("assistant", "In Pe")], [], cut_off)])
+    assert (rows_of(report.usable_uri), report.left_out) == ([{"messages": CHAT}], {"cut_off": 1})
+    assert report.lost == {"the log's other fields, which may say who called": 1}
+    assert "Left out: 1 row whose reply was cut off." in report.warnings
+
+
+@pytest.mark.parametrize(
+    ("record", "reason"),
+    [
+        (logs.exchange(REQUEST, {"error": {"message": "Rate limit"}}), "failed"),
+        (logs.exchange(REQUEST, None), "failed"),
+        (logs.exchange(REQUEST, {"status_code": 500, "body": {}}), "failed"),
+        ({"messages": [ASK, ANSWER, ASK], "error": "Timeout"}, "failed"),
+        (logs.exchange(*logs.completions(CHAT, [], "content_filter")), "failed"),
+        (logs.bedrock(*logs.converse(CHAT, [], "guardrail_intervened")), "failed"),
+        (logs.bedrock(REQUEST, None) | {"errorCode": "ThrottlingException"}, "failed"),
+        (logs.litellm(REQUEST, {}) | {"status": "failure"}, "failed"),
+        (logs.langfuse(REQUEST, "Timeout") | {"level": "ERROR"}, "failed"),
+        (logs.span(CHAT, []) | {"status": {"code": 2}}, "failed"),
+        (logs.bedrock({"inputText": "Lima"}, {"embedding": [0.1]}), "not_a_chat"),
+        (logs.litellm(REQUEST, {}) | {"call_type": "aembedding"}, "not_a_chat"),
+        (logs.langfuse(REQUEST, REPLY) | {"type": "SPAN"}, "not_a_chat"),
+        ({"spanId": "1", "attributes": {"http.method": "GET"}}, "not_a_chat"),
+        (logs.bedrock(REQUEST, REPLY) | {"input": {"inputBodyS3Path": "s3://logs/data/a.json.gz"}}, "incomplete"),
+        (
+            logs.exchange({"input": "Why?", "previous_response_id": "r"}, logs.responses(CHAT, [])[1]),
+            "incomplete",
+        ),
+        (logs.litellm({"messages": [say("user", "redacted-by-litellm")]}, REPLY), "incomplete"),
+    ],
+)
+def test_a_call_with_nothing_to_learn_is_left_out(check, record, reason):
+    report = check([GOOD, record])
+    assert (report.errors, report.rows, report.left_out) == ([], 1, {reason: 1})
+
+
+def events(*texts):
+    deltas = [{"type": "content_block_delta", "delta": {"type": "text_delta", "text": text}} for text in texts]
+    start = {"type": "content_block_start", "content_block": {"type": "text", "text": ""}}
+    return [{"type": "message_start"}, start, *deltas, {"type": "message_delta", "delta": {"stop_reason": "end_turn"}}]
+
+
+PREFILLED = [ASK, say("assistant", "In"), say("assistant", " Peru")]
+GENERATION = logs.langfuse([ASK], ANSWER) | {"traceId": "t"}
+
+
+@pytest.mark.parametrize(
+    ("record", "fields"),
+    [
+        (logs.bedrock(*logs.anthropic(PREFILLED, [])), {}),
+        (logs.bedrock(*logs.converse(PREFILLED, [])), {}),
+        (logs.litellm(*logs.completions(PREFILLED, [])) | {"model": "claude-sonnet"}, {}),
+        (logs.bedrock(logs.anthropic(CHAT, [])[0], events("In ", "Peru")), {}),
+        ({"messages": [ASK], "response": "In Peru"}, {}),
+        ({"messages": [ASK]} | REPLY, {}),
+        ({"input": ASK["content"], "output": logs.responses(CHAT, [])[1]["output"]}, {}),
+        ({"type": "GENERATION", "input": ASK["content"], "output": "In Peru"}, {}),
+        ({"trace": {"sessionId": "s"}, "observations": [GENERATION]}, {"session_id": "s", "trace_id": "t"}),
+        (GOOD | {"language": "es", "clientIp": "x", "origin": "10.0.0.1", "headers": {}}, {"language": "es"}),
+        (logs.exchange({"messages": [ASK | {"name": "Ana"}]}, REPLY), {}),
+    ],
+)
+def test_a_call_gives_its_chat(check, rows_of, record, fields):
+    assert rows_of(check([record]).usable_uri) == [{"messages": CHAT} | fields]
+
+
+def test_a_mapped_log_is_not_taken_for_novas_form_and_keeps_no_caller(check, rows_of):
+    record = logs.bedrock(REQUEST, REPLY) | {"prompt": "a", "completion": "b"}
+    (row,) = rows_of(check([record], nova=False).usable_uri)
+    assert (row["prompt"], row["completion"], logs.CALLER in json.dumps(row)) == ("a", "b", False)
+
+
+@pytest.mark.parametrize(
+    ("record", "technique", "message"),
+    [
+        (logs.exchange(*logs.completions(PREFILLED, [])), "SFT", "could be a prefill or an earlier answer"),
+        (GOOD | {"output": "In Chile"}, "SFT", "the reply could be any of"),
+        (logs.bedrock(REQUEST, REPLY) | logs.capture(REQUEST, REPLY), "SFT", "the row could be any of"),
+        ({"custom_id": "1", "response": {"status_code": 200, "body": REPLY}}, "SFT", "Join it to the input file"),
+        (GOOD, "DPO", "`pairs_from`"),
+        ({"messages": CHAT}, "RLVR", "could be the ground truth or part of the prompt"),
+    ],
+)
+def test_what_could_be_read_in_two_ways_is_refused(check, record, technique, message):
+    assert message in check([record], technique).errors[0]
+
+
+@pytest.mark.parametrize("layout", sorted(logs.LAYOUTS.keys() - {"messages", "Nova"}))
+def test_a_trainer_refuses_a_layout_and_says_what_converts_it(check, layout):
+    (error,) = check([logs.LAYOUTS[layout]([ASK, calls("a")], [])], convert=False).errors
+    assert "`agentrft prepare` converts it" in error
+
+
+@pytest.mark.parametrize("name", ["reasoning_content", "reasoning", "thinking"])
+def test_reasoning_survives_under_each_name(check, rows_of, name):
+    row = logs.sharegpt([ASK, ANSWER | {name: "Hm."}], [])
+    assert rows_of(check([row]).usable_uri) == [{"messages": [ASK, ANSWER | {name: "Hm."}]}]
+    assert rows_of(check([row], nova=True).usable_uri) == [logs.nova([ASK, ANSWER | {"reasoning_content": "Hm."}], [])]
+
+
+def test_what_novas_form_cannot_hold_is_counted(check, rows_of):
+    report = check([{"messages": [ASK | {"name": "Ana"}, ANSWER], "id": 1}] * 2, nova=True)
+    assert rows_of(report.usable_uri) == [VERSION | {"messages": [NOVA_ASK, NOVA_ANSWER]}] * 2
+    assert {part.partition(",")[0]: rows for part, rows in report.lost.items()} == {
+        "the field 'id'": 2,
+        "a message's 'name'": 2,
+    }
+
+
+def test_a_logged_picture_gets_the_form_that_chat_templates_read(check, rows_of):
+    picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "A" * 64}}
+    (row,) = rows_of(check([logs.exchange({"messages": [say("user", [picture])]}, REPLY)]).usable_uri)
+    assert row["messages"][0]["content"] == [
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{'A' * 64}"}}
+    ]
+
+
+def test_a_chat_in_json_text_is_read_as_a_chat_and_a_trainer_warns_of_it(check, rows_of):
+    row = {"prompt": json.dumps([ASK]), "completion": json.dumps(ANSWER)}
+    assert rows_of(check([row]).usable_uri) == [{"prompt": [ASK], "completion": [ANSWER]}]
+    assert "holds a chat as JSON text" in check([row], convert=False).warnings[0]
+
+
+SCORED = {
+    "messages": [ASK],
+    "answer": "Peru",
+    "ground_truth": "In Peru",
+    "scores": {"r": 1},
+    "query": "a",
+    "id": 1,
+}
+
+
+@pytest.mark.parametrize(
+    ("technique", "row"),
+    [
+        ("SFT", {"messages": [ASK, say("assistant", "Peru")], "ground_truth": "In Peru", "scores": {"r": 1}}),
+        ("evaluation", {"messages": CHAT}),
+        ("RLVR", {"prompt": [ASK], "reward_model": {"style": "rule", "ground_truth": "In Peru"}}),
+    ],
+)
+def test_an_evaluations_rows_are_a_source(check, rows_of, technique, row):
+    assert rows_of(check([SCORED], technique).usable_uri) == [row | {"id": 1}]
