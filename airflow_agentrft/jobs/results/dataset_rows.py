@@ -39,6 +39,7 @@ def identify(rows: Sequence[ScoredRow], split_by: str | None = None) -> None:
     by_prompt: dict[str, list[ScoredRow]] = defaultdict(list)
     for row in rows:
         by_prompt[_digest([row.id]) if row.id else _digest(_spoken(row.messages))].append(row)
+    answered = {(prompt, _truth(row)) for prompt, repeats in by_prompt.items() for row in repeats}
     for prompt, repeats in by_prompt.items():
         # Sorted, so that two jobs number the repeats alike in whatever order they wrote them.
         if len(repeats) > 1:
@@ -48,7 +49,7 @@ def identify(rows: Sequence[ScoredRow], split_by: str | None = None) -> None:
         if len(sessions) == 1 and sessions != {"null"}:
             cluster = _digest(["session", *sessions])
         else:
-            cluster = _start_of_chat(repeats[0].messages, by_prompt) or prompt
+            cluster = _start_of_chat(repeats[0].messages, answered) or prompt
         for number, row in enumerate(repeats):
             row.id, row.cluster = f"{prompt}-{number}", cluster
 
@@ -110,13 +111,13 @@ def _readings(messages: Turns) -> Iterator[str]:
         text = text.rpartition("\n\n")[0]
 
 
-def _start_of_chat(messages: Turns, by_prompt: dict[str, list[ScoredRow]]) -> str | None:
-    """The prompt of the earliest row that this one continues."""
+def _start_of_chat(messages: Turns, answered: set[tuple[str, str]]) -> str | None:
+    """The prompt of the earliest row that this one continues. `answered` holds each row's prompt and truth."""
     turns = [turn for turn in messages if turn["role"] != "system"]
     for position, turn in enumerate(turns):
         if position and turn["role"] == "assistant":
             prompt = _digest(_spoken(turns[:position]))
-            if any(_truth(row) in ("", _plain(turn["content"])) for row in by_prompt.get(prompt, ())):
+            if (prompt, "") in answered or (prompt, _plain(turn["content"])) in answered:
                 return prompt
     return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import tempfile
 from collections.abc import Iterable, Iterator
 from io import BufferedReader
@@ -65,8 +66,15 @@ def write_rows(rows: Iterable[ScoredRow], uri: str, s3: Any, kms_key_id: str | N
     with tempfile.TemporaryDirectory(prefix="agentrft-") as scratch:
         local = Path(scratch, ROWS_FILE)
         with local.open("wb") as file:
-            file.writelines(msgspec.json.encode(_to_line(row)) + b"\n" for row in rows)
+            file.writelines(_encoded(_to_line(row)) + b"\n" for row in rows)
         storage.store(local, uri, s3, kms_key_id)
+
+
+def _encoded(line: Json) -> bytes:
+    try:
+        return msgspec.json.encode(line)
+    except UnicodeEncodeError:  # An answer that was cut off in the middle of an emoji.
+        return json.dumps(line, ensure_ascii=False).encode(errors="replace")
 
 
 def _to_line(row: ScoredRow) -> Json:

@@ -128,6 +128,11 @@ def test_a_field_named_like_one_of_ours_survives_the_file(tmp_path):
     assert (list(read_rows(uri, None)), line["answer"], line["language"]) == ([row], "", "fr")
 
 
+def test_half_an_emoji_costs_no_row(tmp_path):
+    write_rows([scored("Thanks \ud83d")], uri := str(tmp_path / "rows.jsonl"), None)
+    assert [row.messages for row in read_rows(uri, None)] == [chat("Thanks ?")]
+
+
 def test_another_file_is_not_taken_for_rows(tmp_path):
     (tmp_path / "data.jsonl").write_text('{"prompt": "Hi"}\n')
     with pytest.raises(InvalidInputError, match=r"Line 1 .* is not a scored row"):
