@@ -30,7 +30,7 @@ def read_dataset(uri: str, s3: Any, *, agent: bool) -> list[ScoredRow]:
     manifest = read_manifest(uri, s3)
     if manifest and manifest.kind == "clean copy":
         manifest = read_manifest(manifest.given[0], s3)
-    identify(rows, split_by=getattr(manifest, "split_by", None))
+    identify(rows, split_by=manifest.split_by if manifest else None)
     return rows
 
 

@@ -8,6 +8,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
+from airflow_agentrft.cli import run as agentrft
 from airflow_agentrft.errors import InvalidInputError, MissingScoresError
 from airflow_agentrft.jobs.results.aws_rows import row_of_trace
 from airflow_agentrft.jobs.results.dataset_rows import identify, join, read_dataset
@@ -146,3 +147,14 @@ def test_the_first_format_of_the_file_still_opens():
         {"language": "en", "answer": "Gone."},
     )
     assert (row.id, row.trained_on, row.reasons) == (f"{row.cluster}-0", True, {"Correctness": "Close."})
+
+
+def test_a_prepared_test_set_is_clustered_by_the_field_that_split_it(tmp_path):
+    rows = [{"prompt": f"Order {n}?", "completion": "Gone.", "session": n // 4} for n in range(200)]
+    dataset(tmp_path, rows)
+    options = ["-t", "SFT", "--split", "train=0.5,test=0.5", "--split-by", "session"]
+    assert agentrft(["prepare", str(tmp_path / "test.jsonl"), "--destination", str(tmp_path / "out"), *options]) == 0
+
+    test = read_dataset(str(next((tmp_path / "out").rglob("test.jsonl"))), None, agent=False)
+
+    assert len({row.cluster for row in test}) == len({row.fields["session"] for row in test}) == len(test) / 4
