@@ -1,6 +1,7 @@
 """The doctor's checks. They only read."""
 
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import astuple
 from functools import partial
@@ -20,6 +21,8 @@ from airflow_agentrft.cli.serving_checks import ServingCheckup
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.apis import TRAINING_JOBS
 from airflow_agentrft.jobs.client import JobClient
+from airflow_agentrft.jobs.cost.prices import NoPriceError, PriceList
+from airflow_agentrft.jobs.cost.products import usual_products
 from airflow_agentrft.jobs.job import JobKind
 from airflow_agentrft.jobs.requests import lookups
 from airflow_agentrft.jobs.requests.arguments import Arguments
@@ -29,6 +32,8 @@ from airflow_agentrft.jobs.submission import quota
 
 _AGENT_KINDS: tuple[JobKind, ...] = ("AgentRFT", "AgentRFTEvaluation")
 _KEY_ACTIONS = ("kms:Decrypt", "kms:Encrypt", "kms:GenerateDataKey")
+#: AWS offers every technique for it.
+_PRICED_MODEL = "openai-reasoning-gpt-oss-20b"
 _BEDROCK = "bedrock.amazonaws.com"
 #: The least request that each quota applies to.
 _WORK: dict[str, StepArgs] = {
@@ -78,6 +83,7 @@ class Checkup:
         if self._agents:
             yield "checkpoint group", self._checkpoint_group
         yield "MLflow", self._mlflow
+        yield "prices", self._prices
         for kind in _AGENT_KINDS if self._agents else ():
             yield f"{kind} schema", partial(self._schema, kind)
         yield from self._serving.checks()
@@ -170,6 +176,19 @@ class Checkup:
             allowlist = " AWS may also have to allowlist the account, which only a first job shows."
             return "ok", f"Up to {value:,.0f} {name}.{allowlist if work.kind == 'AgentRFT' else ''}"
         return "warn" if work.purpose == "evaluation" else "fail", f"It is 0. {quota.how_to_raise(work)}"
+
+    def _prices(self) -> Verdict:
+        """Only a warning: a task without a cap needs no price."""
+        prices, found, missing = PriceList(self._aws, os.environ.get("AIRFLOW__AGENTRFT__PRICES")), [], []
+        for product in usual_products(_PRICED_MODEL):
+            if "AgentRFT" in self._kinds if product.name.startswith("AgentRFT") else TRAINING_JOBS.kind in self._kinds:
+                try:
+                    found.append(f"{product.name.partition('/')[0]} {prices.of(product)}")
+                except NoPriceError as error:
+                    missing.append(str(error))
+        if missing:
+            return "warn", f"A task with a cost cap would create no job. {' '.join(missing)}"
+        return "ok", f"For {_PRICED_MODEL}: {'; '.join(found)}."
 
     def _group(self, option: str) -> Verdict:
         if not self._given[option]:

@@ -45,12 +45,15 @@ def cost(
         datetime | None, _when("A date in UTC, or an age such as 7d. Without --run, 30d by default.")
     ] = None,
     until: Annotated[datetime | None, _when("Only jobs created before this.")] = None,
+    by_tag: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Add up by the value of this tag, such as customer.")
+    ] = None,
     prices: Prices = None,
     as_json: AsJson = False,
     profile: Profile = None,
     region: Region = None,
 ) -> None:
-    """Add up what Airflow's jobs have cost, by DAG, by run or by job."""
+    """Add up what Airflow's jobs have cost, by DAG, by run, by job or by a tag."""
     from airflow_agentrft.jobs.cost.prices import PriceList
     from airflow_agentrft.jobs.cost.report import cost_report
 
@@ -59,7 +62,7 @@ def cost(
     if since and until and since >= until:
         raise InvalidInputError("--since must come before --until.")
     aws = connect(profile, region)
-    report = cost_report(aws, PriceList(aws, prices), dag_id=dag, run_id=run, since=since, until=until)
+    report = cost_report(aws, PriceList(aws, prices), dag_id=dag, run_id=run, since=since, until=until, by_tag=by_tag)
     if as_json:
         print_json(report)
         return
@@ -67,7 +70,10 @@ def cost(
     if not report["jobs"]:
         note(f"No job matches in {aws.region}{period}.")
         return
-    if run:
+    if by_tag:
+        by_value = [("(not tagged)" if row["value"] is None else row["value"], row) for row in report["tags"]]
+        print_table(((value, row["job_count"], _amount(row)) for value, row in by_value), (by_tag, "Jobs", "Cost"))
+    elif run:
         print_table(map(_job_row, report["jobs"]), ("Task", "Job", "Technique", "Status", "Cost"))
     else:
         rows, key, title = (report["runs"], "run_id", "Run") if dag else (report["dags"], "dag_id", "DAG")

@@ -68,12 +68,17 @@ def id_tags(task: TaskInstanceId) -> dict[str, str]:
 
 def owner_of(aws: AwsClients, job: Job) -> Owner | None:
     """None for a job that no task started, or that has just been deleted."""
+    return Owner.from_tags(tags_of(aws, job))
+
+
+def tags_of(aws: AwsClients, job: Job) -> dict[str, str]:
+    """Empty for a job that has just been deleted."""
     pages = aws.client("sagemaker").get_paginator("list_tags").paginate(ResourceArn=job.arn)
     try:
-        return Owner.from_tags({tag["Key"]: tag["Value"] for page in pages for tag in page["Tags"]})
+        return {tag["Key"]: tag["Value"] for page in pages for tag in page["Tags"]}
     except Exception as error:
         if is_absent(error):
-            return None
+            return {}
         if is_denied(error):
             raise InvalidInputError(
                 f"The tags of job {job.name} cannot be read, so its task is unknown: {error_message(error)} "

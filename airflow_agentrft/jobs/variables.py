@@ -44,7 +44,7 @@ def delete_expired(variables: Variables, family: str) -> None:
     oldest = f"{datetime.now(UTC) - KEEP:%Y%m%d}"
     try:
         for key in variables.keys(family):
-            if (ours := re.fullmatch(rf"{family}[0-9a-f]{{16}}_[0-9a-f]{{16}}_(\d{{8}})", key)) and ours[1] < oldest:
+            if (ours := re.fullmatch(rf"{family}(?:[0-9a-f]{{16}}_){{2}}(?:.+_)?(\d{{8}})", key)) and ours[1] < oldest:
                 variables.delete(key)
     except Exception as error:
         log.info("Old Variables %s... were not deleted: %r", family, error)

@@ -35,7 +35,8 @@ from airflow_agentrft.runtime import installation, reporting, task_states
 from airflow_agentrft.runtime.compat.task_sdk import dag_version, identify
 from airflow_agentrft.runtime.cost import open_account, push_cost
 from airflow_agentrft.runtime.kinds import TaskKind
-from airflow_agentrft.runtime.preflight import ask_later_tasks
+from airflow_agentrft.runtime.other_jobs import check_caps
+from airflow_agentrft.runtime.preflight import LaterTask, ask_later_tasks
 from airflow_agentrft.runtime.task_store import TaskStore
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.stopping.conditions import cautions, direction_notes
@@ -54,7 +55,7 @@ class JobOperator(DeferringOperator):
 
     :param wait_for_completion: If False, the task ends once the job exists. `JobSensor` can wait for it later.
     :param stop_when: Stops the job early. The task then succeeds if the job left a model.
-    :param quota_timeout: How long to wait for a slot of the account's concurrent-job quota.
+    :param quota_timeout: How long to wait for a slot of the account's quota, or for money that other jobs hold.
     :param base_job_name: The start of the job's name. The default is the DAG and task ids.
     :param plan_only: Push the request as the XCom ``step_args``, create nothing, and skip.
     :param max_cost: The US dollars that all jobs of the task may cost, over all its tries.
@@ -122,6 +123,13 @@ class JobOperator(DeferringOperator):
     def result(self, context: Context, job: Job) -> Any:
         """The task's return value, from its last job, which has succeeded."""
         return result_of(self.hook.aws, job)
+
+    @classmethod
+    def preflight(cls, later: LaterTask) -> list[str]:
+        """Asked by a job task upstream, before it pays."""
+        if isinstance(running := later.context["task"], JobOperator):
+            check_caps(later, running._account)
+        return []
 
     # One try, from top to bottom.
 
@@ -219,11 +227,8 @@ class JobOperator(DeferringOperator):
         provenance.record(self.hook.aws, job, run, try_started_at=ti.start_date, kms_key_id=key)
 
     def _wait_for_slot(self, step: Queued) -> WaitEvent:
-        note = "Waiting for a turn to create the job."
-        if step.refusal:
-            note = f"Waiting for a slot of the account's quota: {step.refusal}"
-        self.log.info("%s", note)
-        self._xcoms.show(None, self.hook.settings(), note=note)
+        self.log.info("%s", step.note)
+        self._xcoms.show(None, self.hook.settings(), note=step.note)
         return self._wait(job={"name": step.name, "kind": step.kind}, deadline=step.deadline, slot=asdict(step.slot))
 
     def _wait_for_predecessor(self, step: Draining) -> WaitEvent:
@@ -333,9 +338,11 @@ class JobOperator(DeferringOperator):
             problems += self._waiting_problems(plan.step_args)
             plan.step_args.check(self.hook.get_conn())
         problems.raise_any()
+        jobs = self.stages() - len(earlier)
+        charge = self._account.quote(plan.step_args, plan.workload, reused=bool(plan.reused), jobs=jobs)
         if not earlier and not plan.reused:
             ask_later_tasks(self._run_context)
-        return replace(plan, charge=self._account.quote(plan.step_args, plan.workload, reused=bool(plan.reused)))
+        return replace(plan, charge=charge)
 
     def prepare_job(self, plan: Plan) -> Plan:
         return replace(self.prepare(self._run_context, plan), charge=plan.charge)

@@ -13,7 +13,7 @@ from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.cost.accounting import COST_KEY, JobCost
 from airflow_agentrft.jobs.cost.caps import Caps, read_cap
 from airflow_agentrft.jobs.cost.charges import Charge
-from airflow_agentrft.jobs.cost.run_budget import RunBudget
+from airflow_agentrft.jobs.cost.run_budget import Others, RunBudget
 from airflow_agentrft.jobs.cost.task_account import ChargeStore, TaskAccount, job_costs
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.submission.record import STATE_KEY, Record
@@ -21,6 +21,7 @@ from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.compat import task_sdk
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
+from airflow_agentrft.runtime.other_jobs import others_of
 from airflow_agentrft.runtime.task_store import stored_in_run
 
 if TYPE_CHECKING:
@@ -37,11 +38,16 @@ def open_account(context: Context, task: upstream.Task, store: ChargeStore) -> T
     @cache
     def caps() -> Caps:
         max_cost, max_run_cost = read_cap("max_cost", task.max_cost), read_cap("max_run_cost", task.max_run_cost)
-        return Caps(max_cost, max_run_cost, _parallel_tasks(task, capped) if max_run_cost and dag_tasks else [])
+        return Caps(max_cost, max_run_cost, Others(_parallel_tasks(task, capped) if max_run_cost and dag_tasks else []))
+
+    @cache
+    def others(keep_for_later: bool) -> Others:
+        known = caps().others
+        return others_of(context, known.parallel_tasks, keep_for_later=keep_for_later) if dag_tasks else known
 
     budget = run_budget(task.hook, task_sdk.identify(context["ti"]))
     run_is_capped = bool(capped) or task.max_run_cost is not None
-    return TaskAccount(store, task.hook.price_list, budget, caps, run_is_capped, task.wait_for_completion)
+    return TaskAccount(store, task.hook.price_list, budget, caps, run_is_capped, task.wait_for_completion, others)
 
 
 def run_budget(hook: CustomizationHook, task: TaskInstanceId) -> RunBudget:

@@ -18,6 +18,8 @@ from airflow_agentrft.aws.errors import error_code, is_absent
 from airflow_agentrft.cli.schemas import objections
 from airflow_agentrft.errors import DeploymentFailedError, JobFailedError
 from airflow_agentrft.jobs.apis import api_of
+from airflow_agentrft.jobs.cost.prices import PriceList
+from airflow_agentrft.jobs.cost.products import usual_products
 from airflow_agentrft.jobs.job import KINDS, Job
 from airflow_agentrft.jobs.logs import log_tail
 from airflow_agentrft.jobs.outcome import failure_of
@@ -112,6 +114,13 @@ def test_the_quota_codes_exist(account):
     for code in [quota.code for kind in KINDS for quota in api_of(kind).quotas.values()]:
         reply = account.aws.client("service-quotas").get_service_quota(ServiceCode="sagemaker", QuotaCode=code)
         assert "concurrent" in reply["Quota"]["QuotaName"].lower()
+
+
+def test_the_prices_can_be_found(account):
+    for product in usual_products("openai-reasoning-gpt-oss-20b"):
+        price = PriceList(account.aws).of(product)
+        print(product.name, price)
+        assert (tuple(price.usd_per), all(price.usd_per.values())) == (product.billed_by[0], True)
 
 
 def test_a_recipes_spec_can_be_read(account):

@@ -183,15 +183,18 @@ def cost_of(job: Job, price: Price | str) -> JobCost:
 
 
 def billed_usd(job: Job, price: Price) -> float | None:
-    """None if AWS has reported no amount in the price's unit."""
-    if price.hourly is not None and job.billed_seconds is not None:
+    """None if AWS has reported no amount in the price's unit.
+
+    Zero is no amount: AWS reports zero seconds for SFT, and zero tokens for RLVR, because it bills them otherwise.
+    """
+    if price.hourly is not None and job.billed_seconds:
         return price.hourly * job.billed_seconds / 3600
-    if MILLION_TOKENS in price.usd_per and job.billed_tokens is not None:
+    if MILLION_TOKENS in price.usd_per and job.billed_tokens:
         return price.usd_per[MILLION_TOKENS] * job.billed_tokens / 1e6
-    if job.billed_token_counts and price.usd_per.keys() >= set(map(token_unit, job.billed_token_counts)):
+    if any(job.billed_token_counts.values()) and price.usd_per.keys() >= set(map(token_unit, job.billed_token_counts)):
         return tokens_usd(job.billed_token_counts, price)
     never_ran = job.finished and job.transitions and all(each.status in _UNBILLED_STATUSES for each in job.transitions)
-    return 0.0 if never_ran else None
+    return 0.0 if never_ran or not any(price.usd_per.values()) else None
 
 
 def tokens_usd(counts: Mapping[str, float], price: Price) -> float:

@@ -12,9 +12,9 @@ from typing import Any
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.formats import Json, Stored
 from airflow_agentrft.jobs.apis import api_of
-from airflow_agentrft.jobs.cost.charges import Charge
+from airflow_agentrft.jobs.cost.charges import ROUNDING, Charge
 from airflow_agentrft.jobs.cost.prices import dollars
-from airflow_agentrft.jobs.cost.run_budget import RunBudget
+from airflow_agentrft.jobs.cost.run_budget import Others, RunBudget
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.rendered import is_empty, literal
 from airflow_agentrft.stopping import Point
@@ -36,8 +36,7 @@ def read_cap(name: str, value: Any) -> float | None:
 class Caps:
     max_cost: float | None = None
     max_run_cost: float | None = None
-    #: The ids of the tasks with `max_run_cost` that can run at the same time as this one.
-    parallel_tasks: list[str] = field(default_factory=list)
+    others: Others = field(default_factory=Others)
     #: What the task's earlier jobs have used.
     spent: float = 0.0
 
@@ -53,11 +52,33 @@ class Caps:
         earlier = f", and the task's earlier jobs have used {dollars(self.spent)}" if self.spent else ""
         return f"max_cost is {dollars(self.max_cost)}{earlier}"
 
+    def shortfall(self, charge: Charge, spent_in_run: float, *, watched: bool = True) -> str | None:
+        """Why the job can never start, whatever the jobs in progress leave over. None if it may."""
+        limits = [(self.left_to_task, self.task_limit)]
+        if self.max_run_cost is not None:
+            used = f", and the run's earlier jobs have used {dollars(spent_in_run)}" if spent_in_run else ""
+            limits.append((self.max_run_cost - spent_in_run, f"max_run_cost is {dollars(self.max_run_cost)}{used}"))
+        (left, limit), need = min(limits), charge.need(watched=watched)
+        if left > 0 and need <= left + ROUNDING:
+            return None
+        why = "" if need == charge.need() else "With wait_for_completion=False nothing would stop it. "
+        if need == math.inf:
+            return (
+                f"{why}Nothing bounds what the job may cost: its estimate is {charge.estimate} Let Airflow's role read "
+                "its data and its recipe, or set the task's max_cost and max_run_cost to None."
+            )
+        fewer = charge.estimate.answer_tokens_within(left) if charge.estimate else None
+        less = f'set hyperparameters={{"max_new_tokens": {fewer}}} on each evaluation' if fewer else "ask for less work"
+        return (
+            f"{why}The job needs {dollars(need)}, and {dollars(max(0.0, left))} is left: {limit}. "
+            f"Its estimate is {charge.estimate} Raise the cap, or {less}, and clear the task."
+        )
+
     def allow(self, charge: Charge, budget: RunBudget, *, at_most: float = math.inf, **claim: Any) -> Charge:
         """The charge with an allowance from whichever cap leaves less. The keywords go to `RunBudget.claim`."""
         if self.max_run_cost is not None:
             at_most = min(at_most, self.left_to_task)
-            claimed = budget.claim(charge, self.max_run_cost, self.parallel_tasks, at_most=at_most, **claim)
+            claimed = budget.claim(charge, self.max_run_cost, self.others, at_most=at_most, **claim)
             if (claimed.allowance or 0.0) < self.left_to_task:
                 return claimed
         return replace(charge, allowance=self.left_to_task, limit=self.task_limit)
@@ -75,10 +96,10 @@ class CapGuard(Stored):
 
     @classmethod
     def migrate(cls, value: Json, version: int) -> Json:
-        """Release 0.2 called the parallel tasks `rivals`."""
+        """Release 0.2 knew of the other tasks only their ids."""
         match value:
             case {"caps": {"rivals": task_ids, **caps}}:
-                return value | {"caps": caps | {"parallel_tasks": task_ids}}
+                return value | {"caps": caps | {"others": {"parallel_tasks": task_ids}}}
         return value
 
     @property
@@ -87,7 +108,7 @@ class CapGuard(Stored):
         return frozenset([STEP_TOKENS] if api_of(self.charge.kind).logs_step_tokens else [])
 
     def has_room(self, job: Job, now: datetime, logged: Sequence[Point]) -> bool:
-        return (self.charge.used(job, now, logged) or 0.0) < min(self.charge.allowance or 0.0, self.caps.left_to_task)
+        return not self.charge.is_past(min(self.charge.allowance or 0.0, self.caps.left_to_task), job, now, logged)
 
     def stop_reason(self, job: Job, now: datetime, logged: Sequence[Point], budget: RunBudget) -> str | None:
         """For a job that has used its allowance. None if the run's budget gives it more, as after a cheap job."""

@@ -15,6 +15,8 @@ from airflow_agentrft.jobs.job import Job, JobKind
 from airflow_agentrft.jobs.variables import today
 from airflow_agentrft.stopping import Point
 
+#: Amounts that differ by less than this many dollars are equal.
+ROUNDING = 1e-6
 _REASON_START = "cost cap: "
 _BEFORE_BILLING = frozenset({"Starting", "Pending"})
 
@@ -45,6 +47,32 @@ class Charge:
     #: It is part of the budget Variable's key, so that old Variables can be found without reading them.
     named_on: str = field(default_factory=today)
 
+    @property
+    def most(self) -> float:
+        """The high estimate. Infinite if nothing bounds it."""
+        return math.inf if self.estimate is None or self.estimate.high is None else self.estimate.high
+
+    @property
+    def has_runtime_limit(self) -> bool:
+        """Whether SageMaker itself can hold the job to an allowance."""
+        return isinstance(self.price, Price) and bool(self.price.hourly) and api_of(self.kind).has_runtime_limit
+
+    @property
+    def why_unknown(self) -> str:
+        return self.price if isinstance(self.price, str) else "AWS reports no amount for it, and nothing bounds it."
+
+    def need(self, *, watched: bool = True) -> float:
+        """The smallest allowance that the job starts with. It is never stopped before it has used that much.
+
+        AWS tells the tokens of an SFT job or an evaluation only at its end, and a stop would leave nothing. So such a
+        job needs its high estimate. So does one that nothing would stop. An hourly job needs its likely time. AgentRFT
+        needs only its low estimate, since a stop keeps its model.
+        """
+        hourly, keeps_model = isinstance(self.price, Price) and self.price.hourly, api_of(self.kind).stop_keeps_model
+        if self.estimate is None or not (self.has_runtime_limit or (watched and (hourly or keeps_model))):
+            return self.most
+        return self.estimate.low if keeps_model else max(self.estimate.low, self.estimate.typical or 0.0)
+
     def updated(self, job: Job, prices: PriceList) -> Charge:
         price = price_or_reason(prices, job) if isinstance(self.price, str) else self.price
         charge = replace(self, price=price, cost=cost_of(job, price))
@@ -55,14 +83,14 @@ class Charge:
         return replace(self, cost=cost, settled=0.0)
 
     def without_job(self) -> Charge:
-        """Settle a job that AWS does not have. If it was deleted before we saw it end, its whole allowance counts."""
+        """Settle a job that AWS does not have. If it was deleted before we saw it end, it counts at its worst."""
         if self.cost is None:
             return replace(self, settled=0.0)
         cost = replace(self.cost, unknown="The job was deleted before its cost was read.")
-        return replace(self, cost=cost, settled=self.allowance or 0.0)
+        return replace(self, cost=cost, settled=self._worst)
 
     def used(self, job: Job, now: datetime, logged: Sequence[Point] = ()) -> float | None:
-        """The dollars so far: as billed, or else a high estimate from its progress. None if there is no price.
+        """The dollars so far: as billed, or else a high estimate from its progress. None if nothing tells.
 
         :param logged: The tokens that an AgentRFT job has logged for each step.
         """
@@ -85,15 +113,25 @@ class Charge:
             return (sum(counts) + max(0, step - logged[-1].step) * max(counts)) * per_logged
         return self._by_steps(job, step)
 
-    def _by_steps(self, job: Job, step: int) -> float:
-        high, per_step = (self.estimate.high, self.estimate.high_per_step) if self.estimate else (None, None)
+    @property
+    def _worst(self) -> float | None:
+        worst = min(self.most, math.inf if self.allowance is None else self.allowance)
+        return worst if worst < math.inf else None
+
+    def _by_steps(self, job: Job, step: int) -> float | None:
+        per_step = self.estimate.high_per_step if self.estimate else None
+        # A job that broke off before its first step is counted as one step. For any other, no step means no news.
+        broke_off = job.status != "Completed" and not any(each.status == "Training" for each in job.transitions)
+        if per_step is None or (job.finished and not step and not (broke_off and job.transitions)):
+            return self._worst if job.finished else 0.0
+        steps = step - self.steps_before
+        if job.finished:
+            return max(1, steps) * per_step
         # Leave out the latest step if its tokens may still be logged, since the estimate for a step is very high.
-        pending = api_of(job.kind).logs_step_tokens and not job.finished
-        if step and per_step is not None:
-            return max(0, step - self.steps_before - pending) * per_step
-        if job.status == "Completed":
-            return min((usd for usd in (high, self.allowance) if usd is not None), default=0.0)
-        return 0.0
+        return max(0, steps - api_of(job.kind).logs_step_tokens) * per_step
+
+    def is_past(self, allowance: float | None, job: Job, now: datetime, logged: Sequence[Point] = ()) -> bool:
+        return (self.used(job, now, logged) or 0.0) > (allowance or 0.0) + ROUNDING
 
     def stop_reason(self, used: float) -> str:
         return f"{_REASON_START}the job has used about {dollars(used)} of its {dollars(self.allowance)}; {self.limit}"

@@ -10,7 +10,8 @@ from airflow_agentrft.jobs.cost.prices import Price, dollars
 from airflow_agentrft.jobs.cost.products import MILLION_TOKENS
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.requests.workload import Workload
-from airflow_agentrft.rendered import literal
+from airflow_agentrft.rendered import literal, names
+from airflow_agentrft.techniques import find_technique
 
 #: How far a tokenizer may be from the rule of thumb that counted the data's tokens.
 _FEWER_TOKENS, _MORE_TOKENS = 0.5, 1.5
@@ -23,8 +24,20 @@ _SHORTEST_EPISODE, _LONGEST_EPISODE = 0.02, 10
 #: The only recorded RLVR job, on a model of 1B parameters, took 51 s for each step and 50 s around them.
 _RECORDED_STEP_SECONDS, _RECORDED_OTHER_SECONDS = 51, 50
 _LEAST_STEP_SECONDS, _LEAST_SECONDS = 15, 60
-#: MMLU, the largest benchmark, has about 14,000 questions.
-_BENCHMARK_ROWS, _BENCHMARK_ROW_TOKENS = (100, 15_000), (100, 1000)
+#: The questions in each benchmark's largest published test set, and in its largest subtask.
+_BENCHMARK_ROWS = {
+    "mmlu": (14_042, 1534),
+    "mmlu_pro": (12_032, 12_032),
+    "bbh": (6511, 250),
+    "gpqa": (546, 546),
+    "math": (5000, 1187),
+    "strong_reject": (313, 313),
+    "ifeval": (541, 541),
+    "mmmu": (11_550, 11_550),
+}
+_FEWEST_QUESTIONS, _QUESTION_TOKENS = 100, (100, 1000)
+#: With shorter answers than this, a score would mostly measure how often they were cut off.
+_LEAST_USEFUL_ANSWER = 64
 _ANSWER_TOKENS = 8192
 DEFAULT_RUNTIME = 24 * 3600
 
@@ -40,6 +53,14 @@ class Estimate:
     typical: float | None = None
     #: The high figure for one step. None if steps do not measure the job's cost.
     high_per_step: float | None = None
+    #: For an evaluation, the part of `high` that the prompts take, and what each token of `max_new_tokens` adds.
+    high_for_prompts: float = 0.0
+    high_per_answer_token: float = 0.0
+
+    def answer_tokens_within(self, usd: float) -> int | None:
+        """The `max_new_tokens` at which the high estimate is `usd`. None if no useful one is."""
+        tokens = (usd - self.high_for_prompts) / self.high_per_answer_token if self.high_per_answer_token else 0
+        return math.floor(tokens) if tokens >= _LEAST_USEFUL_ANSWER else None
 
     def __str__(self) -> str:
         low = dollars(self.low)
@@ -59,18 +80,20 @@ def estimate(job: Job, workload: Workload, price: Price) -> Estimate:
     if MILLION_TOKENS not in price.usd_per:
         return _by_episodes(job, size, price)
     per_token = price.usd_per[MILLION_TOKENS] / 1e6
-    return _evaluation(job, size, per_token) if job.is_evaluation else _by_rows(job, size, per_token)
+    return _evaluation(size, per_token) if job.is_evaluation else _by_rows(job, size, per_token)
 
 
 class _Size:
     def __init__(self, job: Job, workload: Workload) -> None:
         self._settings = workload.defaults | job.hyperparameters
+        self.benchmark = str(self._settings.get("task"))
+        self.subtasks = [name for name in names(self._settings.get("subtask")) if name.upper() != "ALL"]
         self.rows, self.tokens = workload.rows, workload.tokens
         self.batch = self.setting("global_batch_size")
         self._share_trained_on = 1 if "validation" in job.inputs else self.setting("train_val_split_ratio") or 1
 
-    def setting(self, *names: str) -> float | None:
-        values = (literal(self._settings.get(name)) for name in names)
+    def setting(self, *keys: str) -> float | None:
+        values = (literal(self._settings.get(key)) for key in keys)
         return next((value for value in values if type(value) in (int, float) and 0 < value < math.inf), None)
 
     def steps(self) -> tuple[int, int | None]:
@@ -133,7 +156,8 @@ def _by_episodes(job: Job, size: _Size, price: Price) -> Estimate:
 
 def _by_time(job: Job, size: _Size, per_second: float) -> Estimate:
     runtime = job.max_runtime or DEFAULT_RUNTIME
-    fewest, most = (0, None) if job.instances or job.is_evaluation else size.steps()
+    technique = find_technique(job.technique)  # The pace of a step is known only for training on rewards.
+    fewest, most = size.steps() if technique and technique.reward else (0, None)
     least = min(runtime, _LEAST_SECONDS + fewest * _LEAST_STEP_SECONDS)
     steps = f" ({_steps_in_words(fewest, most)})" if most else ""
     return Estimate(
@@ -144,17 +168,22 @@ def _by_time(job: Job, size: _Size, per_second: float) -> Estimate:
     )
 
 
-def _evaluation(job: Job, size: _Size, per_token: float) -> Estimate:
-    rows: tuple[int, int]
+def _evaluation(size: _Size, per_token: float) -> Estimate:
+    likely = ""
     if size.rows and (tokens := size.row_tokens()):
-        rows, basis = (size.rows, size.rows), f"{size.rows:,} rows"
-    elif job.training_config.get("EvaluationType") == "BenchmarkEvaluation" and not job.inputs:
-        rows, tokens, basis = _BENCHMARK_ROWS, _BENCHMARK_ROW_TOKENS, "a benchmark"
+        fewest, most, basis = size.rows, size.rows, f"{size.rows:,} rows"
+        likely = f" (about {dollars((size.tokens or 0) * per_token)} if they are as long as the data's own)"
+    elif questions := _BENCHMARK_ROWS.get(size.benchmark):
+        most = min(questions[0], len(size.subtasks) * questions[1] or questions[0])
+        fewest, tokens, basis = _FEWEST_QUESTIONS, _QUESTION_TOKENS, f"up to {most:,} questions"
     else:
         return Estimate(0, None, "data of unknown size")
     answer = size.setting("max_new_tokens") or _ANSWER_TOKENS
+    longest = min(tokens[1] + answer, size.setting("max_model_len") or math.inf)
     return Estimate(
-        rows[0] * tokens[0] * per_token,
-        rows[1] * (tokens[1] + answer) * per_token,
-        f"{basis} with answers of up to {answer:,.0f} tokens",
+        fewest * min(tokens[0], longest) * per_token,
+        most * longest * per_token,
+        f"{basis} with answers of up to {min(answer, longest):,.0f} tokens{likely}",
+        high_for_prompts=most * tokens[1] * per_token,
+        high_per_answer_token=most * per_token,
     )

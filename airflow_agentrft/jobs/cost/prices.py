@@ -80,6 +80,10 @@ class PriceList:
         self._aws, self._own, self._cache = aws, own, cache
         self._known: dict[str, Price | NoPriceError] = {}
 
+    def through(self, aws: AwsClients) -> PriceList:
+        """The same settings, for another connection or region."""
+        return PriceList(aws, self._own, self._cache)
+
     def of_job(self, job: Job) -> Price:
         """Raises `NoPriceError`."""
         parts = [(self.of(product), count) for product, count in products_of(job)]
@@ -144,14 +148,14 @@ class PriceList:
 
     def _rates(self, client: Any, product: Product) -> Iterator[tuple[str, float, str]]:
         """Each matching rate's unit, dollars and description."""
-        inside, end = product.usage_type
+        inside, _ = product.usage_type
         attributes = {"regionCode": self._aws.region, **product.attributes}
         filters = [{"Type": "TERM_MATCH", "Field": name, "Value": value} for name, value in attributes.items()]
         filters += [{"Type": "CONTAINS", "Field": "usagetype", "Value": inside}] if inside else []
         pages = client.get_paginator("get_products").paginate(ServiceCode="AmazonSageMaker", Filters=filters)
         for entry in (json.loads(text) for page in pages for text in _entries(page)):
             listed = entry["product"]["attributes"]
-            if not listed.get("usagetype", "").endswith(end):
+            if not product.is_listed_as(listed):
                 continue
             for term in entry["terms"].get("OnDemand", {}).values():
                 for rate in term["priceDimensions"].values():

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from airflow_agentrft.aws.arns import parse_arn
-from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.job import EVALUATION, TRAINING_JOB, Job
 from airflow_agentrft.techniques import find_technique
 
 HOUR = "hour"
@@ -33,10 +33,18 @@ class Product:
     attributes: Mapping[str, str] = field(default_factory=dict)
     #: Its usage type contains the first text and ends with the second. It starts with a region code, which varies.
     usage_type: tuple[str, str] = ("", "")
+    #: Some attribute of it contains the first word, in any case, and none contains the second.
+    words: tuple[str, str] | None = None
 
     @property
     def is_listed(self) -> bool:
         return bool(self.attributes or any(self.usage_type))
+
+    def is_listed_as(self, attributes: Mapping[str, str]) -> bool:
+        """Checks what the Price List's own filters cannot."""
+        text = " ".join(map(str, attributes.values())).lower()
+        has_words = self.words is None or (self.words[0] in text and self.words[1] not in text)
+        return has_words and attributes.get("usagetype", "").endswith(self.usage_type[1])
 
 
 def hosting(instance_type: str) -> Product:
@@ -48,6 +56,17 @@ def products_of(job: Job) -> list[tuple[Product, int]]:
     if job.instances:
         return [(_instance("Training", "Train", name), count) for name, count in job.instances.items()]
     return [(_serverless(job), 1)]
+
+
+def usual_products(model: str) -> list[Product]:
+    """What a first run on this hub model pays for, by each way of billing."""
+    arn = f"arn:aws:sagemaker:us-east-1:aws:hub-content/SageMakerPublicHub/Model/{model}/1.0.0"
+    work = {"SFT": TRAINING_JOB, "RLVR": TRAINING_JOB, EVALUATION: TRAINING_JOB, "AgentRFT": "AgentRFT"}
+    lora = {"Peft": "LORA"}
+    return [
+        _serverless(Job("", kind, "", "Planned", technique=technique, base_model_arn=arn, training_config=lora))
+        for technique, kind in work.items()
+    ]
 
 
 def _instance(purpose: str, usage: str, name: str) -> Product:
@@ -64,9 +83,9 @@ def _serverless(job: Job) -> Product:
         units = tuple(map(token_unit, token_types))
         return Product(f"{name}/{model}", (units,), {"modelname": model, "component": component})
     if job.is_evaluation:
-        # Guess: AWS's recipes say that an evaluation is billed by tokens, but no source gives its usage type.
-        usage_type = ("ServerlessTraining:Evaluation", f"-{model}")
-        return Product(f"Evaluation/{model}", ((MILLION_TOKENS,), (HOUR,)), usage_type=usage_type)
+        # Guess: AWS's recipes say that an evaluation is billed by tokens, but no source shows its entry.
+        billed = ((MILLION_TOKENS,), (HOUR,))
+        return Product(f"Evaluation/{model}", billed, {"modelname": model}, words=("evaluation", "multiturnrft"))
     lora = bool(job.training_config.get("Peft"))
     usage = f"ServerlessTraining:FineTuning-{job.technique}-{'LORA' if lora else 'FULLRANK'}-{model}"
     technique = find_technique(job.technique)

@@ -16,7 +16,7 @@ from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.cost.accounting import CAVEAT, JobCost, Total, cost_of, price_or_reason
 from airflow_agentrft.jobs.cost.prices import PriceList
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.jobs.owner import Owner, owner_of
+from airflow_agentrft.jobs.owner import Owner, tags_of
 from airflow_agentrft.jobs.requests.step_args import tag_value
 
 Json = dict[str, Any]
@@ -34,20 +34,20 @@ def cost_report(
     since: datetime | None = None,
     until: datetime | None = None,
     installations: Collection[str] = (),
+    by_tag: str | None = None,
 ) -> Json:
     """The jobs that were created in the period, with their total and that of each DAG and run.
 
     :param installations: The names of the Airflow that is meant. If there are none, every Airflow's jobs count.
+    :param by_tag: Adds `tags`, the total for each value of this tag. The value is None for the jobs that lack it.
     """
 
     def wanted(owner: Owner) -> bool:
         ours = not installations or owner.installation in {None, *installations}
         return ours and _is_id(owner, owner.task.dag_id, dag_id) and _is_id(owner, owner.task.run_id, run_id)
 
-    found = [
-        (owner, job, cost_of(job, price_or_reason(prices, job)))
-        for owner, job in _owned_jobs(aws, wanted, since or _earliest_start(run_id), until)
-    ][::-1]
+    owned = list(_owned_jobs(aws, wanted, since or _earliest_start(run_id), until))[::-1]
+    found = [(owner, job, cost_of(job, price_or_reason(prices, job))) for owner, job, _ in owned]
 
     def totals(*fields: str) -> Iterator[Json]:
         def ids(entry: tuple[Owner, Job, JobCost]) -> list[str]:
@@ -57,7 +57,16 @@ def cost_report(
             costs = [cost for _, _, cost in entries]
             yield dict(zip(fields, key, strict=True)) | {"job_count": len(costs)} | Total.of(costs).to_json()
 
+    by_value: dict[str | None, list[JobCost]] = {}
+    for (_, _, tags), (_, _, cost) in zip(owned, found, strict=True):
+        by_value.setdefault(tags.get(by_tag or ""), []).append(cost)
+    tag_totals = [
+        {"key": by_tag, "value": value, "job_count": len(by_value[value])} | Total.of(by_value[value]).to_json()
+        for value in sorted(by_value, key=lambda value: (value is None, value))
+    ]
+
     return Total.of(cost for _, _, cost in found).to_json() | {
+        **({"tags": tag_totals} if by_tag else {}),
         "region": aws.region,
         "dags": list(totals("dag_id")),
         "runs": list(totals("dag_id", "run_id")),
@@ -68,15 +77,16 @@ def cost_report(
 
 def _owned_jobs(
     aws: AwsClients, wanted: Callable[[Owner], bool], since: datetime | None, until: datetime | None
-) -> Iterator[tuple[Owner, Job]]:
+) -> Iterator[tuple[Owner, Job, dict[str, str]]]:
     """Newest first. A listing has no tags, so this costs a call for each job of the period."""
     client = JobClient(aws.client)
     listed = retry_transient(lambda: list(client.list_all(created_after=since, created_before=until)), RETRY_SECONDS)
     for summary in listed:
-        owner = retry_transient(partial(owner_of, aws, summary), RETRY_SECONDS)
+        tags = retry_transient(partial(tags_of, aws, summary), RETRY_SECONDS)
+        owner = Owner.from_tags(tags)
         find = partial(client.find, summary.name, summary.kind)
         if owner and wanted(owner) and (job := retry_transient(find, RETRY_SECONDS)):
-            yield owner, job
+            yield owner, job, tags
 
 
 def _is_id(owner: Owner, tagged: str, wanted: str | None) -> bool:

@@ -15,19 +15,19 @@ from airflow_agentrft.errors import CostCapBusyError, CostCapError
 from airflow_agentrft.jobs.apis import api_of
 from airflow_agentrft.jobs.cost.accounting import CAVEAT, JobCost, TaskCost
 from airflow_agentrft.jobs.cost.caps import CapGuard, Caps
-from airflow_agentrft.jobs.cost.charges import Charge
-from airflow_agentrft.jobs.cost.estimates import DEFAULT_RUNTIME, Estimate, estimate
-from airflow_agentrft.jobs.cost.prices import NoPriceError, Price, PriceList, dollars
-from airflow_agentrft.jobs.cost.run_budget import RunBudget
+from airflow_agentrft.jobs.cost.charges import ROUNDING, Charge
+from airflow_agentrft.jobs.cost.estimates import DEFAULT_RUNTIME, estimate
+from airflow_agentrft.jobs.cost.prices import NoPriceError, PriceList, dollars
+from airflow_agentrft.jobs.cost.run_budget import Others, RunBudget
+from airflow_agentrft.jobs.cost.unchecked_data import measure
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.requests.step_args import StepArgs
 from airflow_agentrft.jobs.requests.workload import Workload
 
 log = logging.getLogger(__name__)
 
-_ROUNDING = 1e-6
+_ANSWERS = "inference_data_s3_path"
 _NO_PRICE = "The task has a cost cap, so it creates no job of unknown cost."
-_HOW_TO_FIT = "No job was created. Raise the cap and clear the task, or ask for less work."
 
 
 class StoredCharges(Protocol):
@@ -70,9 +70,16 @@ class TaskAccount:
     #: Whether any task of the DAG has `max_run_cost`. If so, every job of the run is entered in the budget.
     run_is_capped: bool
     waits_for_job: bool
+    #: Finds out what the run's other tasks need, given whether to keep money for the evaluations downstream.
+    others: Callable[[bool], Others]
+    #: The job that was last quoted, and is yet to be created.
+    planned: Charge | None = None
 
-    def quote(self, step_args: StepArgs, workload: Workload, *, reused: bool = False) -> Charge:
-        """Price and estimate a request. Raises if there is a cap and the job cannot fit within it."""
+    def quote(self, step_args: StepArgs, workload: Workload, *, reused: bool = False, jobs: int = 1) -> Charge:
+        """Price and estimate a request. Raises if there is a cap and the job cannot fit within it.
+
+        :param jobs: How many jobs of about this size the task has yet to run, this one included.
+        """
         caps, job = self.caps(), step_args.as_job()
         charge = Charge("", job.kind, self.store.aws.region, self.store.aws_conn_id)
         if reused:
@@ -84,38 +91,48 @@ class TaskAccount:
                 raise (CostCapBusyError if error.transient else CostCapError)(f"{_NO_PRICE} {error}") from None
             log.info("The job's cost is unknown. %s", error)
             return replace(charge, price=str(error))
+        if caps and workload.rows is None and price.hourly is None and not step_args.api.stop_keeps_model:
+            workload = self._measured(job, workload)
         expected = estimate(job, workload, price)
         log.info("Estimated cost: %s The price is %s. %s", expected, price, CAVEAT)
+        self.planned = charge = replace(charge, price=price, estimate=expected)
         if caps:
-            self._refuse_if_already_spent(caps, expected)
-        return replace(charge, price=price, estimate=expected)
+            # This comes before an old job is stopped to make way for the new one.
+            first = (jobs - 1) * expected.low
+            spent_in_run = self._spent_in_run() if caps.max_run_cost else 0.0
+            self._refuse_if_short(replace(caps, spent=self._spent() + first), charge, spent_in_run + first)
+        return charge
+
+    def least_run_cost(self) -> float:
+        """What the run will have spent, at the least, when the planned job has ended."""
+        return self._spent_in_run() + (self.planned.estimate.low if self.planned and self.planned.estimate else 0.0)
 
     def admit(self, step_args: StepArgs) -> StepArgs:
-        """Give the named job its allowance, or raise. Returns the request, with a shorter runtime limit if need be."""
+        """Give the named job its allowance. Returns the request, with a shorter runtime limit if need be.
+
+        Raises `CostCapBusyError` if the job must wait for others to end, and `CostCapError` if that would not help.
+        """
         caps, charge = self.caps(), replace(self._current, allowance=None, limit="", runtime=None)
         if caps.max_run_cost is None:
             self._enter_in_budget(charge)  # It gets no share of the run's cap, but what it spends counts.
         if not caps:
             self.store.save_charge(charge)
             return step_args
-        if isinstance(price := charge.price, str):
-            raise CostCapError(f"{_NO_PRICE} {price}")
-        expected = charge.estimate or Estimate(0, None, "work of unknown size")
+        if isinstance(charge.price, str):
+            raise CostCapError(f"{_NO_PRICE} {charge.price}")
         self._settle_earlier_jobs()
         for earlier in self._charges:
             if earlier.settled:  # It may be from before the run had a cap.
                 self._enter_in_budget(earlier)
-        charge = self._with_allowance(replace(caps, spent=self._spent(but=charge.name)), charge, price, expected)
+        charge = self._with_allowance(replace(caps, spent=self._spent(but=charge.name)), charge)
         log.info("The job may use %s: %s.", dollars(charge.allowance), charge.limit)
-        if seconds := _runtime_limit(charge, price):
+        if seconds := _runtime_limit(charge):
             if seconds < (step_args.as_job().max_runtime or DEFAULT_RUNTIME):
                 log.info("SageMaker will stop it after %s s.", f"{seconds:,}")
-                if (expected.typical or 0.0) > (charge.allowance or 0.0):
-                    log.warning("That is probably too soon, and a job that is stopped may leave no model.")
                 step_args = step_args.overridden(step_args.api.runtime_limit(seconds))
                 charge = replace(charge, runtime=seconds)
-        elif expected.high is None or expected.high > (charge.allowance or 0.0) + _ROUNDING:
-            log.warning("The job may need more than %s. %s", dollars(charge.allowance), _if_exceeded(charge, step_args))
+        elif charge.most > (charge.allowance or 0.0) + ROUNDING:
+            log.warning("The job may need more than %s. It is stopped if it does.", dollars(charge.allowance))
         self.store.save_charge(charge)
         return step_args
 
@@ -128,10 +145,9 @@ class TaskAccount:
             log.warning("Job %s is already running, and the cost cap cannot stop it. %s", job.name, charge.price)
             return None
         caps = replace(caps, spent=sum(each.settled or 0.0 for each in self._charges if each.name != job.name))
-        allowance = min(charge.allowance or 0.0, caps.left_to_task)
-        seconds = _runtime_limit(replace(charge, allowance=allowance), charge.price)
+        seconds = _runtime_limit(replace(charge, allowance=min(charge.allowance or 0.0, caps.left_to_task)))
         enforced = seconds and (job.max_runtime or charge.runtime or math.inf) <= seconds
-        return None if enforced else CapGuard(caps, charge)
+        return None if enforced else CapGuard(self._sharing(caps, charge), charge)
 
     def update(self, job: Job) -> None:
         """Record the cost of the current job, and of earlier ones that have ended since."""
@@ -148,7 +164,7 @@ class TaskAccount:
         used = charge.used(job, datetime.now(UTC))
         if charge.allowance is None or used is None:
             return None
-        reached = charge.runtime is not None if job.hit_runtime_cap else used >= charge.allowance
+        reached = charge.runtime is not None if job.hit_runtime_cap else used > charge.allowance + ROUNDING
         return charge.stop_reason(used) if reached else None
 
     def cost(self, planned: Charge | None = None) -> TaskCost | None:
@@ -177,37 +193,39 @@ class TaskAccount:
         assert self.store.record is not None
         return self.store.record.charge
 
-    def _refuse_if_already_spent(self, caps: Caps, expected: Estimate) -> None:
-        """Runs before an old job is stopped to make way for the new one. Other jobs' allowances do not count yet."""
-        caps = replace(caps, spent=self._spent())
-        if not _fits(expected, caps.left_to_task):
-            raise CostCapError(_too_expensive(expected, caps.left_to_task, caps.task_limit))
-        if caps.max_run_cost is not None:
-            usage = replace(self.budget.usage(), reserved=0.0)
-            if not _fits(expected, left := caps.max_run_cost - usage.spent):
-                raise CostCapError(_too_expensive(expected, left, usage.describe(caps.max_run_cost)))
+    def _measured(self, job: Job, workload: Workload) -> Workload:
+        """A judge's second job reads the first one's answers, and has no channel."""
+        data = job.inputs.get("train") or job.inputs.get("evaluation") or job.hyperparameters.get(_ANSWERS)
+        found = measure(self.store.aws, data) if data else None
+        return replace(found, defaults=workload.defaults) if found else workload
 
-    def _with_allowance(self, caps: Caps, charge: Charge, price: Price, expected: Estimate) -> Charge:
-        api, high = api_of(charge.kind), math.inf if expected.high is None else expected.high
-        unstoppable = not self.waits_for_job and not (price.hourly is not None and api.has_runtime_limit)
-        # Stopping an SFT or DPO job wastes all that it cost, so it asks for enough to finish.
-        needs_all = unstoppable or (not api.stop_keeps_model and expected.high_per_step is not None)
+    def _spent_in_run(self) -> float:
+        return self.budget.usage(parallel_tasks=self.caps().others.parallel_tasks).spent
+
+    def _refuse_if_short(self, caps: Caps, charge: Charge, spent_in_run: float) -> None:
+        if problem := caps.shortfall(charge, spent_in_run, watched=self.waits_for_job):
+            raise CostCapError(f"No job was created. {problem}")
+
+    def _sharing(self, caps: Caps, charge: Charge) -> Caps:
+        """With the other tasks' needs, which matter only to a job that can use more than it needs."""
+        if caps.max_run_cost is None or charge.need(watched=self.waits_for_job) >= charge.most:
+            return caps
+        # A job that keeps its model is stopped early, so that the model can still be scored.
+        return replace(caps, others=self.others(api_of(charge.kind).stop_keeps_model))
+
+    def _with_allowance(self, caps: Caps, charge: Charge) -> Charge:
+        self._refuse_if_short(caps, charge, 0.0)
         if caps.max_run_cost is not None:
             self.budget.delete_old_entries()
-        # A free job needs an allowance above zero, or it would count as having reached it.
-        at_most, wanted = max(high, _ROUNDING), high if needs_all else 0
-        charge = caps.allow(charge, self.budget, at_least=expected.low, at_most=at_most, wanted=wanted)
-        allowance = charge.allowance or 0.0
-        if not _fits(expected, allowance):
-            may_come_free = _fits(expected, caps.left_to_task) and self.budget.usage(charge).reserved > 0
-            refusal = CostCapBusyError if may_come_free else CostCapError
-            raise refusal(_too_expensive(expected, allowance, charge.limit))
-        if unstoppable and high > allowance + _ROUNDING:
-            raise CostCapError(
-                f"The job may cost more than the {dollars(allowance)} that is left ({charge.limit}), and with "
-                f"wait_for_completion=False nothing would stop it. Its estimate is {expected} {_HOW_TO_FIT}"
+        need = charge.need(watched=self.waits_for_job)
+        least, most = max(need, 2 * ROUNDING), max(charge.most, 2 * ROUNDING)  # A free job also needs more than zero.
+        allowed = self._sharing(caps, charge).allow(charge, self.budget, at_least=least, at_most=most)
+        if (allowed.allowance or 0.0) < least - ROUNDING:
+            self._refuse_if_short(caps, charge, self.budget.usage(charge, caps.others.parallel_tasks).spent)
+            raise CostCapBusyError(
+                f"The job needs {dollars(need)}, and {dollars(allowed.allowance)} is free: {allowed.limit}."
             )
-        return charge
+        return allowed
 
     def _spent(self, but: str = "") -> float:
         """What the task's jobs have used so far, leaving out the job named `but`."""
@@ -218,7 +236,9 @@ class TaskAccount:
                 charge, job = self._look_up(charge)
                 used = charge.used(job, datetime.now(UTC)) if job else charge.without_job().settled
             if used is None:
-                raise CostCapError(f"The cost cap covers job {charge.name}, whose cost is unknown. {charge.price}")
+                raise CostCapError(
+                    f"The cap covers job {charge.name}, whose cost is unknown. {charge.why_unknown}"
+                )
             spent += used
         return spent
 
@@ -246,29 +266,8 @@ def job_costs(record: StoredCharges) -> list[JobCost]:
     ]
 
 
-def _runtime_limit(charge: Charge, price: Price) -> int | None:
+def _runtime_limit(charge: Charge) -> int | None:
     """The seconds that the allowance pays for. None if a runtime limit cannot enforce the allowance."""
-    if not (price.hourly and api_of(charge.kind).has_runtime_limit):
+    if isinstance(charge.price, str) or not (charge.price.hourly and charge.has_runtime_limit):
         return None
-    return max(1, math.floor((charge.allowance or 0.0) / price.hourly * 3600 + _ROUNDING))
-
-
-def _if_exceeded(charge: Charge, step_args: StepArgs) -> str:
-    if step_args.as_job().is_evaluation:
-        return "It can be stopped only if AWS reports its tokens while it runs."
-    if step_args.api.stop_keeps_model or not step_args.api.has_runtime_limit:
-        return "It is stopped if it does."
-    if charge.estimate and charge.estimate.high_per_step:
-        return "It is stopped if it does, and then leaves no model."
-    return "Its steps are of unknown size, so it can be stopped only if AWS reports its tokens while it runs."
-
-
-def _fits(expected: Estimate, left: float) -> bool:
-    return left > 0 and expected.low <= left
-
-
-def _too_expensive(expected: Estimate, left: float, limit: str) -> str:
-    return (
-        f"The job would cost at least {dollars(expected.low)}, and {dollars(max(0.0, left))} is left: {limit}. "
-        f"Its estimate is {expected} {_HOW_TO_FIT}"
-    )
+    return max(1, math.floor(((charge.allowance or 0.0) + ROUNDING) / charge.price.hourly * 3600))

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 #: One refusal while nothing runs may only mean that the slot's last job had just ended.
 MAX_IDLE_REFUSALS = 2
+_FOR_MONEY = "Waiting for the run's other jobs to end and leave money over."
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,8 @@ class Queued:
     kind: JobKind
     slot: Slot
     deadline: float | None
-    #: The quota's own words. None if the task has not been refused and only awaits its turn.
-    refusal: str | None
+    #: What it waits for, as a sentence.
+    note: str
 
 
 @dataclass(frozen=True)
@@ -222,8 +223,14 @@ class Lifecycle:
         stored = None if step_args.may_hold_secrets else step_args.to_json()
         record = self.submission.save(self.record.queued(stored, state.deadline))
         state.waits_for, state.queued_at = "slot", state.queued_at or time.time()
-        if step.refusal:
-            state.refusal = step.refusal
+        note, queue = "Waiting for a turn to create the job.", quota.name_of(step_args)
+        if step.for_money:
+            task = self.submission.task.job_owner().task
+            # A queue for each run, so that a run that is short of money holds up no other.
+            note, queue = f"{_FOR_MONEY} {step.refusal}", f"budget {task.dag_id} {task.run_id}"
+            state.refusal, state.idle_refusals = note, 0
+        elif step.refusal:
+            note, state.refusal = f"Waiting for a slot of the account's quota: {step.refusal}", step.refusal
             if quota.can_never_fit(step.refusal):
                 raise errors.NoQuotaError(
                     f"The account's quota is too small for this job: {step.refusal} {quota.how_to_raise(step_args)}"
@@ -237,13 +244,17 @@ class Lifecycle:
                 )
         quota_seconds = self.submission.task.quota_seconds()
         deadline = min(filter(None, [state.deadline, quota_seconds and state.queued_at + quota_seconds]), default=None)
-        slot = Slot(state.queued_at, bool(step.refusal) and not state.idle_refusals, quota.name_of(step_args))
-        return Queued(record.name, record.kind, slot, deadline, step.refusal)
+        slot = Slot(state.queued_at, bool(step.refusal) and not state.idle_refusals, queue)
+        return Queued(record.name, record.kind, slot, deadline, note)
 
     def _time_up(self) -> Ended | TimeUp:
         record, deadline = self.submission.record, self.state.deadline
         # After Airflow's own deferral timeout, only the record still knows the try's deadline.
         if record and record.phase == "named" and (deadline is None or time.time() < (record.deadline or deadline)):
+            if (self.state.refusal or "").startswith(_FOR_MONEY):
+                raise errors.CostCapBusyError(
+                    f"{self.state.refusal} None did within quota_timeout, so no job was created. Raise it or the cap."
+                )
             refusal = f"SageMaker said: {self.state.refusal} " if self.state.refusal else ""
             raise errors.QuotaTimeoutError(
                 f"No slot came free within quota_timeout, and no job was created. {refusal}"

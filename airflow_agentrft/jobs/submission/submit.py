@@ -10,7 +10,13 @@ from typing import Any, Protocol, TypeVar
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_code, error_message, is_denied, is_transient
 from airflow_agentrft.aws.retry import retry_transient
-from airflow_agentrft.errors import AgentRFTError, JobNotFoundError, LostContactError, RequestRefusedError
+from airflow_agentrft.errors import (
+    AgentRFTError,
+    CostCapBusyError,
+    JobNotFoundError,
+    LostContactError,
+    RequestRefusedError,
+)
 from airflow_agentrft.jobs.clears import TryCounters
 from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.cost.charges import Charge
@@ -99,6 +105,8 @@ class NeedsSlot:
 
     step_args: StepArgs
     refusal: str | None = None
+    #: What refused it is the run's budget, which jobs in progress hold.
+    for_money: bool = False
 
 
 def out_of_reach(record: Record, problem: str) -> str:
@@ -290,7 +298,10 @@ class Submission:
         self.save(record.adopted(self.generation) if plan.reused else record)
 
     def _create(self, step_args: StepArgs) -> Job | NeedsSlot:
-        admitted = self.task.admit_job(step_args)
+        try:
+            admitted = self.task.admit_job(step_args)
+        except CostCapBusyError as busy:
+            return NeedsSlot(step_args, str(busy), for_money=True)
         record = self.save(self.current.creating(self.aws_conn_id))
         api = JobClient(self.aws.client)
         tags = self.task.job_owner().tags(beside=[tag["Key"] for tag in step_args.request.get("Tags", ())])

@@ -30,6 +30,7 @@ def aws(service):
         (job("RLVR", billed_seconds=86400, billed_tokens=0), 1920),
         (job("RLAIF", lora=False, billed_seconds=1800), 50),
         (job("DPO", billed_seconds=0, billed_tokens=2_000_000), 6),
+        (job("Evaluation", billed_tokens=2_000_000), 1),  # At the higher of its two rates, and not an agent's.
         (job(None, billed_seconds=7200, instances={"ml.g5.xlarge": 2, "ml.p4d.24xlarge": 1}), 56),
         # These two are recorded jobs, with the cost that their owner worked out from AWS's prices.
         (

@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -11,8 +11,8 @@ from airflow_agentrft.jobs.cost.caps import read_cap
 from airflow_agentrft.jobs.cost.charges import Charge
 from airflow_agentrft.jobs.cost.estimates import estimate
 from airflow_agentrft.jobs.cost.prices import Price
-from airflow_agentrft.jobs.cost.run_budget import CREATE_SECONDS, KEY_PREFIX, RunBudget
-from airflow_agentrft.jobs.job import Job, TrainingProgress
+from airflow_agentrft.jobs.cost.run_budget import CREATE_SECONDS, KEY_PREFIX, Others, RunBudget
+from airflow_agentrft.jobs.job import Job, TrainingProgress, Transition
 from airflow_agentrft.jobs.requests.workload import Workload
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.stopping import Point
@@ -115,7 +115,7 @@ def budget(variables, task_id, states, job=None, run_id="run", iteration=0):
 def test_a_claim_with_no_job_holds_only_while_its_task_may_still_create_one(state, left):
     variables, states = Variables(), {("a", -1): state}
     budget(variables, "a", states).enter(replace(CHARGE, allowance=60))
-    assert budget(variables, "b", states).claim(CHARGE, 100, []).allowance == left
+    assert budget(variables, "b", states).claim(CHARGE, 100, Others()).allowance == left
 
 
 def test_a_running_job_gets_what_a_trial_left_before_that_trials_task_has_ended():
@@ -123,16 +123,16 @@ def test_a_running_job_gets_what_a_trial_left_before_that_trials_task_has_ended(
     budget(variables, "a", states).enter(replace(CHARGE, allowance=50, settled=10))
     mine = budget(variables, "b", states)
 
-    assert mine.claim(CHARGE, 100, ["a", "b"]).allowance == 45  # A new job leaves room for a second try of the other.
-    assert mine.claim(CHARGE, 100, ["a", "b"], running=True).allowance == 90
-    assert mine.claim(CHARGE, 20, ["a", "b"], running=True).allowance == 90
+    assert mine.claim(CHARGE, 100, Others(["a", "b"])).allowance == 45  # A new job leaves room for a second try of the other.
+    assert mine.claim(CHARGE, 100, Others(["a", "b"]), running=True).allowance == 90
+    assert mine.claim(CHARGE, 20, Others(["a", "b"]), running=True).allowance == 90
 
 
 def test_an_iteration_does_not_overwrite_what_an_earlier_one_spent():
     variables = Variables()
     for iteration in (1, 2):
         budget(variables, "a", {}, iteration=iteration).enter(replace(CHARGE, settled=30))
-    assert budget(variables, "a", {}, iteration=3).claim(CHARGE, 100, ["a"]).allowance == 40
+    assert budget(variables, "a", {}, iteration=3).claim(CHARGE, 100, Others(["a"])).allowance == 40
 
 
 @pytest.mark.parametrize(("latest", "age", "left"), [("success", 0, 40), ("running", CREATE_SECONDS + 1, 100)])
@@ -142,20 +142,20 @@ def test_an_iterations_claim_with_no_job_does_not_follow_the_latest_iterations_s
     budget(variables, "a", states, iteration=1).enter(replace(CHARGE, allowance=60))
     later = time.time() + age
     monkeypatch.setattr(time, "time", lambda: later)
-    assert budget(variables, "b", states).claim(CHARGE, 100, []).allowance == left
+    assert budget(variables, "b", states).claim(CHARGE, 100, Others()).allowance == left
 
 
 def test_a_running_job_leaves_a_share_for_a_parallel_task_that_ran_only_in_earlier_iterations():
     variables, states = Variables(), {("a", -1): "scheduled", ("b", -1): "deferred"}
     budget(variables, "a", states, iteration=1).enter(replace(CHARGE, settled=10))
-    assert budget(variables, "b", states, iteration=2).claim(CHARGE, 100, ["a", "b"], running=True).allowance == 45
+    assert budget(variables, "b", states, iteration=2).claim(CHARGE, 100, Others(["a", "b"]), running=True).allowance == 45
 
 
 def test_a_job_of_unknown_cost_leaves_no_room_to_guess():
     variables = Variables()
     budget(variables, "a", {}).enter(replace(CHARGE, price="No price."))
     with pytest.raises(CostCapError, match="unknown cost"):
-        budget(variables, "b", {}, AGENT).claim(CHARGE, 100, [])
+        budget(variables, "b", {}, AGENT).claim(CHARGE, 100, Others())
 
 
 def test_old_entries_are_deleted_and_nothing_else():
@@ -168,3 +168,69 @@ def test_old_entries_are_deleted_and_nothing_else():
 
     assert [key[-8:] for key in variables if key not in kept] == [CHARGE.named_on]
     assert kept <= set(variables)
+
+
+@pytest.mark.parametrize(
+    ("needs", "later", "share"),
+    [({}, 0, 200 / 3), ({"a": 5}, 0, 97.5), ({"a": 5, "b": 90}, 0, 105), ({"a": 5, "b": 150}, 15, 90)],
+)
+def test_a_share_grows_by_what_the_others_cannot_use(needs, later, share):
+    assert Others(["a", "b"], needs, later).share(200, ["a", "b"]) == pytest.approx(share)
+
+
+def test_a_claim_reads_no_variable_of_a_job_that_has_ended_or_is_watched():
+    class Unread(Variables):
+        def get(self, key):
+            raise AssertionError(key)
+
+    variables, states = Unread(), {("sft", index): "deferred" for index in range(500)}
+    for index in range(500):
+        its = replace(budget(variables, "sft", states), task=TaskInstanceId("dag", "run", "sft", index))
+        its.enter(replace(CHARGE, allowance=0.1, settled=0.05 if index % 2 else None))
+
+    assert budget(variables, "b", states).claim(CHARGE, 100, Others(["sft"])).allowance == pytest.approx(62.5 / 251)
+
+
+def test_a_job_that_its_task_left_is_looked_up_once():
+    variables, asked = Variables(), []
+    budget(variables, "a", {}).enter(replace(CHARGE, allowance=60))
+
+    def look_up(charge):
+        asked.append(charge.name)
+        return replace(charge, settled=10), replace(AGENT, status="Stopped")
+
+    assert replace(budget(variables, "b", {}), look_up=look_up).claim(CHARGE, 100, Others()).allowance == 90
+    assert (asked, len(variables)) == (["j"], 2)
+
+
+@pytest.mark.parametrize("status", ["Completed", "Failed", "Stopped"])
+def test_a_job_that_ran_and_reports_nothing_counts_at_its_high_estimate(status):
+    price, job = Price("", {"million_tokens": 2}, ""), training("SFT", global_batch_size="10", max_epochs="1")
+    charge = Charge("j", "TrainingJob", "", price=price, estimate=estimate(job, Workload(100, 20_000), price))
+    ended = replace(job, status=status, billed_tokens=0, transitions=(Transition("Training"),))
+
+    assert charge.used(ended, NOW) == charge.estimate.high > 0
+
+
+def test_sft_at_an_hourly_price_counts_for_its_time_although_aws_bills_it_zero_seconds():
+    charge = Charge("j", "TrainingJob", "", price=Price("", {"hour": 10}, ""))
+    ran = (Transition("Training", NOW - timedelta(hours=2)),)
+    job = replace(training("SFT"), status="Completed", billed_seconds=0, transitions=ran, ended_at=NOW)
+
+    ended = charge.updated(job, None)
+
+    assert (ended.cost.usd, ended.settled) == (None, 20)
+
+
+@pytest.mark.parametrize(
+    ("settings", "workload", "tokens"),
+    [
+        ({"max_new_tokens": "100"}, Workload(10, 2000), 10 * (400 + 100)),
+        ({"max_new_tokens": "8192", "max_model_len": "1000"}, Workload(10, 2000), 10 * 1000),
+        ({"task": "gpqa", "max_new_tokens": "500"}, Workload(), 546 * 1500),
+        ({"task": "bbh", "subtask": "snarks,navigate", "max_new_tokens": "500"}, Workload(), 500 * 1500),
+        ({"task": "gen_qa"}, Workload(), None),
+    ],
+)
+def test_an_evaluation_is_bounded_by_its_rows_and_token_limits(settings, workload, tokens):
+    assert estimate(training("Evaluation", **settings), workload, Price("", {"million_tokens": 1e6}, "")).high == tokens

@@ -1,4 +1,5 @@
 import json
+import re
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -93,3 +94,16 @@ def test_a_generated_run_id_spares_the_calls_for_older_jobs(hour_of_rlvr, servic
 def test_a_period_that_is_none_is_a_mistake(service, capsys, arguments):
     assert agentrft(["cost", *arguments]) == 2
     assert "--since" in capsys.readouterr().err
+
+
+def test_jobs_are_added_up_by_a_tag(hour_of_rlvr, service, capsys):
+    for customer in ("globex", "acme", "globex", None):
+        hour_of_rlvr("weekly", "one")
+        if customer:
+            service.client().add_tags(ResourceArn=service.jobs[-1].arn, Tags=[{"Key": "customer", "Value": customer}])
+
+    totals = report(capsys, "--by-tag", "customer")["tags"]
+
+    assert [(each["value"], round(each["usd"])) for each in totals] == [("acme", 80), ("globex", 160), (None, 80)]
+    assert agentrft(["cost", "--by-tag", "customer"]) == 0
+    assert re.search(r"globex\s+2\s+\$160\..*\n.*not tagged", capsys.readouterr().out)

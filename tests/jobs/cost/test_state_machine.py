@@ -1,6 +1,7 @@
-"""A task and a run spend no more than their caps, plus the stated overshoot, in any order of events."""
+"""A task and a run spend no more than their caps, plus the time to stop, and no job is stopped within its allowance."""
 
 import itertools
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from airflow_agentrft import errors
+from airflow_agentrft import ModelEvaluationOperator, errors
 from airflow_agentrft.jobs.polling import create_queue
 from airflow_agentrft.local.service import Outcome
 from airflow_agentrft.triggers.live_reporter import LiveReporter
@@ -18,26 +19,34 @@ from tests.support.tasks import trainer
 
 MAX_COST, MAX_RUN_COST = 40, 100
 PRICES = """{
+    "RLVR/*": {"hour": 80},
     "SFT/*": {"million_tokens": 5000},
+    "Evaluation/*": {"million_tokens": 2000},
     "AgentRFT/*": {"million_prefill_tokens": 100, "million_sample_tokens": 100, "million_train_tokens": 100}
 }"""
-#: At those prices, one step of a held job. A job that is billed by tokens may overshoot by that much.
-STEP = {"SFT": 4.0, "AgentRFT": 1.28}
+PER_MILLION = {"SFT": 5000, "Evaluation": 2000, "AgentRFT": 100}
+#: What a job may overshoot by. For AgentRFT it is one step of a held job, at those prices.
+STEP = {"SFT": 0, "Evaluation": 0, "AgentRFT": 1.28}
+#: A held job's step takes 8 rows.
+ROWS, SFT_STEPS = 48, 6
 #: Real time passes too, and no more than this between a job's runtime limit and the test ending the job.
 HOURLY_SLACK = 5 * 80 / 3600
 TECHNIQUES = {"rl": "RLVR", "agent": "AgentRFT", "sft": "SFT"}
-INSTANCES = [("rl", 0), ("rl", 1), ("agent", -1), ("sft", -1)]
+INSTANCES = [("rl", 0), ("rl", 1), ("agent", -1), ("sft", -1), ("score", -1)]
 any_task = st.sampled_from(INSTANCES)
 
 
 class CappedRun(RuleBasedStateMachine):
     """What a job costs is worked out here from the service's own state, and never read from the task."""
 
-    def __init__(self, service, aws):
+    def __init__(self, service, aws, figures):
         super().__init__()
         self.service, self.patch, self.reports = service, pytest.MonkeyPatch(), 0
+        #: By job name: the allowance that it started with, and whether a cap stopped it.
+        self.allowances, self.cut_short, self.figures = {}, set(), figures
         service.reset()
         service.default_outcome = Outcome(hold=True, steps=1000)
+        service.inject("access_denied", "GetProducts")
         self.airflow = SteppedAirflow(self.patch, aws)
         self.tasks = self.airflow.tasks
         for key in INSTANCES:
@@ -54,10 +63,14 @@ class CappedRun(RuleBasedStateMachine):
         shared = {"aws_conn_id": None, "poll_interval": 0.002, "max_cost": MAX_COST, "max_run_cost": MAX_RUN_COST}
         own = {"rl": {"check_dataset": False}, "sft": {"hyperparameters": {"max_epochs": 1}}}
         own["agent"] = {"check_dataset": False, "hyperparameters": {"global_batch_size": 32, "group_size": 2}}
-        self.service.put(self.service.datasets["SFT"], [{"prompt": f"{n}", "completion": "a"} for n in range(99)])
+        service = self.service
+        rows = service.put(service.datasets["SFT"], [{"prompt": f"{n}", "completion": "a"} for n in range(ROWS)])
+        scoring = {"evaluator": "prime_math", "dataset": rows, "hyperparameters": {"max_new_tokens": 64}}
+        places = {"model": service.model, "role": service.role_arn, "s3_output_path": service.output_path}
         with DAG("dag") as dag:
             for name, technique in TECHNIQUES.items():
                 trainer(self.service, technique, task_id=name, **shared, **own[name])
+            ModelEvaluationOperator(task_id="score", **places, **scoring, **shared)
         return dag.get_task(task_id)
 
     def jobs_of(self, key):
@@ -70,7 +83,7 @@ class CappedRun(RuleBasedStateMachine):
     def cost(self, job):
         if job.kind == "RLVR":
             return self.seconds(job) * 80 / 3600
-        return sum(job.tokens.values()) * (5000 if job.kind == "SFT" else 100) / 1e6
+        return sum(job.tokens.values()) * PER_MILLION[job.kind] / 1e6
 
     def within(self, cap, jobs):
         return sum(self.cost(job) - STEP.get(job.kind, HOURLY_SLACK) for job in jobs) <= cap
@@ -101,6 +114,18 @@ class CappedRun(RuleBasedStateMachine):
         if task.state in WAITING_FOR_A_WORKER:
             task.start()
         task.step(effects)
+        if task.state == "deferred" and not task.trigger["slot"] and "cost" in task.xcom:
+            self.allowances.setdefault(task.trigger["job"]["name"], task.xcom["cost"]["allowance"])
+
+    @rule(known=st.booleans())
+    def prices_go_or_come_back(self, known):
+        """Those of the jobs that are billed by tokens. The Price List cannot be read."""
+        self.patch.setenv("AIRFLOW__AGENTRFT__PRICES", PRICES if known else '{"RLVR/*": {"hour": 80}}')
+
+    @rule(silent=st.booleans())
+    def new_jobs_report_tokens_or_not(self, silent):
+        omit = ["BillableTokenCount", "BillableTokenUsage"] if silent else []
+        self.service.default_outcome = Outcome(hold=True, steps=1000, omit=omit)
 
     @rule(key=any_task)
     def worker_crashes(self, key):
@@ -117,14 +142,17 @@ class CappedRun(RuleBasedStateMachine):
             left -= passed
             for job in [job for job, seconds in due.items() if seconds <= passed]:
                 job.exceed_runtime()
+                self.cut_short.add(job.name)
 
-    @rule(key=st.sampled_from(INSTANCES[2:]), steps=st.sampled_from([3, 40]))
+    @rule(key=st.sampled_from(INSTANCES[2:4]), steps=st.sampled_from([3, 40]))
     def watched_job_trains(self, key, steps):
         for _ in range(steps):
             for job in self.jobs_of(key):
                 if job.running and self.tasks[key].trigger:
                     self.watch(key)
-                    if job.running:
+                    if not job.running:
+                        self.cut_short.add(job.name)
+                    elif job.kind != "SFT" or sum(job.tokens.values()) < SFT_STEPS * 800:
                         job.step()
         self.watch(key)
 
@@ -157,6 +185,14 @@ class CappedRun(RuleBasedStateMachine):
             assert self.within(MAX_COST, self.jobs_of(key))
 
     @invariant()
+    def no_job_is_stopped_within_its_allowance(self):
+        """But for an AgentRFT job whose tokens nothing reports, since then only a stop can keep the cap."""
+        for job in (job for job in self.service.jobs if job.name in self.cut_short):
+            if not (job.kind == "AgentRFT" and job.outcome.omit):
+                assert self.cost(job) >= self.allowances.get(job.name, 0) - 80 / 3600
+                assert job.kind in {"RLVR", "AgentRFT"}
+
+    @invariant()
     def aws_alone_holds_the_hourly_jobs_within_the_caps(self):
         def at_worst(jobs):
             hourly = [job for job in jobs if job.running and job.kind == "RLVR"]
@@ -174,10 +210,18 @@ class CappedRun(RuleBasedStateMachine):
                 assert "cost cap" in str(task.error) or "marked or cleared" in str(task.error)
             if task.state == "success":
                 assert [job["name"] for job in task.xcom["cost"]["jobs"]] == [job.name for job in self.jobs_of(key)]
-                paid = sum(map(self.cost, self.jobs_of(key)))
+                paid = sum(self.cost(job) for job in self.jobs_of(key) if job.kind == "RLVR" or not job.outcome.omit)
                 assert task.xcom["cost"]["known_usd"] == pytest.approx(paid, abs=0.2)
 
     def teardown(self):
+        spent = [(MAX_RUN_COST, self.service.jobs), *((MAX_COST, self.jobs_of(key)) for key in INSTANCES)]
+        self.figures["worst overshoot"] = max(
+            self.figures["worst overshoot"], *(sum(map(self.cost, jobs)) - cap for cap, jobs in spent)
+        )
+        for job in self.service.jobs:
+            self.figures[f"spent on {job.kind}"] += self.cost(job)
+            if job.name in self.cut_short and not (job.kind == "AgentRFT" and job.package_arn):
+                self.figures[f"wasted on {job.kind}"] += self.cost(job)
         for task in self.tasks.values():
             if task.worker:
                 task.crash()
@@ -190,8 +234,9 @@ def machine(service, unpaced, monkeypatch):
     monkeypatch.setattr("tenacity.stop_after_delay.__call__", lambda _, state: state.attempt_number > 3)
     monkeypatch.setattr("tenacity.wait_random_exponential.__call__", lambda *_: 0)
     monkeypatch.setattr(create_queue, "_SPACING", 0.002)
-    aws = pausing_clients()
-    return lambda: CappedRun(service, aws)
+    aws, figures = pausing_clients(), Counter()
+    yield lambda: CappedRun(service, aws, figures)
+    print({name: round(usd, 2) for name, usd in sorted(figures.items())})  # docs/cost.md quotes these.
 
 
 def test_the_caps_hold_in_any_order_of_events(machine, examples):
@@ -222,7 +267,7 @@ def test_a_task_that_starts_at_any_point_of_anothers_claim_cannot_take_the_same_
     assert effects > 10
 
 
-@pytest.mark.parametrize("keys", [INSTANCES[:1], INSTANCES[:2] + INSTANCES[3:]], ids=["max_cost", "max_run_cost"])
+@pytest.mark.parametrize("keys", [INSTANCES[:1], INSTANCES[:3]], ids=["max_cost", "max_run_cost"])
 def test_clearing_tasks_that_have_spent_all_they_may_buys_no_more(machine, keys):
     """Chance alone would seldom line these up."""
     run = machine()

@@ -81,8 +81,10 @@ def _rates() -> Iterator[tuple[str, str, float, str, Json]]:
                 yield usage, unit, lora_usd if lora else full_usd, origin, {"modelname": model}
             elif technique.startswith("MTRL"):
                 yield from _agent_rates(model, "Finetuning" if technique == "MTRL" else "Evaluation")
-        # Guess: the usage type too.
-        yield f"ServerlessTraining:Evaluation-{model}", _TOKENS, 0.5, _MADE_UP, {"modelname": model}
+        # Guess: the whole entry. It has the attributes that AWS's entries for agent jobs have.
+        for token_type, usd in (("Input", 0.25), ("Output", 0.5)):
+            attributes = {"modelname": model, "component": "Serverless:Evaluation", "tokentype": token_type}
+            yield f"Serverless:Eval-{token_type}-{model}", _TOKENS, usd, _MADE_UP, attributes
 
 
 def _agent_rates(model: str, work: str) -> Iterator[tuple[str, str, float, str, Json]]:

@@ -25,7 +25,7 @@ class TrainingApi(Api):
     def describe_training_job(self, params: Json) -> Json:
         job = _find(self.account, params)
         began = dict(job.transitions).get("Downloading")
-        seconds = None if began is None else int((job.ended or self.account.now()) - began)
+        seconds = None if began is None else max(1, int((job.ended or self.account.now()) - began))
         run = job.mlflow_run
         state: Json = {
             "TrainingStartTime": began,

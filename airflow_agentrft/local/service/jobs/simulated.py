@@ -63,6 +63,8 @@ class SimulatedBackend:
                 return
             start = (step - 1) % (len(rows) // size) * size if size else 0
             measured = self.measure(job, rows[start : start + size], step)
+            if job.kind in ("SFT", "DPO"):  # The steps that are not acted out are billed all the same.
+                job.add_tokens(train=min(stride - 1, step - job.first_step) * size * _TOKENS_PER_ROW)
             if job.stop_requested:
                 return
             self._report_step(job, job.outcome.shape(measured, step), step)

@@ -1,0 +1,35 @@
+"""The size of data that no dataset check has read, which a cap needs in order to bound a job."""
+
+import logging
+
+from airflow_agentrft.aws.clients import AwsClients
+from airflow_agentrft.aws.errors import error_message, is_transient
+from airflow_agentrft.jobs.requests.lookups import dataset_location
+from airflow_agentrft.jobs.requests.workload import Workload
+
+log = logging.getLogger(__name__)
+
+_CHUNK = 1 << 20
+
+
+def measure(aws: AwsClients, dataset: str) -> Workload | None:
+    """Counts lines as rows, and all their bytes as text, so it errs on the high side. None if it cannot be read."""
+    from airflow_agentrft.datasets import storage
+    from airflow_agentrft.datasets.rules.measures import BYTES_PER_TOKEN
+
+    s3, rows = aws.client("s3"), 0
+    try:
+        location = dataset_location(aws, dataset)
+        files = storage.list_files(location, s3) if location else []
+        for file in files:
+            with storage.open_file(file, s3) as stream:
+                last = b"\n"
+                while chunk := stream.read(_CHUNK):
+                    rows, last = rows + chunk.count(b"\n"), chunk[-1:]
+                rows += last != b"\n"
+    except Exception as error:
+        if is_transient(error):
+            raise
+        log.warning("The size of %s is not known: %s", dataset, error_message(error))
+        return None
+    return Workload(rows, sum(file.size for file in files) // BYTES_PER_TOKEN) if rows else None

@@ -1,0 +1,117 @@
+"""The jobs that other tasks of the run will start: whether a cap is bound to refuse one, and what to leave for them."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from airflow_agentrft import rendered
+from airflow_agentrft.errors import CostCapBusyError, CostCapError
+from airflow_agentrft.jobs.cost.caps import Caps, read_cap
+from airflow_agentrft.jobs.cost.charges import Charge
+from airflow_agentrft.jobs.cost.forecast import PRICE_ARGUMENTS, SIZE_ARGUMENTS, FutureJob
+from airflow_agentrft.jobs.cost.prices import NoPriceError
+from airflow_agentrft.jobs.cost.run_budget import Others
+from airflow_agentrft.jobs.cost.task_account import TaskAccount
+from airflow_agentrft.jobs.job import EVALUATION
+from airflow_agentrft.runtime import upstream
+from airflow_agentrft.runtime.kinds import TaskKind, is_kind
+from airflow_agentrft.runtime.preflight import LaterTask, NotKnownYet
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+log = logging.getLogger(__name__)
+
+
+def check_caps(later: LaterTask, running: TaskAccount) -> None:
+    """Raise if the later task's caps are bound to refuse its job. `running` is the account of the task that asks."""
+    caps = _caps(later)
+    if not caps or _flag(later, "plan_only") or later.has_succeeded(later.task):
+        return
+    if _flag(later, "reuse") and not upstream.sources(later.task, "model"):
+        return  # An earlier job may serve, at no cost.
+    refusal = f"No job was created, since the cost cap would refuse the job of task {later.task.task_id} later."
+    try:
+        charge = _forecast(later, _model(later))
+    except NoPriceError as error:
+        raise (CostCapBusyError if error.transient else CostCapError)(f"{refusal} {error}") from None
+    if charge and charge.estimate:
+        spent = later.once("spent in the run", running.least_run_cost) if caps.max_run_cost else 0.0
+        if problem := caps.shortfall(charge, spent):
+            raise CostCapError(f"{refusal} {problem}")
+
+
+def others_of(context: Context, parallel_tasks: list[str], *, keep_for_later: bool) -> Others:
+    """A wrong figure only shifts a share, so a model that is not known yet is taken to be the running task's."""
+    running, cache = upstream.as_written(context["task"]), dict[Hashable, Any]()
+
+    def most(task: upstream.Task) -> float:
+        other, usd = LaterTask(context, task, cache), math.inf
+        try:
+            usd = _caps(other).left_to_task
+            model = getattr(context["task"], "model", None)
+            with suppress(NotKnownYet):
+                model = _model(other)
+            charge = _forecast(other, model)
+            return min(usd, charge.most) if charge else usd
+        except Exception as error:
+            log.debug("What task %s needs is not known: %r", task.task_id, error)
+            return usd
+
+    needs = {each: most(running.dag.get_task(each)) for each in parallel_tasks if each != running.task_id}
+    downstream = running.get_flat_relatives(upstream=False) if keep_for_later else ()
+    later = [most(task) for task in downstream if is_kind(task, TaskKind.EVALUATION)]
+    return Others(
+        parallel_tasks,
+        {task_id: usd for task_id, usd in needs.items() if usd < math.inf},
+        max((usd for usd in later if usd < math.inf), default=0.0),
+    )
+
+
+def _forecast(other: LaterTask, model: Any) -> Charge | None:
+    operator, fields = other.task.operator_class, other.task.template_fields
+    technique = EVALUATION if is_kind(other.task, TaskKind.EVALUATION) else getattr(operator, "technique", None)
+    if not technique and "instance_type" not in fields:
+        return None  # Its request is a document of the user's.
+    given, sized = {"model": model} | {name: _value(other, name) for name in PRICE_ARGUMENTS}, False
+    with suppress(NotKnownYet):
+        given, sized = given | {name: _value(other, name) for name in SIZE_ARGUMENTS}, True
+    running: Any = other.context["task"]
+    job = FutureJob(technique, "agent_env" in fields, given, sized)
+    return other.once(repr(job), lambda: job.forecast(other.aws, running.hook.price_list.through(other.aws)))
+
+
+def _model(other: LaterTask) -> Any:
+    """A model that is still to be trained has the base model, and so the price, of the one that it starts from."""
+    running: Any = other.context["task"]
+    if other.task.task_id == running.task_id:
+        return getattr(running, "model", None)
+    try:
+        return _value(other, "model")
+    except NotKnownYet:
+        match upstream.sources(other.task, "model"):
+            case [trainer] if is_kind(trainer, TaskKind.JOB) and getattr(trainer.operator_class, "technique", None):
+                return _model(other.other(trainer))
+        raise
+
+
+def _caps(other: LaterTask) -> Caps:
+    max_cost, max_run_cost = (read_cap(name, _value(other, name)) for name in ("max_cost", "max_run_cost"))
+    return Caps(max_cost, max_run_cost)
+
+
+def _flag(other: LaterTask, name: str) -> bool:
+    return rendered.flag(name, _value(other, name))
+
+
+def _value(other: LaterTask, name: str) -> Any:
+    """Airflow applies a mapped task's default arguments only when it runs."""
+    task = other.task
+    if name not in task.template_fields:
+        return None
+    default = (task.dag.default_args | task.task_group.default_args).get(name) if task.is_mapped else None
+    return other.value(name, other.context["task"].render_template(default, other.context))
