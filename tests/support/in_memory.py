@@ -177,6 +177,9 @@ class Run:
                 return comms.ErrorResponse(error=ErrorType.TASK_STORE_NOT_FOUND)
             case comms.PutVariable():
                 self.variables[msg.key] = msg.value
+            case comms.DeleteVariable():
+                self.variables.pop(msg.key, None)
+                return comms.OKResponse(ok=True)
             case comms.GetVariable() if msg.key in self.variables:
                 return comms.VariableResult(key=msg.key, value=self.variables[msg.key])
             case comms.GetVariable():
