@@ -36,12 +36,14 @@ def check_caps(later: LaterTask, running: TaskAccount) -> None:
         return  # An earlier job may serve, at no cost.
     refusal = f"No job was created, since the cost cap would refuse the job of task {later.task.task_id} later."
     try:
-        charge = _forecast(later, _model(later))
+        charge = _forecast(later, later.model_to_come())
     except NoPriceError as error:
         raise (CostCapBusyError if error.transient else CostCapError)(f"{refusal} {error}") from None
     if charge and charge.estimate:
-        spent = later.once("spent in the run", running.least_run_cost) if caps.max_run_cost else 0.0
-        if problem := caps.shortfall(charge, spent):
+        if not _value(later, "benchmark"):
+            later.require_final_inputs()
+        spent = later.once("spent in the run", running.spent_in_run) if caps.max_run_cost else 0.0
+        if problem := caps.shortfall(charge, spent, ahead=running.least_planned):
             raise CostCapError(f"{refusal} {problem}")
 
 
@@ -55,7 +57,7 @@ def others_of(context: Context, parallel_tasks: list[str], *, keep_for_later: bo
             usd = _caps(other).left_to_task
             model = getattr(context["task"], "model", None)
             with suppress(NotKnownYet):
-                model = _model(other)
+                model = other.model_to_come()
             charge = _forecast(other, model)
             return min(usd, charge.most) if charge else usd
         except Exception as error:
@@ -83,20 +85,6 @@ def _forecast(other: LaterTask, model: Any) -> Charge | None:
     running: Any = other.context["task"]
     job = FutureJob(technique, "agent_env" in fields, given, sized)
     return other.once(repr(job), lambda: job.forecast(other.aws, running.hook.price_list.through(other.aws)))
-
-
-def _model(other: LaterTask) -> Any:
-    """A model that is still to be trained has the base model, and so the price, of the one that it starts from."""
-    running: Any = other.context["task"]
-    if other.task.task_id == running.task_id:
-        return getattr(running, "model", None)
-    try:
-        return _value(other, "model")
-    except NotKnownYet:
-        match upstream.sources(other.task, "model"):
-            case [trainer] if is_kind(trainer, TaskKind.JOB) and getattr(trainer.operator_class, "technique", None):
-                return _model(other.other(trainer))
-        raise
 
 
 def _caps(other: LaterTask) -> Caps:

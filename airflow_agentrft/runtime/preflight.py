@@ -84,12 +84,16 @@ class LaterTask:
                 raise NotKnownYet("input")
 
     def model_to_come(self) -> str:
-        """The argument `model`, or a stand-in with the same base: the model that the running task trains from."""
+        """The argument `model`, or a stand-in with the same base: the model that its chain of trainers starts from."""
         running = self.context["task"]
-        is_output = isinstance(upstream.argument(self.task, "model"), XComArg)
-        is_ours = upstream.references(self.task, "model") == {(running.task_id, "return_value")}
-        if is_output and is_ours and getattr(running, "technique", None):
+        if self.task.task_id == running.task_id:
             return rendered.required_text("model", getattr(running, "model", None))
+        for trainer in upstream.sources(self.task, "model"):
+            is_output = isinstance(upstream.argument(self.task, "model"), XComArg)
+            is_its_model = upstream.references(self.task, "model") == {(trainer.task_id, "return_value")}
+            trains = is_kind(trainer, TaskKind.JOB) and getattr(trainer.operator_class, "technique", None)
+            if is_output and is_its_model and trains and not self.has_succeeded(trainer):
+                return self.other(trainer).model_to_come()
         if model := rendered.text("model", self.value("model")):
             return model
         raise NotKnownYet("model")

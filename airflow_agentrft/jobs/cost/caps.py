@@ -14,7 +14,7 @@ from airflow_agentrft.formats import Json, Stored
 from airflow_agentrft.jobs.apis import api_of
 from airflow_agentrft.jobs.cost.charges import ROUNDING, Charge
 from airflow_agentrft.jobs.cost.prices import dollars
-from airflow_agentrft.jobs.cost.run_budget import Others, RunBudget
+from airflow_agentrft.jobs.cost.run_budget import Others, RunBudget, Usage
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.rendered import is_empty, literal
 from airflow_agentrft.stopping import Point
@@ -52,12 +52,16 @@ class Caps:
         earlier = f", and the task's earlier jobs have used {dollars(self.spent)}" if self.spent else ""
         return f"max_cost is {dollars(self.max_cost)}{earlier}"
 
-    def shortfall(self, charge: Charge, spent_in_run: float, *, watched: bool = True) -> str | None:
-        """Why the job can never start, whatever the jobs in progress leave over. None if it may."""
+    def shortfall(self, charge: Charge, spent_in_run: float, *, ahead: float = 0, watched: bool = True) -> str | None:
+        """Why the job can never start, whatever the jobs in progress leave over. None if it may.
+
+        :param ahead: The least that a job will cost which must come first, and is not created yet.
+        """
         limits = [(self.left_to_task, self.task_limit)]
         if self.max_run_cost is not None:
-            used = f", and the run's earlier jobs have used {dollars(spent_in_run)}" if spent_in_run else ""
-            limits.append((self.max_run_cost - spent_in_run, f"max_run_cost is {dollars(self.max_run_cost)}{used}"))
+            limit = Usage(spent_in_run).describe(self.max_run_cost)
+            limit += f", and the job before it costs at least {dollars(ahead)}" if ahead else ""
+            limits.append((self.max_run_cost - spent_in_run - ahead, limit))
         (left, limit), need = min(limits), charge.need(watched=watched)
         if left > 0 and need <= left + ROUNDING:
             return None

@@ -268,9 +268,8 @@ class RunBudget:
             listed |= set(self.variables.keys(prefix))
         keys: dict[str, _Key] = {}
         for found in filter(None, map(_KEY.fullmatch, listed)):
-            key = _Key(
-                found["use"] == "spent", float(found["usd"] or math.inf), found["owner"] or "", found[0], found["job"]
-            )
+            job, use, usd, owner = found.groups()
+            key = _Key(use == "spent", float(usd or math.inf), owner or "", found[0], job)
             keys[key.job] = max(key, keys.get(key.job, key))
         return keys
 

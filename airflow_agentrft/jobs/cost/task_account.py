@@ -72,8 +72,8 @@ class TaskAccount:
     waits_for_job: bool
     #: Finds out what the run's other tasks need, given whether to keep money for the evaluations downstream.
     others: Callable[[bool], Others]
-    #: The job that was last quoted, and is yet to be created.
-    planned: Charge | None = None
+    #: The low estimate of the job that was last quoted.
+    least_planned: float = 0.0
 
     def quote(self, step_args: StepArgs, workload: Workload, *, reused: bool = False, jobs: int = 1) -> Charge:
         """Price and estimate a request. Raises if there is a cap and the job cannot fit within it.
@@ -95,17 +95,16 @@ class TaskAccount:
             workload = self._measured(job, workload)
         expected = estimate(job, workload, price)
         log.info("Estimated cost: %s The price is %s. %s", expected, price, CAVEAT)
-        self.planned = charge = replace(charge, price=price, estimate=expected)
+        charge, self.least_planned = replace(charge, price=price, estimate=expected), expected.low
         if caps:
             # This comes before an old job is stopped to make way for the new one.
             first = (jobs - 1) * expected.low
-            spent_in_run = self._spent_in_run() if caps.max_run_cost else 0.0
+            spent_in_run = self.spent_in_run() if caps.max_run_cost else 0.0
             self._refuse_if_short(replace(caps, spent=self._spent() + first), charge, spent_in_run + first)
         return charge
 
-    def least_run_cost(self) -> float:
-        """What the run will have spent, at the least, when the planned job has ended."""
-        return self._spent_in_run() + (self.planned.estimate.low if self.planned and self.planned.estimate else 0.0)
+    def spent_in_run(self) -> float:
+        return self.budget.usage(parallel_tasks=self.caps().others.parallel_tasks).spent
 
     def admit(self, step_args: StepArgs) -> StepArgs:
         """Give the named job its allowance. Returns the request, with a shorter runtime limit if need be.
@@ -199,9 +198,6 @@ class TaskAccount:
         found = measure(self.store.aws, data) if data else None
         return replace(found, defaults=workload.defaults) if found else workload
 
-    def _spent_in_run(self) -> float:
-        return self.budget.usage(parallel_tasks=self.caps().others.parallel_tasks).spent
-
     def _refuse_if_short(self, caps: Caps, charge: Charge, spent_in_run: float) -> None:
         if problem := caps.shortfall(charge, spent_in_run, watched=self.waits_for_job):
             raise CostCapError(f"No job was created. {problem}")
@@ -236,9 +232,7 @@ class TaskAccount:
                 charge, job = self._look_up(charge)
                 used = charge.used(job, datetime.now(UTC)) if job else charge.without_job().settled
             if used is None:
-                raise CostCapError(
-                    f"The cap covers job {charge.name}, whose cost is unknown. {charge.why_unknown}"
-                )
+                raise CostCapError(f"The cap covers job {charge.name}, whose cost is unknown. {charge.why_unknown}")
             spent += used
         return spent
 

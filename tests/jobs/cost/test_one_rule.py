@@ -37,7 +37,9 @@ def test_sft_is_refused_below_its_high_estimate_and_finishes_at_it(run_in_memory
     refused = run_in_memory(one_task(service, max_cost=1, check_dataset=checked))["train"].error
     assert (type(refused), service.jobs) == (CostCapError, [])
     cap = needed(refused) + 0.01
-    assert isinstance(run_in_memory(one_task(service, max_cost=cap - 1, check_dataset=checked))["train"].error, CostCapError)
+    assert isinstance(
+        run_in_memory(one_task(service, max_cost=cap - 1, check_dataset=checked))["train"].error, CostCapError
+    )
 
     cost = run_in_memory(one_task(service, max_cost=cap, check_dataset=checked)).check()["train"].xcom["cost"]
 

@@ -28,6 +28,7 @@ STEP_TOKENS = (534113, 571359, 575191, 548452, 544954, 533159, 556316, 600379, 5
 LOGGED = [Point(step, tokens) for step, tokens in enumerate(STEP_TOKENS, 1)]
 BILLED = {"prefill": 4833702, "sample": 778911, "train": 5599613}
 CHARGE = Charge("j", "AgentRFT", "", price=AGENT_PRICE, estimate=estimate(AGENT, Workload(rows=64), AGENT_PRICE))
+BOTH = Others(["a", "b"])
 
 
 def training(technique, **settings):
@@ -123,9 +124,11 @@ def test_a_running_job_gets_what_a_trial_left_before_that_trials_task_has_ended(
     budget(variables, "a", states).enter(replace(CHARGE, allowance=50, settled=10))
     mine = budget(variables, "b", states)
 
-    assert mine.claim(CHARGE, 100, Others(["a", "b"])).allowance == 45  # A new job leaves room for a second try of the other.
-    assert mine.claim(CHARGE, 100, Others(["a", "b"]), running=True).allowance == 90
-    assert mine.claim(CHARGE, 20, Others(["a", "b"]), running=True).allowance == 90
+    assert (
+        mine.claim(CHARGE, 100, Others(["a", "b"])).allowance == 45
+    )  # A new job leaves room for a second try of the other.
+    assert mine.claim(CHARGE, 100, BOTH, running=True).allowance == 90
+    assert mine.claim(CHARGE, 20, BOTH, running=True).allowance == 90
 
 
 def test_an_iteration_does_not_overwrite_what_an_earlier_one_spent():
@@ -148,7 +151,9 @@ def test_an_iterations_claim_with_no_job_does_not_follow_the_latest_iterations_s
 def test_a_running_job_leaves_a_share_for_a_parallel_task_that_ran_only_in_earlier_iterations():
     variables, states = Variables(), {("a", -1): "scheduled", ("b", -1): "deferred"}
     budget(variables, "a", states, iteration=1).enter(replace(CHARGE, settled=10))
-    assert budget(variables, "b", states, iteration=2).claim(CHARGE, 100, Others(["a", "b"]), running=True).allowance == 45
+    assert (
+        budget(variables, "b", states, iteration=2).claim(CHARGE, 100, BOTH, running=True).allowance == 45
+    )
 
 
 def test_a_job_of_unknown_cost_leaves_no_room_to_guess():

@@ -173,6 +173,17 @@ class CappedRun(RuleBasedStateMachine):
         if effects > 40:
             self.work(key)
 
+    @rule(order=st.permutations(INSTANCES), steps=st.sampled_from([6, 40]))
+    def all_run_their_course_and_are_cleared(self, order, steps):
+        """The single events alone seldom spend enough to reach a cap."""
+        self.time_passes_with_airflow_down(10)
+        for key in order:
+            self.work(key)
+            if key in INSTANCES[2:4]:
+                self.watched_job_trains(key, steps)
+            self.job_ends(key, None)
+            self.user_clears_it(key, 10_000)
+
     @rule(key=any_task)
     def user_marks_it_failed(self, key):
         if cancelled := self.tasks[key].interrupt("failed", signal_in_time=True):
@@ -272,6 +283,8 @@ def test_clearing_tasks_that_have_spent_all_they_may_buys_no_more(machine, keys)
     """Chance alone would seldom line these up."""
     run = machine()
     try:
+        for key in set(INSTANCES) - set(keys):
+            run.tasks[key].state = "skipped"
         for _ in range(3):
             for key in keys:
                 run.user_clears_it(key, 10_000)
