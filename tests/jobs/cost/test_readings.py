@@ -151,9 +151,7 @@ def test_an_iterations_claim_with_no_job_does_not_follow_the_latest_iterations_s
 def test_a_running_job_leaves_a_share_for_a_parallel_task_that_ran_only_in_earlier_iterations():
     variables, states = Variables(), {("a", -1): "scheduled", ("b", -1): "deferred"}
     budget(variables, "a", states, iteration=1).enter(replace(CHARGE, settled=10))
-    assert (
-        budget(variables, "b", states, iteration=2).claim(CHARGE, 100, BOTH, running=True).allowance == 45
-    )
+    assert budget(variables, "b", states, iteration=2).claim(CHARGE, 100, BOTH, running=True).allowance == 45
 
 
 def test_a_job_of_unknown_cost_leaves_no_room_to_guess():
