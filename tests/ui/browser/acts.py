@@ -65,7 +65,7 @@ class Form:
         self.dialog.locator(f"label:has([name=element_{name}])").click()
 
     def choose(self, technique):
-        self.dialog.get_by_role("combobox").first.click()
+        self.dialog.locator("#element_technique").click()
         self.page.get_by_role("option", name=re.compile(f"^{technique}:")).click()
 
     def trigger(self):
