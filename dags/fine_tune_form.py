@@ -22,7 +22,12 @@ TECHNIQUES = {
     "RLAIF": "RLAIF: learn from a judge model",
 }
 PRESET_REWARDS = ["gsm8k", "prime_code", "prime_math"]
-REWARD = "{% set reward = (params.reward_function or '') | trim or 'gsm8k' %}"
+# The form's default reward and judge give way to a hyperparameter under "Others".
+OTHERS = "{% set others = ti.xcom_pull('choose', key='hyperparameters') or {} %}"
+REWARD = OTHERS + "{% set reward = (params.reward_function or '') | trim or others.get('preset_reward_function') or 'gsm8k' %}"
+JUDGE = OTHERS + (
+    "{{ (params.reward_model_id or '') | trim or ('' if 'judge_model_id' in others else var.value.agentrft_reward_model_id) }}"
+)
 AGENT_DEFAULTS = {"max_steps": 30, "max_epochs": 30, "global_batch_size": 32}
 
 
@@ -234,7 +239,7 @@ with DAG(
         RLAIFOperator(
             task_id="rlaif",
             training_dataset=dataset("rlaif"),
-            reward_model_id="{{ params.reward_model_id or var.value.agentrft_reward_model_id }}",
+            reward_model_id=JUDGE,
             **single_turn,
         ),
         AgentRFTOperator(

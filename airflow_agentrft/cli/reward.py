@@ -1,8 +1,9 @@
 """`agentrft reward`: try a reward function before it is deployed."""
 
+import io
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -31,6 +32,7 @@ def try_function(
     requirements: Annotated[Path | None, typer.Option(help="A requirements file to install with it.")] = None,
     rows: Annotated[int, typer.Option(min=1, help="How many rows to try.")] = 8,
     timeout: Annotated[int, typer.Option(min=1, max=900, help="Seconds allowed for one call.")] = 60,
+    repeatable: Annotated[bool, typer.Option(help="Fail if a DAG file's function scores otherwise there.")] = True,
     as_json: AsJson = False,
     encoding: Encoding = None,
     profile: Profile = None,
@@ -41,11 +43,12 @@ def try_function(
     from airflow_agentrft.evaluators.protocol import RewardError, reply_of
     from airflow_agentrft.evaluators.requirements import Requirements
     from airflow_agentrft.evaluators.source import Source
-    from airflow_agentrft.evaluators.trial import Trial, check_loads, try_reward
+    from airflow_agentrft.evaluators.trial import Comparison, Trial, check_loads, try_reward
     from airflow_agentrft.local.lambda_process import LambdaProcesses
 
+    source = Source.named(function)
     package = pack(
-        Source.named(function),
+        source,
         Path(os.path.normpath(source_folder.absolute())) if source_folder else None,
         Requirements.of(requirements, Path.cwd()) if requirements else None,
     )
@@ -61,7 +64,10 @@ def try_function(
 
         try:
             check_loads(invoke)
-            trial = try_reward(invoke, samples)
+            comparison = Comparison(invoke, source.function) if repeatable and source.function else None
+            with redirect_stdout(io.StringIO()):  # What the function prints is shown once, from its subprocess.
+                trial = try_reward(comparison or invoke, samples)
+            trial.warnings += comparison.warnings if comparison else []
         except RewardError as error:
             trial, errors = Trial(), [str(error)]
     lines = [f"Packed {', '.join(package.listing)}", *(f"printed: {line}" for line in printed), *map(str, trial.rows)]

@@ -4,11 +4,12 @@ import base64
 import hashlib
 import json
 import logging
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from airflow_agentrft.aws.clients import AwsClients
-from airflow_agentrft.aws.errors import error_code, error_message, is_absent
+from airflow_agentrft.aws.errors import error_code, error_message, is_absent, is_denied
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.evaluators.package import HANDLER, RUNTIME, Package
@@ -32,10 +33,15 @@ class Function:
     digest: str
 
 
+def content_of(package: Package, *, role: str, timeout: int, memory: int) -> str:
+    return digest([package.digest, role, timeout, memory])
+
+
 def deploy(aws: AwsClients, name: str, package: Package, *, role: str, timeout: int, memory: int) -> Function:
-    content = digest([package.digest, role, timeout, memory])
+    content = content_of(package, role=role, timeout=timeout, memory=memory)
     # Not a published version of one function: the SageMaker SDK does not take an ARN with a qualifier for a Lambda.
-    function_name = f"{NAME_PREFIX}{name[:30]}-{content[:16]}"
+    # A trainer reads the form of the reply from the name's end.
+    function_name = f"{NAME_PREFIX}{name[:25]}-{content[:16]}-{package.form}"
     if (found := _describe(aws, function_name)) is None:
         settings = {"Role": role, "Timeout": timeout, "MemorySize": memory, "Runtime": RUNTIME, "Handler": HANDLER}
         found = _create(aws, function_name, package.as_zip(), settings)
@@ -50,8 +56,27 @@ def deploy(aws: AwsClients, name: str, package: Package, *, role: str, timeout: 
 def existing(aws: AwsClients, arn: str) -> Function:
     if (found := _describe(aws, arn)) is None:
         raise InvalidInputError(f"There is no Lambda {arn}. Check lambda_arn, and the account of the connection.")
-    behaviour = [found.get(name) for name in ("CodeSha256", "Handler", "Runtime", "Layers", "Environment")]
-    return Function(arn, found["Timeout"], digest([arn, behaviour]))
+    return Function(arn, found["Timeout"], digest([arn, _code_of(found)]))
+
+
+def pinned(aws: AwsClients, arn: str) -> Function:
+    """The numbered version that `arn` stands for now. Nobody can change that, as they can a name or an alias."""
+    function = existing(aws, arn)
+    name = re.sub(r"(:function:[^:]+):.*", r"\1", arn)
+    if (version := _describe(aws, arn)["Version"]) == "$LATEST":
+        try:
+            # If nothing has changed since the last version, Lambda returns that one.
+            version = aws.client("lambda").publish_version(FunctionName=name)["Version"]
+        except Exception as error:
+            if not is_denied(error):
+                raise
+            log.warning("An update of %s changes what a running job calls. To pin it, allow lambda:PublishVersion.", arn)
+            return function
+    return existing(aws, f"{name}:{version}")
+
+
+def _code_of(configuration: Any) -> str:
+    return digest([configuration.get(name) for name in ("CodeSha256", "Handler", "Runtime", "Layers", "Environment")])
 
 
 def invoker(aws: AwsClients, function: Function) -> Invoke:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
+from airflow_agentrft.aws.arns import Arn
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_code, is_absent
 from airflow_agentrft.aws.retry import retry_transient
@@ -18,6 +19,8 @@ log = logging.getLogger(__name__)
 EvaluatorType = Literal["RewardFunction", "RewardPrompt"]
 
 _IMPORT_SECONDS = 300
+#: The first number of a version that a plan would register. Registered versions count from 1.
+PLANNED = "0."
 _USABLE = ("Available", "Importing", "PendingImport")
 
 
@@ -27,18 +30,13 @@ class _StillImportingError(AgentRFTError):
 
 def register(aws: AwsClients, name: str, kind: EvaluatorType, reference: str, digest: str) -> str:
     """The ARN of the version that holds this content. `reference` is a Lambda's ARN or a prompt's S3 URI."""
-    client, hub_title = aws.client("sagemaker"), f"AiRegistry-{aws.region}-{aws.account}"
-    hub = base64.b32encode(hashlib.sha256(hub_title.encode()).digest()).decode().rstrip("=")
-    content = {"HubName": hub, "HubContentType": "JsonDoc", "HubContentName": name}
-    # The first number counts up, and the other two come from the content. So tasks that register different code at
-    # once do not collide, and the number of a pruned version is not given to other code, which `reuse` would miss.
-    suffix = ".{}.{}".format(*divmod(int(digest, 16) % 10**8, 10**4))
-    versions = dict(_versions(client, content))
+    client, content = aws.client("sagemaker"), _content(aws, name)
+    versions, suffix = dict(_versions(client, content)), _suffix(digest)
     same = sorted((one for one in versions if one.endswith(suffix) and versions[one] in _USABLE), key=_count)
     version = same[0] if same else f"{max(map(_count, versions), default=0) + 1}{suffix}"
     if not same:
         if not versions:
-            _create_hub(client, hub, hub_title)
+            _create_hub(client, content["HubName"], _hub_title(aws))
         with _unless_it_exists():
             client.import_hub_content(**content, HubContentVersion=version, **_description(kind, reference))
     arn = retry_transient(
@@ -48,6 +46,32 @@ def register(aws: AwsClients, name: str, kind: EvaluatorType, reference: str, di
     )
     log.info("%s %s", "Nothing has changed since" if same else "Registered", arn)
     return arn
+
+
+def planned(aws: AwsClients, name: str, digest: str) -> str:
+    """An ARN for the tasks downstream to plan with. Nothing is created, and no job can use it."""
+    path = "/".join([*_content(aws, name).values(), f"{PLANNED}{_suffix(digest)[1:]}"])
+    partition = aws.session.get_partition_for_region(aws.region)
+    log.info("plan_only is set, so the evaluator %s was checked but not registered.", name)
+    return str(Arn(partition, "sagemaker", aws.region, aws.account, f"hub-content/{path}"))
+
+
+def _hub_title(aws: AwsClients) -> str:
+    return f"AiRegistry-{aws.region}-{aws.account}"
+
+
+def _content(aws: AwsClients, name: str) -> dict[str, str]:
+    hub = base64.b32encode(hashlib.sha256(_hub_title(aws).encode()).digest()).decode().rstrip("=")
+    return {"HubName": hub, "HubContentType": "JsonDoc", "HubContentName": name}
+
+
+def _suffix(digest: str) -> str:
+    """A version's first number counts up, and these two come from the content.
+
+    So tasks that register different code at once do not collide, and the number of a pruned version is not given to
+    other code, which `reuse` would miss.
+    """
+    return ".{}.{}".format(*divmod(int(digest, 16) % 10**8, 10**4))
 
 
 def _count(version: str) -> int:

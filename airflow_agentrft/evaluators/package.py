@@ -1,19 +1,32 @@
-"""Packs a reward function for Lambda: its module or the named folder, its requirements, and the handler."""
+"""Packs a reward function for Lambda: its module or its captured code, the named folder, and its requirements."""
 
 import ast
 import hashlib
 import io
+import os
 import sys
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import cloudpickle
+
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.evaluators import handler
-from airflow_agentrft.evaluators.extract import extract, imported_modules, imports_airflow
+from airflow_agentrft.evaluators.capture import capture
+from airflow_agentrft.evaluators.folder import import_root, read_folder, refuse_secrets, words_reached
+from airflow_agentrft.evaluators.handler import ReplyForm
 from airflow_agentrft.evaluators.requirements import Requirements
-from airflow_agentrft.evaluators.source import Source, parse
+from airflow_agentrft.evaluators.source import (
+    OWN_MODULE,
+    Source,
+    certain_imports,
+    changes_to_modules,
+    imported_modules,
+    parse,
+    words_read,
+)
 from airflow_agentrft.rendered import digest
 
 HANDLER = "agentrft_entry.lambda_handler"
@@ -23,28 +36,32 @@ RUNTIME = f"python{sys.version_info.major}.{sys.version_info.minor}"
 RUNTIME_MODULES = ("boto3", "botocore", "dateutil", "jmespath", "s3transfer", "six", "urllib3")
 MAX_ZIP_BYTES = 50 * 2**20
 
-_EXTRACTED = "agentrft_reward"
-_ENTRY = """from agentrft_handler import handle
-from {module} import {name} as function
+_RENAMED = "agentrft_reward"
+_PICKLE = "agentrft_reward.pickle"
+_ENTRY = """import agentrft_handler
+{load}
 
 
 def lambda_handler(event, context):
-    return handle(function, event)
+    return agentrft_handler.handle(function, event, {form!r})
 """
+#: DAG files call these for their effect on the process, as in `sys.path.insert(...)`, and no score depends on that.
+_PROCESS_MODULES = ("os", "sys", "logging", "warnings", "pathlib")
+#: Lambda sets these itself.
+_LAMBDA_VARIABLES = ("AWS_", "LAMBDA_", "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LANG", "TZ", "_")
 
 
 @dataclass(frozen=True)
 class Package:
     files: Mapping[str, bytes]
     requirements: Requirements | None
+    form: ReplyForm
+    #: Changes with anything that could change a score. It covers the requirements as written, and needs no download.
+    digest: str
     #: What was packed, for the log.
     listing: list[str]
-
-    @property
-    def digest(self) -> str:
-        """Covers the requirements as written, so that an unchanged reward needs no download."""
-        hashes = {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
-        return digest([hashes, self.requirements and self.requirements.digest, RUNTIME])
+    #: The environment variables that the code reads, and that are set here but not in Lambda.
+    missing_variables: list[str]
 
     def as_zip(self) -> bytes:
         files = {**(self.requirements.install() if self.requirements else {}), **self.files}
@@ -56,52 +73,50 @@ class Package:
         return content
 
 
-def pack(source: Source, folder: Path | None = None, requirements: Requirements | None = None) -> Package:
+def pack(
+    source: Source,
+    folder: Path | None = None,
+    requirements: Requirements | None = None,
+    *,
+    form: ReplyForm = "http",
+    dag_file: Path | None = None,
+) -> Package:
     tree = parse(source.path)
     imports = [module for node in ast.walk(tree) for module in imported_modules(node)]
-    root = _import_root(folder, [source.module, *imports]) if folder else None
-    files = dict(_folder_files(folder, root)) if folder and root else {}
-    listing = list(files)
-    if hidden := sorted(name for name in files if name.removesuffix(".py") in sys.stdlib_module_names and "." in name):
-        raise InvalidInputError(f"{hidden[0]} in source_folder would hide Python's own module of that name. Rename it.")
-    if source.definition or imports_airflow(tree):
-        module, path = _EXTRACTED, f"{_EXTRACTED}.py"
-        files[path] = extract(tree, source.name, source.definition).encode()
-        listing.append(f"{path} ({source.name} and what it uses, from {source.path.name})")
-    else:
+    root = import_root(folder, [source.module, *imports]) if folder else None
+    files = read_folder(folder, root) if folder and root else {}
+    own_modules = {name.split("/")[0].split(".")[0] for name in files}
+    dag_files = {dag_file} if dag_file and dag_file.is_file() else set()
+    if source.importable or source.function is None:
         module, path = _place(source, root)
-        listing += [] if path in files else [path]
-        files[path] = source.path.read_bytes()
+        files[path], captured = source.path.read_bytes(), None
+        needed = {name.partition(".")[0] or name for name in certain_imports(tree)}
+        used, words = needed | {source.module.partition(".")[0]}, words_read(tree)
+        load = f"from {module} import {source.name} as function"
+    else:
+        captured = capture(source.function, dag_files := dag_files | {source.path})
+        needed = used = captured.uses.modules - {"cloudpickle"}
+        words = captured.uses.words | used | {part for name in imports for part in name.split(".") if part != "airflow"}
+        load = f"function = agentrft_handler.unpickled({_PICKLE!r})"
     if requirements is None:
-        _check_imports(source, files, path, in_folder=bool(folder))
+        _check_imports(source, {name for name in needed - own_modules if not (folder and name.startswith("."))})
+    for file in dag_files:
+        _check_modules_unchanged(file, used, words if captured else ())
+    refuse_secrets(files, words := words_reached(files, words))
+    listing = list(files)
+    if captured:
+        listing.append(f"{source.name} and the values that it uses, from {source.path.name}")
+        library = Path(cloudpickle.__file__).parent
+        files |= {f"cloudpickle/{file.name}": file.read_bytes() for file in library.glob("*.py")}
     files["agentrft_handler.py"] = Path(handler.__file__).read_bytes()
-    files["agentrft_entry.py"] = _ENTRY.format(module=module, name=source.name).encode()
+    files["agentrft_entry.py"] = _ENTRY.format(load=load, form=form).encode()
     # A checkout on Windows holds the same code with other line ends.
     files = {name: data.replace(b"\r\n", b"\n") if name.endswith(".py") else data for name, data in files.items()}
-    return Package(files, requirements, listing)
-
-
-def _import_root(folder: Path, modules: list[str]) -> Path:
-    """What stands for the top of the zip. It is above `folder` if the code imports that folder by its name."""
-    if not folder.is_dir():
-        raise InvalidInputError(f"source_folder {folder} is not a folder on this machine.")
-    for parts in (tuple(module.split(".")) for module in modules):
-        if (folder / parts[0]).is_dir() or (folder / f"{parts[0]}.py").is_file():
-            continue
-        for depth in range(len(parts), 0, -1):
-            if folder.parts[-depth:] == parts[:depth]:
-                return folder.parents[depth - 1]
-    return folder.parent if (folder / "__init__.py").is_file() else folder
-
-
-def _folder_files(folder: Path, root: Path) -> Iterator[tuple[str, bytes]]:
-    for path in sorted(folder.rglob("*")):
-        if any(part.startswith(".") or part == "__pycache__" for part in path.relative_to(folder).parts):
-            continue
-        if not path.resolve().is_relative_to(folder.resolve()):
-            raise InvalidInputError(f"{path} links to a place outside source_folder. Copy it in, or remove the link.")
-        if path.is_file():
-            yield path.relative_to(root).as_posix(), path.read_bytes()
+    hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    if captured:
+        files[_PICKLE], hashes[_PICKLE] = captured.pickled, captured.digest
+    content = digest([hashes, requirements and requirements.digest, RUNTIME])
+    return Package(files, requirements, form, content, listing, _missing_variables(words))
 
 
 def _place(source: Source, root: Path | None) -> tuple[str, str]:
@@ -112,29 +127,32 @@ def _place(source: Source, root: Path | None) -> tuple[str, str]:
     # A file such as rewards/math.py, packed alone, would clash with the standard library's module.
     if parts and all(map(str.isidentifier, parts)) and parts[0] not in (*sys.stdlib_module_names, *RUNTIME_MODULES):
         return ".".join(parts), path.as_posix()
-    return _EXTRACTED, f"{_EXTRACTED}.py"
+    return _RENAMED, f"{_RENAMED}.py"
 
 
-def _check_imports(source: Source, files: Mapping[str, bytes], path: str, *, in_folder: bool) -> None:
+def _check_imports(source: Source, modules: set[str]) -> None:
     """A trial would miss an import in a branch that its rows do not reach."""
-    known = {*sys.stdlib_module_names, *RUNTIME_MODULES, *(name.split("/")[0].split(".")[0] for name in files)}
-    if not in_folder:
-        known.discard(Path(path).stem)
-    tops = {module.partition(".")[0] or module for module in _certain_imports(ast.parse(files[path]))}
-    if missing := sorted(top for top in tops - known if not (in_folder and top.startswith("."))):
+    if missing := sorted(modules - {*sys.stdlib_module_names, *RUNTIME_MODULES}):
         raise InvalidInputError(
             f"The reward function {source.name} in {source.path.name} imports {', '.join(missing)}, which Lambda would"
             " lack. Name the folder of your own modules in source_folder, and packages to install in requirements."
         )
 
 
-def _certain_imports(node: ast.AST) -> Iterator[str]:
-    """Leaves out optional ones: those in a `try`, and those for a type checker or for running the file."""
-    yield from imported_modules(node)
-    guard = ast.unparse(node.test) if isinstance(node, ast.If) else ""
-    if not isinstance(node, ast.Try) and "TYPE_CHECKING" not in guard and "__name__" not in guard:
-        for child in ast.iter_child_nodes(node):
-            yield from _certain_imports(child)
+def _check_modules_unchanged(dag_file: Path, used: Collection[str], copied: Collection[str]) -> None:
+    """Lambda imports a module afresh, without what the DAG file did to it."""
+    for module, statement in changes_to_modules(parse(dag_file), copied):
+        if module in used and module not in _PROCESS_MODULES:
+            raise InvalidInputError(
+                f"The reward function uses {module}, which line {statement.lineno} of {dag_file.name} may change:"
+                f" `{ast.unparse(statement).partition('=')[0].strip()}`. Lambda does not run that line, and could give"
+                f" other scores. {OWN_MODULE} Put the line there too."
+            )
+
+
+def _missing_variables(words: set[str]) -> list[str]:
+    named = words & os.environ.keys() if words & {"environ", "getenv"} else ()
+    return sorted(name for name in named if not name.startswith(_LAMBDA_VARIABLES))
 
 
 def zipped(files: Mapping[str, bytes]) -> bytes:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,8 @@ log = logging.getLogger(__name__)
 
 # Lambda runs Python 3.11 on Amazon Linux 2, with glibc 2.26, and later versions on Amazon Linux 2023, with 2.34.
 _GLIBC_MINOR = 34 if sys.version_info >= (3, 12) else 26
-_PLATFORMS = [*(f"manylinux_2_{minor}_x86_64" for minor in range(_GLIBC_MINOR, 4, -1)), "manylinux2014_x86_64"]
+#: Newer than any wheel asks for.
+_ANY_GLIBC_MINOR = 50
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,9 @@ class Requirements:
             listed.write_text("\n".join(lines), encoding="utf-8")
             command = [sys.executable, "-m", "pip", "install", "--requirement", str(listed), "--target", str(target)]
             command += ["--only-binary=:all:", "--no-compile", "--no-user", "--no-input", "--disable-pip-version-check"]
-            command += [f"--platform={platform}" for platform in _PLATFORMS]
-            pip = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
-            if pip.returncode:
+            if (pip := self._pip(command, _GLIBC_MINOR)).returncode:
+                if not self._pip([*command, "--dry-run"], _ANY_GLIBC_MINOR).returncode:
+                    raise InvalidInputError(_too_new(pip.stderr))
                 raise AgentRFTError(
                     "pip could not install the reward's requirements. Each needs a wheel for Linux on x86-64, and the"
                     f" worker needs pip and a package index.\n{pip.stderr[-2000:]}"
@@ -71,9 +73,25 @@ class Requirements:
                 path.relative_to(target).as_posix(): path.read_bytes() for path in target.rglob("*") if path.is_file()
             }
 
+    def _pip(self, command: list[str], glibc_minor: int) -> subprocess.CompletedProcess[str]:
+        platforms = [*(f"manylinux_2_{minor}" for minor in range(glibc_minor, 4, -1)), "manylinux2014"]
+        command = [*command, *(f"--platform={platform}_x86_64" for platform in platforms)]
+        return subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
+
     def _with_full_path(self, word: str) -> str:
         """pip looks for a nested requirements file beside the file that names it, which is a temporary one here."""
         return path.as_uri() if (path := _local_file(self.folder, word)) else word
+
+
+def _too_new(said: str) -> str:
+    """pip lists the versions that have a wheel for the platform, oldest first."""
+    cause = f"Lambda runs Python {sys.version_info.major}.{sys.version_info.minor} with glibc 2.{_GLIBC_MINOR}"
+    found = re.search(r"satisfies the requirement (([\w.-]+)\S*).*\(from versions: (.*)\)", said)
+    if found is None:
+        return f"{cause}, and a requirement has wheels only for a newer one. Pin an older version.\n{said[-2000:]}"
+    releases = [version for version in found[3].split(", ") if re.fullmatch(r"[\d.]+(post\d+)?", version)]
+    fix = f"The newest that would do is {found[2]}=={releases[-1]}." if releases else "No version of it would do."
+    return f"{cause}, and {found[1]} has wheels only for a newer one. {fix}"
 
 
 def _text_of(file: Path, errors: str = "strict") -> str:

@@ -1,19 +1,26 @@
-"""Finds the code of a reward function."""
+"""Finds the code of a reward function, and reads from a file's syntax what it imports, reads and changes."""
 
 import ast
+import functools
 import inspect
+import runpy
 import symtable
 import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.evaluators.handler import adapted
 
-_MOVE = "Define it with `def` at the top level of a Python file."
-#: Code that can run more than once, and so make one function many times over.
-_REPEATED = (ast.FunctionDef, ast.Lambda, ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+AIRFLOW_PACKAGES = ("airflow", "airflow_agentrft")
+OWN_MODULE = (
+    "Move the function, with what it needs, to a module of its own that does not import Airflow. Lambda runs such a"
+    " module whole."
+)
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 @dataclass(frozen=True)
@@ -22,35 +29,36 @@ class Source:
     #: The name under which the file is imported.
     module: str
     name: str
-    #: The function's code, if it is a lambda or is nested, so that the file's top level has no name for it.
-    definition: ast.stmt | None = None
+    #: Whether Lambda can import the file and find the function under `name`. If not, the function is captured.
+    importable: bool
+    #: None for a module that was only named, since this machine may lack its requirements.
+    function: Callable[..., Any] | None = None
 
     @classmethod
     def of(cls, function: Any) -> "Source":
-        inner = inspect.unwrap(function) if callable(function) else None
-        if not inspect.isfunction(inner) or inspect.ismethod(function) or inspect.iscoroutinefunction(inner):
-            raise InvalidInputError(
-                f"reward_function must be a plain function (row, answer), not {function!r}. {_MOVE}"
-            )
-        _check_signature(function)
+        inner = function
+        while isinstance(inner, functools.partial):
+            inner = inner.func
+        if callable(inner) and not inspect.isroutine(inner := inspect.unwrap(inner)):
+            inner = inner.__call__
+        if not inspect.isfunction(inner := getattr(inner, "__func__", inner)):
+            raise InvalidInputError(f"reward_function must be a plain function (row, answer), not {function!r}.")
+        try:
+            adapted(function)
+        except TypeError as error:
+            raise InvalidInputError(str(error)) from None
         path = Path(inner.__code__.co_filename).absolute()
         if not path.is_file():
-            raise InvalidInputError(f"The reward function {inner.__name__} has no source file. {_MOVE}")
-        module = inner.__globals__.get("__name__", "")
-        if name := next((name for name, value in inner.__globals__.items() if value is function), None):
-            return cls(path, module, name)
-        tree = parse(path)
-        name, definition = _definition(tree, path, inner.__code__)
-        if captured := ", ".join(inner.__code__.co_freevars or _captured_by_header(tree, definition)):
             raise InvalidInputError(
-                f"The reward function {inner.__name__} uses {captured} of the function or loop around it. Move"
-                f" {inner.__name__} and {captured} to the top level of {path.name}."
+                f"The reward function {inner.__name__} has no source file. Define it with `def` in a Python file."
             )
-        return cls(path, module, name, definition)
+        name = next((name for name, value in inner.__globals__.items() if value is function), None)
+        importable = name is not None and not imports_airflow(parse(path))
+        return cls(path, inner.__globals__.get("__name__", ""), name or inner.__name__, importable, function)
 
     @classmethod
     def named(cls, target: str) -> "Source":
-        """From `module:function` or `file.py:function`. Nothing is imported, so a DAG file needs no Airflow."""
+        """From `module:function` or `file.py:function`. Only a DAG file is run."""
         place, _, name = target.rpartition(":")
         if not place or not name.isidentifier():
             raise InvalidInputError(f"Name the reward as module:function or file.py:function, not {target!r}.")
@@ -58,7 +66,9 @@ class Source:
         if path is None or not path.is_file():
             raise InvalidInputError(f"There is no {place} in {Path.cwd()} or on Python's path.")
         _check_defined(path, name)
-        return cls(path.absolute(), path.stem if place.endswith(".py") else place, name)
+        if imports_airflow(parse(path)):
+            return cls.of(_run_dag_file(path.absolute(), name))
+        return cls(path.absolute(), path.stem if place.endswith(".py") else place, name, importable=True)
 
 
 def parse(path: Path) -> ast.Module:
@@ -70,63 +80,113 @@ def parse(path: Path) -> ast.Module:
         raise InvalidInputError(f"{path} is not valid Python: {error}") from error
 
 
+def imported_modules(node: ast.AST) -> list[str]:
+    """The modules that one statement imports. A relative one starts with a dot."""
+    if isinstance(node, ast.ImportFrom):
+        return ["." * node.level + (node.module or "")]
+    return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+
+def certain_imports(node: ast.AST) -> Iterator[str]:
+    """Leaves out optional ones: those in a `try`, and those for a type checker or for running the file."""
+    yield from imported_modules(node)
+    if not isinstance(node, ast.Try) and not _is_guard(node):
+        for child in ast.iter_child_nodes(node):
+            yield from certain_imports(child)
+
+
+def imports_airflow(tree: ast.AST) -> bool:
+    modules = (module for node in ast.walk(tree) for module in imported_modules(node))
+    return any(module.partition(".")[0] in AIRFLOW_PACKAGES for module in modules)
+
+
+def words_read(tree: ast.AST) -> set[str]:
+    """The variables, attributes and modules that the code reads, and its strings but for a dict's keys."""
+    keys = {key for node in ast.walk(tree) if isinstance(node, ast.Dict) for key in node.keys}
+    words: set[str] = set()
+    for node in ast.walk(tree):
+        words.update(part for module in imported_modules(node) for part in module.split("."))
+        if isinstance(node, ast.alias):
+            words.add(node.name)
+        elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
+            words.add(node.id if isinstance(node, ast.Name) else node.attr)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in keys:
+            words.add(node.value)
+    return words
+
+
+def named_constants(tree: ast.AST) -> Iterator[tuple[Any, Any]]:
+    """Each constant that is assigned, passed by keyword or put in a dict, with that name."""
+    for node in ast.walk(tree):
+        pairs: list[tuple[Any, Any]] = []
+        if isinstance(node, ast.Assign | ast.AnnAssign):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            pairs = [(ast.unparse(target).rpartition(".")[2], node.value) for target in targets]
+        elif isinstance(node, ast.keyword):
+            pairs = [(node.arg, node.value)]
+        elif isinstance(node, ast.Dict):
+            pairs = [(getattr(key, "value", None), value) for key, value in zip(node.keys, node.values, strict=True)]
+        yield from ((name, value.value) for name, value in pairs if isinstance(value, ast.Constant))
+
+
+def changes_to_modules(tree: ast.Module, copied: Collection[str]) -> Iterator[tuple[str, ast.stmt]]:
+    """The statements that change another module while the file is imported, each with that module's top-level name.
+
+    Such are `rewards.MARK = 0.9` and `decimal.getcontext().prec = 3`. A change to a variable in `copied` is not one.
+    """
+    origin: dict[str, str] = {}
+    for node in _run_on_import(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                module = alias.name if isinstance(node, ast.Import) else node.module or ""
+                origin[alias.asname or alias.name.partition(".")[0]] = module.partition(".")[0]
+        changed: list[ast.expr] = []
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            changed = [node.value]
+        elif isinstance(node, ast.Assign | ast.AugAssign):
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                if not isinstance(target, ast.Name):
+                    changed.append(target)
+                elif target.id not in copied and (root := _root_name(node.value)) in origin:
+                    origin[target.id] = origin[root]
+        yield from ((origin[name], node) for name in map(_root_name, changed) if name in origin)
+
+
+def _run_on_import(node: ast.AST) -> Iterator[ast.stmt]:
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, _SCOPES) and not _is_guard(child):
+            yield from [child] if isinstance(child, ast.stmt) else ()
+            yield from _run_on_import(child)
+
+
+def _is_guard(node: ast.AST) -> bool:
+    return isinstance(node, ast.If) and any(word in ast.unparse(node.test) for word in ("TYPE_CHECKING", "__name__"))
+
+
+def _root_name(node: ast.expr) -> str:
+    while isinstance(node, ast.Subscript | ast.Attribute | ast.Call):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
 def _check_defined(path: Path, name: str) -> None:
     tree = parse(path)
-    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
-    if name in functions:
-        _refuse_handler(name, [argument.arg for argument in functions[name].args.args])
+    functions = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
     names = symtable.symtable(ast.unparse(tree), str(path), "exec").get_identifiers()
     if name not in names and not any(isinstance(node, ast.alias) and node.name == "*" for node in ast.walk(tree)):
         raise InvalidInputError(f"{path} has no {name} at its top level. It defines {', '.join(functions) or 'none'}.")
 
 
-def _refuse_handler(name: str, parameters: list[str]) -> None:
-    if parameters == ["event", "context"]:
-        raise InvalidInputError(
-            f"{name}(event, context) is a Lambda handler. reward_function takes (row, answer) and returns a number."
-            " Rewrite it so, or deploy it yourself and set lambda_arn."
-        )
-
-
-def _check_signature(function: Any) -> None:
-    signature = inspect.signature(function)
-    _refuse_handler(function.__name__, list(signature.parameters))
+def _run_dag_file(path: Path, name: str) -> Any:
+    """As Airflow would, with the file's folder on the path. Its prints would spoil a command's JSON."""
+    sys.path.append(str(path.parent))
     try:
-        signature.bind({}, "")
-    except TypeError:
-        raise InvalidInputError(f"A reward function takes (row, answer), but this one takes {signature}.") from None
-
-
-def _definition(tree: ast.Module, path: Path, code: CodeType) -> tuple[str, ast.stmt]:
-    found: list[tuple[str, ast.stmt]] = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if (node.decorator_list[0] if node.decorator_list else node).lineno == code.co_firstlineno:
-                found.append((node.name, node))
-        elif isinstance(node, ast.Lambda) and (code.co_name, code.co_firstlineno) == ("<lambda>", node.lineno):
-            assignment = ast.Assign([ast.Name("reward_function", ast.Store())], node)
-            found.append(("reward_function", ast.copy_location(assignment, node)))
-    if len(found) != 1:
-        raise InvalidInputError(f"Line {code.co_firstlineno} of {path} does not hold exactly one function. {_MOVE}")
-    return found[0]
-
-
-def _captured_by_header(tree: ast.Module, definition: ast.stmt) -> list[str]:
-    """The names in a function's defaults and decorators that a function or a loop around it sets, as in `k=k`.
-
-    In Lambda the function stands at the top level, where such a name is missing or has another value.
-    """
-    function = definition.value if isinstance(definition, ast.Assign) else definition
-    assert isinstance(function, ast.FunctionDef | ast.Lambda)
-    header = [*function.args.defaults, *function.args.kw_defaults, *getattr(function, "decorator_list", ())]
-    read = {node.id for part in header if part for node in ast.walk(part) if isinstance(node, ast.Name)}
-    own, set_around = set(ast.walk(function)), set()
-    for outer in ast.walk(tree):
-        if isinstance(outer, _REPEATED) and function in (inside := set(ast.walk(outer))):
-            around = inside - own
-            set_around |= {node.arg for node in around if isinstance(node, ast.arg)}
-            set_around |= {node.id for node in around if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    return sorted(read & set_around)
+        with redirect_stdout(sys.stderr):
+            return runpy.run_path(str(path))[name]
+    except Exception as error:
+        raise InvalidInputError(f"{path} cannot be imported: {error!r}") from error
+    finally:
+        sys.path.remove(str(path.parent))
 
 
 def _module_file(module: str) -> Path | None:

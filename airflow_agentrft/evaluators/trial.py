@@ -1,11 +1,14 @@
 """Calls a reward on sample rows, as a job would, before any job is paid for."""
 
 import json
+import math
 import statistics
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from airflow_agentrft.evaluators.handler import Row
+from airflow_agentrft.evaluators.handler import Row, handle
 from airflow_agentrft.evaluators.protocol import (
     WRONG_ANSWER,
     Invoke,
@@ -18,9 +21,25 @@ from airflow_agentrft.evaluators.protocol import (
     training_sample,
 )
 from airflow_agentrft.evaluators.samples import PlacedRow
+from airflow_agentrft.evaluators.source import OWN_MODULE
 
 _SHOWN_CHARACTERS = 2000
 _SAMPLE_NAMES: dict[MakeSample, str] = {training_sample: "RLVR's", evaluation_sample: "an open-weight evaluation's"}
+#: How rewards commonly want an answer written: bare, and as GSM8K, MATH, DAPO and DeepSeek-R1 do.
+_ANSWER_FORMS = (
+    "%s",
+    "#### %s",
+    "\\boxed{%s}",
+    "Answer: %s",
+    "<answer>%s</answer>",
+    "<think>\nLet me see.\n</think>\n<answer>\n%s\n</answer>",
+    "<think>\nLet me see.\n</think>\n<answer>\n\\boxed{%s}\n</answer>",
+)
+_MADE_UP_ROWS = ({"query": "What is 2 + 2?", "response": "4"}, {"query": "Name Peru's capital.", "response": "Lima"})
+
+
+class ScoresDifferError(RewardError):
+    """The function in Lambda does not score as it does in the DAG file."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +49,13 @@ class RowTrial:
     right: float | None
     #: The highest reward for a wrong answer.
     wrong: float
+    #: The form in which the ground truth was given, such as "#### %s".
+    form: str = _ANSWER_FORMS[0]
 
     def __str__(self) -> str:
         right = "it has no ground truth" if self.right is None else f"the ground truth scores {self.right:g}"
-        return f"{self.place}: {right}, and a wrong answer scores {self.wrong:g}"
+        written = "" if self.form == _ANSWER_FORMS[0] else f", written as {self.form % '...'!r}"
+        return f"{self.place}: {right}, and a wrong answer scores {self.wrong:g}{written}"
 
 
 @dataclass
@@ -53,6 +75,73 @@ def check_loads(invoke: Invoke) -> None:
             f"The reward function does not load in Lambda.\n{error}\n"
             "Lambda has only the function's module, source_folder and requirements, and none of the worker's settings."
         ) from None
+
+
+def in_worker(function: Callable[..., Any]) -> Invoke:
+    """Calls the function in this process, through the same handler as in Lambda."""
+
+    def invoke(event: list[Row]) -> Any:
+        try:
+            return handle(function, json.loads(json.dumps(event)))
+        except Exception as error:
+            raise RewardError("".join(traceback.format_exception(error)).rstrip()) from error
+
+    return invoke
+
+
+class Comparison:
+    """Calls Lambda, then the function in this process, and raises `ScoresDifferError` unless they agree."""
+
+    def __init__(self, invoke: Invoke, function: Callable[..., Any]) -> None:
+        self._in_lambda, self._in_worker = invoke, in_worker(function)
+        self.warnings: list[str] = []
+
+    def __call__(self, samples: list[Row]) -> Any:
+        reply = self._in_lambda(samples)
+        there = scores_of(reply, samples)
+        try:
+            here = scores_of(self._in_worker(samples), samples)
+        except RewardError as error:
+            # The packages of `requirements` and the zip's relative paths exist only in Lambda.
+            if not isinstance(error.__cause__, ImportError | FileNotFoundError):
+                raise _differs(there[0].metrics, f"raises {error.__cause__!r}") from None
+            self.warnings = [f"Lambda's scores were not checked, since the function cannot run here: {error.__cause__}"]
+            return reply
+        for ours, theirs in zip(here, there, strict=True):
+            if ours.metrics.keys() != theirs.metrics.keys() or not all(
+                math.isclose(value, theirs.metrics[name], abs_tol=1e-9) for name, value in ours.metrics.items()
+            ):
+                raise _differs(theirs.metrics, f"scores {ours.metrics}")
+        return reply
+
+    def on_made_up_rows(self) -> None:
+        """Without a dataset. A reward may well raise on these, since they lack its own fields."""
+        for row in _MADE_UP_ROWS:
+            for answer in (*(form % row["response"] for form in _ANSWER_FORMS[:3]), WRONG_ANSWER):
+                samples = [evaluation_sample(row, answer, "trial")]
+                try:
+                    self(samples)
+                except ScoresDifferError:
+                    raise
+                except RewardError as error:
+                    if "timed out" in str(error) or not self._scores_here(samples):
+                        return
+                    raise RewardError(f"The reward works in the worker, but fails in Lambda.\n{error}") from None
+
+    def _scores_here(self, samples: list[Row]) -> bool:
+        try:
+            self._in_worker(samples)
+        except RewardError:
+            return False
+        return True
+
+
+def _differs(in_lambda: dict[str, float], here: str) -> ScoresDifferError:
+    return ScoresDifferError(
+        f"The reward scores {in_lambda} in Lambda, but the same call {here} outside it. If it is random or calls a"
+        " model, set repeatable=False. Otherwise it depends on something that Lambda lacks, such as an environment"
+        f" variable or a library's setting or version. {OWN_MODULE}"
+    )
 
 
 def try_reward(invoke: Invoke, rows: Sequence[PlacedRow]) -> Trial:
@@ -89,21 +178,29 @@ def _try(invoke: Invoke, rows: Sequence[PlacedRow], make_sample: MakeSample) -> 
             return scores_of(invoke(samples), samples)[0]
         except RewardError as error:
             shown = json.dumps(row, ensure_ascii=False)[:_SHOWN_CHARACTERS]
-            raise RewardError(
+            raise type(error)(
                 f"The reward failed on {place}.\nRow: {shown}\nAnswer: {answer!r:.{_SHOWN_CHARACTERS}}\n{error}"
             ) from None
 
-    trial, truths = Trial(), [right_answer(row) for _, row in rows]
+    trial, truths, forms = Trial(), [right_answer(row) for _, row in rows], list(_ANSWER_FORMS)
     for (place, row), truth in zip(rows, truths, strict=True):
-        right = None if truth is None else score(place, row, truth).reward
         # Another row's answer is wrong but has the right form, which exposes a reward that checks the form alone.
-        others = [other for other in truths if truth is not None and other not in (None, truth)]
-        wrong = [score(place, row, str(answer)) for answer in [*others[-1:], WRONG_ANSWER]]
-        trial.rows.append(RowTrial(place, right, max(one.reward for one in wrong)))
-        trial.parts = wrong[0].parts
-    trial.warnings += _doubts(trial.rows)
+        other = next((one for one in reversed(truths) if one not in (None, truth)), WRONG_ANSWER)
+        tried: list[RowTrial] = []
+        for form in forms if truth is not None else ():
+            right = score(place, row, form % truth).reward
+            wrong = [score(place, row, answer) for answer in dict.fromkeys([form % other, WRONG_ANSWER])]
+            tried.append(RowTrial(place, right, max(one.reward for one in wrong), form))
+            trial.parts = wrong[0].parts
+            if right > tried[-1].wrong:
+                tried, forms = tried[-1:], [form, *(one for one in forms if one != form)]
+                break
+        trial.rows.append(tried[0] if tried else RowTrial(place, None, score(place, row, WRONG_ANSWER).reward))
+    trial.warnings += [*_doubts(trial.rows), *_two_truths(rows)]
     try:
         score(*rows[0], "")
+    except ScoresDifferError:
+        raise
     except RewardError as error:
         trial.warnings.append(f"A model sometimes answers with nothing, and that would fail the job. {error}")
     return trial
@@ -118,6 +215,18 @@ def _doubts(rows: Sequence[RowTrial]) -> list[str]:
     right, wrong = map(statistics.fmean, zip(*pairs, strict=True))
     return [
         f"THE REWARD SCORES THE GROUND TRUTH NO HIGHER THAN A WRONG ANSWER on {flat} of {len(pairs)} rows (on average"
-        f" {right:g} against {wrong:g}). Unless it expects another form than the bare ground truth, such as"
-        " '#### 4', a job would learn nothing from it, or the wrong thing."
+        f" {right:g} against {wrong:g}), whether it is written bare, after '####' or 'Answer:', in \\boxed{{}} or in"
+        " <answer> tags. Unless the reward judges something else, such as form or length, a job would learn nothing"
+        " from it, or the wrong thing."
     ]
+
+
+def _two_truths(rows: Sequence[PlacedRow]) -> list[str]:
+    for place, row in rows:
+        extra = row["extra_info"].get("answer") if isinstance(row.get("extra_info"), dict) else None
+        if "reward_model" in row and extra is not None and str(extra) != right_answer(row):
+            return [
+                f"{place} has an extra_info.answer that differs from its reward_model.ground_truth. AWS's evaluations"
+                " take the first as reference_answer, while row['ground_truth'] is the second. Keep only one."
+            ]
+    return []

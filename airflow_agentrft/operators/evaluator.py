@@ -13,14 +13,19 @@ from airflow.sdk import literal as unrendered
 from airflow_agentrft.aws.arns import check_arn
 from airflow_agentrft.aws.s3 import is_s3_uri
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.jobs.requests.lookups import dataset_location
+from airflow_agentrft.jobs.requests.arguments import Arguments
+from airflow_agentrft.jobs.requests.lookups import dataset_location, resolve_model
 from airflow_agentrft.operators.aws import AwsOperator
-from airflow_agentrft.rendered import Problems, digest, is_empty, literal, text, whole_number
+from airflow_agentrft.rendered import Problems, digest, flag, is_empty, literal, text, whole_number
 from airflow_agentrft.runtime.openlineage import keeps_result
+from airflow_agentrft.runtime.reward_model import models_trained_on
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from airflow_agentrft.evaluators.handler import ReplyForm
+    from airflow_agentrft.evaluators.package import Package
+    from airflow_agentrft.evaluators.protocol import Invoke
     from airflow_agentrft.evaluators.samples import PlacedRow
     from airflow_agentrft.evaluators.trial import Trial
 
@@ -35,17 +40,23 @@ class RegisterEvaluatorOperator(AwsOperator):
     nothing. Relative paths start from the DAG file's folder.
 
     :param name: The evaluator's name in SageMaker: up to 63 letters, digits and hyphens.
-    :param reward_function: A function ``(row, answer)`` that returns a number, or a dict of them.
+    :param reward_function: A function ``(row, answer)`` that returns a number or a dict of them, or a reward
+        written for verl or TRL.
     :param lambda_role: The role under which Lambda runs ``reward_function``.
     :param source_folder: A folder of your own code and data to pack with it.
     :param requirements: Packages to install with it: a list, or a requirements file.
     :param lambda_timeout: The seconds allowed for one call, which may score a batch of answers.
     :param lambda_memory: Its memory in MB.
-    :param lambda_arn: A reward Lambda that you deployed yourself.
+    :param model: The base model whose training calls the reward, if no trainer downstream tells. Nova and open-weight
+        models need different replies.
+    :param repeatable: Whether the same answer always gets the same score. If so, the task fails unless Lambda and the
+        worker give the same scores. Set it to False for a reward that is random or calls a model.
+    :param lambda_arn: A reward Lambda that you deployed yourself. Its current code is published as a version.
     :param judge_prompt: Text, a file or an S3 URI. Airflow does not render it: its ``{{ }}`` belongs to the judge.
     :param s3_output_path: The prompt is stored under this prefix.
     :param kms_key_id: Encrypts the stored prompt.
     :param dataset: Rows to try it on first: an S3 object or prefix, a registered dataset's ARN, or a path.
+    :param plan_only: Make the checks, create nothing, and return an ARN that only a plan accepts.
     """
 
     template_fields: Sequence[str] = (
@@ -60,6 +71,9 @@ class RegisterEvaluatorOperator(AwsOperator):
         "s3_output_path",
         "kms_key_id",
         "dataset",
+        "model",
+        "repeatable",
+        "plan_only",
         *AwsOperator.template_fields,
     )
 
@@ -67,7 +81,7 @@ class RegisterEvaluatorOperator(AwsOperator):
         self,
         *,
         name: Any,
-        reward_function: Callable[[dict[str, Any], str], Any] | None = None,
+        reward_function: Callable[..., Any] | None = None,
         lambda_role: Any = None,
         source_folder: Any = None,
         requirements: Any = None,
@@ -78,6 +92,9 @@ class RegisterEvaluatorOperator(AwsOperator):
         s3_output_path: Any = None,
         kms_key_id: Any = None,
         dataset: Any = None,
+        model: Any = None,
+        repeatable: bool | str = True,
+        plan_only: bool | str = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -94,6 +111,9 @@ class RegisterEvaluatorOperator(AwsOperator):
         self.s3_output_path = s3_output_path
         self.kms_key_id = kms_key_id
         self.dataset = dataset
+        self.model = model
+        self.repeatable = repeatable
+        self.plan_only = plan_only
 
     @keeps_result
     def execute(self, context: Context) -> str:
@@ -111,13 +131,10 @@ class RegisterEvaluatorOperator(AwsOperator):
         problems.raise_any()
         if chosen == ["judge_prompt"]:
             return self._register_prompt(name)
-        return self._register_lambda(name) if chosen == ["lambda_arn"] else self._register_function(name)
+        return self._register_lambda(name) if chosen == ["lambda_arn"] else self._register_function(name, context)
 
-    def _register_function(self, name: str) -> str:
+    def _register_function(self, name: str, context: Context) -> str:
         from airflow_agentrft.evaluators import functions, hub, trial
-        from airflow_agentrft.evaluators.package import pack
-        from airflow_agentrft.evaluators.requirements import Requirements
-        from airflow_agentrft.evaluators.source import Source
 
         aws, problems = self.hook.aws, Problems()
         with problems.collect():
@@ -129,32 +146,82 @@ class RegisterEvaluatorOperator(AwsOperator):
         with problems.collect():
             memory = whole_number("lambda_memory", self.lambda_memory, 128, 10240)
         with problems.collect():
-            folder, wanted = text("source_folder", self.source_folder), literal(self.requirements)
-            package = pack(
-                Source.of(self.reward_function),
-                Path(os.path.normpath(self._dag_folder / folder)) if folder else None,
-                None if is_empty(wanted) else Requirements.of(wanted, self._dag_folder),
-            )
+            package = self._pack(self._reply_form(context))
         with problems.collect():
             rows = self._sample_rows()
+        with problems.collect():
+            repeatable = flag("repeatable", self.repeatable, True)
         problems.raise_any()
+        if repeatable and package.missing_variables:
+            raise InvalidInputError(
+                f"The reward reads the environment variable {', '.join(package.missing_variables)}, which is set here"
+                " but not in Lambda. Read it into a constant at the top of the DAG file, and define the function there:"
+                " the constant's value is then packed."
+            )
         self.log.info("The reward's package holds: %s", ", ".join(package.listing))
-        function = functions.deploy(aws, name, package, role=role, timeout=timeout, memory=memory)
+        settings: dict[str, Any] = {"role": role, "timeout": timeout, "memory": memory}
+        if self._plans:
+            package.as_zip()  # Finds a requirement that cannot be installed, or a zip that is too large.
+            return hub.planned(aws, name, functions.content_of(package, **settings))
+        function = functions.deploy(aws, name, package, **settings)
         invoke = functions.invoker(aws, function)
         trial.check_loads(invoke)
-        self._report(trial.try_reward(invoke, rows) if rows else None)
+        self._try(invoke, rows, compare=repeatable)
         return hub.register(aws, name, "RewardFunction", function.arn, function.digest)
+
+    def _pack(self, form: ReplyForm) -> Package:
+        from airflow_agentrft.evaluators.package import pack
+        from airflow_agentrft.evaluators.requirements import Requirements
+        from airflow_agentrft.evaluators.source import Source
+
+        folder, wanted, dag = text("source_folder", self.source_folder), literal(self.requirements), self.get_dag()
+        return pack(
+            Source.of(self.reward_function),
+            Path(os.path.normpath(self._dag_folder / folder)) if folder else None,
+            None if is_empty(wanted) else Requirements.of(wanted, self._dag_folder),
+            form=form,
+            dag_file=Path(dag.fileloc).absolute() if dag else None,
+        )
+
+    def _reply_form(self, context: Context) -> ReplyForm:
+        models = models_trained_on(context) if "task" in context else []
+        is_nova = {model: self._is_nova(model) for model in filter(None, models or [text("model", self.model)])}
+        if len(set(is_nova.values())) > 1:
+            raise InvalidInputError(
+                f"Both Nova and open-weight models train on this reward ({', '.join(is_nova)}), and they need different"
+                " replies. Register it in two tasks, one for each kind."
+            )
+        return "list" if any(is_nova.values()) else "http"
+
+    def _is_nova(self, model: str) -> bool:
+        if not model.startswith("arn:") or "hub-content/" in model:
+            return "nova" in model.lower()
+        arguments = Arguments({"model": model}, self.hook.aws.region)
+        found = resolve_model(self.hook.aws, arguments)
+        arguments.problems.raise_any()
+        return bool(found and found.nova)
+
+    def _try(self, invoke: Invoke, rows: list[PlacedRow], *, compare: bool) -> None:
+        from airflow_agentrft.evaluators import trial
+
+        comparison = trial.Comparison(invoke, self.reward_function) if compare and self.reward_function else None
+        if comparison and not rows:
+            comparison.on_made_up_rows()
+        self._report(trial.try_reward(comparison or invoke, rows) if rows else None)
+        for warning in comparison.warnings if comparison else ():
+            self.log.warning("%s", warning)
 
     def _register_lambda(self, name: str) -> str:
         from airflow_agentrft.evaluators import functions, hub, trial
 
         aws, arn = self.hook.aws, str(text("lambda_arn", self.lambda_arn))
         check_arn("lambda_arn", arn, aws.region, "lambda")
-        function, rows = functions.existing(aws, arn), self._sample_rows()
+        rows = self._sample_rows()
+        if self._plans:
+            return hub.planned(aws, name, functions.existing(aws, arn).digest)
+        function = functions.pinned(aws, arn)
         self._report(trial.try_foreign_reward(functions.invoker(aws, function), rows) if rows else None)
-        if not re.search(r":function:[^:]+:\d+$", arn):
-            self.log.warning("%s is not a published version, so updating it changes what a running job calls.", arn)
-        return hub.register(aws, name, "RewardFunction", arn, function.digest)
+        return hub.register(aws, name, "RewardFunction", function.arn, function.digest)
 
     def _register_prompt(self, name: str) -> str:
         from airflow_agentrft.evaluators import hub, prompts
@@ -165,9 +232,15 @@ class RegisterEvaluatorOperator(AwsOperator):
         prompt = prompts.read_prompt(self.judge_prompt, self._dag_folder, aws)
         for warning in prompts.check_prompt(prompt, self._sample_rows()):
             self.log.warning("%s", warning)
+        if self._plans:
+            return hub.planned(aws, name, digest(prompt))
         folder = f"{output.rstrip('/')}/evaluators/{name}"
         uri = prompts.store_prompt(aws, prompt, folder, text("kms_key_id", self.kms_key_id))
         return hub.register(aws, name, "RewardPrompt", uri, digest(uri))
+
+    @property
+    def _plans(self) -> bool:
+        return flag("plan_only", self.plan_only)
 
     @property
     def _dag_folder(self) -> Path:

@@ -49,6 +49,24 @@ def test_faults_are_reported(trial, body, code, findings):
     assert [finding for finding in findings if finding not in result.out] == []
 
 
+@pytest.mark.parametrize("form", ["#### %s", "\\boxed{%s}", "<answer>%s</answer>"])
+def test_a_reward_that_wants_a_usual_form_is_not_warned_of(trial, form):
+    report = trial(f"return {form!r} % row['response'] in answer", "--json").json
+    assert (report["warnings"], {(row["right"], row["form"]) for row in report["rows"]}) == ([], {(1, form)})
+
+
+def test_a_dag_files_function_must_score_there_as_in_the_zip(trial):
+    head, body = "import random\nfrom airflow.sdk import DAG", "print('hello'); return random.random()"
+    assert "set repeatable=False" in trial(body, "--json", head=head).json["errors"][0]
+    assert trial(body, "--no-repeatable", head=head).code == 0
+
+
+def test_two_ground_truths_are_warned_of(trial):
+    row = {"prompt": "1 + 1?", "reward_model": {"ground_truth": "2"}, "extra_info": {"answer": "It is 2."}}
+    Path("rows.jsonl").write_text(json.dumps(row))
+    assert "extra_info.answer that differs" in trial("return answer == row['ground_truth']").out
+
+
 def test_a_reward_that_hangs_times_out(trial):
     result = trial("time.sleep(60)", "--timeout", 2, head="import time")
     assert (result.code, "line 1" in result.out, "timed out after 2.00 seconds" in result.out) == (1, True, True)
@@ -121,7 +139,7 @@ def test_what_the_operator_would_refuse_is_refused(trial, agentrft):
     assert "name is empty" in trial("return 1", dataset="").mistake(2)
     assert "duplicate argument" in trial("return 1", head="def helper(a, a): pass").mistake(2)
     Path("own.py").write_text("def handler(event, context): return 1")
-    assert "is a Lambda handler" in agentrft("reward", "test", "own:handler", "--dataset", "rows.jsonl").mistake(2)
+    assert "is a Lambda handler" in agentrft("reward", "test", "own:handler", "--dataset", "rows.jsonl").out
 
 
 @pytest.mark.parametrize(

@@ -91,14 +91,15 @@ def test_what_a_function_may_return(returned, reward):
 
 @pytest.mark.parametrize(
     ("nova", "row"),
-    [(True, {"messages": [ASK], "reference_answer": "4"}), (False, EVALUATED["verl"][0])],
+    [(True, {"messages": [ASK, SAID], "reference_answer": "4"}), (False, {"messages": [ASK, SAID], "reference_answer": "4"})],
     ids=["Nova", "open weights"],
 )
 def test_the_sagemaker_sdk_accepts_the_reply_for_each_family(tmp_path, nova, row):
     pytest.importorskip("sagemaker")
     from sagemaker.train.common_utils.rlvr_reward_verifier import verify_reward_function
 
-    entry = "\ndef lambda_handler(event, context):\n    return handle(lambda row, answer: 0.5, event)\n"
+    form = "list" if nova else "http"
+    entry = f"\ndef lambda_handler(event, context):\n    return handle(lambda row, answer: 0.5, event, {form!r})\n"
 
     (tmp_path / "reward.py").write_text(Path(handler.__file__).read_text() + entry)
 
@@ -118,3 +119,71 @@ def test_the_sagemaker_sdk_accepts_the_reply_for_each_family(tmp_path, nova, row
 def test_a_reply_of_the_wrong_shape_is_refused(result):
     with pytest.raises(RewardError, match="must return each sample's id"):
         scores_of([result], [{"id": "7"}])
+
+
+CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "close"}}]}
+
+
+@pytest.mark.parametrize("ending", [[{"role": "user", "content": "Thanks!"}], [CALL], [CALL, {"role": "tool"}]])
+def test_a_chats_truth_is_its_last_assistant_text(ending):
+    row = {"messages": [ASK, SAID, ASK, TRUE, *ending]}
+    assert (handler.ground_truth(row), handler.question(row)) == ("4", [ASK, SAID, ASK])
+    assert row_and_answer({"messages": [*row["messages"], SAID]})[0]["ground_truth"] == "4"
+
+
+def test_a_row_that_states_its_truth_keeps_its_whole_chat_as_the_question():
+    assert handler.question({"messages": [ASK, SAID, ASK], "reference_answer": "4"}) == [ASK, SAID, ASK]
+
+
+@pytest.mark.parametrize("event", [{}, [{"output": "4"}], [{"messages": [ASK]}], [{"prompt": [ASK]}], "4", ["4"]])
+def test_an_event_of_unknown_shape_is_not_scored(event):
+    with pytest.raises(ValueError, match=r"holds no answer|must be a list of samples"):
+        handle(lambda row, answer: 0, event)
+
+
+async def awaited(completions, **kwargs):
+    return [completions[0][0]["content"] == kwargs["solution"][0]]
+
+
+FOREIGN = {
+    "verl's scorer": lambda solution_str, ground_truth, method="strict": solution_str == ground_truth,
+    "verl's custom reward, with text in its dict": lambda data_source, solution_str, ground_truth, extra_info=None: {
+        "score": solution_str == ground_truth and (data_source, extra_info["level"]) == ("sums", 2),
+        "reward": 7,
+        "pred": solution_str,
+    },
+    "verl's tuple": lambda model_output, ground_truth: (model_output == ground_truth, True, "4"),
+    "verl's code scorer": lambda completion, test_cases: (completion == test_cases, {}),
+    "verl's batch": lambda data_sources, solution_strs, ground_truths, extra_infos: [solution_strs == ground_truths],
+    "open-r1's": lambda completions, solution, **kwargs: [completions[0][0]["content"] == solution[0]],
+    "TRL's, with a column and None": lambda prompts, completions, data_source, ground_truth: [
+        (prompts, data_source, completions[0][0]["content"]) == ([[ASK]], ["sums"], ground_truth[0]) or None
+    ],
+    "TRL's, async": awaited,
+    "any other two names": lambda sample, model_output: sample["ground_truth"] == model_output,
+}
+
+
+@pytest.mark.parametrize("function", FOREIGN.values(), ids=FOREIGN)
+def test_a_reward_from_another_library_is_called_as_its_parameters_ask(function):
+    row = EVALUATED["verl"][0] | {"data_source": "sums", "extra_info": {"level": 2}}
+    for make in (training_sample, evaluation_sample):
+        samples = [make(row, answer, answer) for answer in ("4", "five")]
+        assert [score.reward for score in scores_of(handle(function, samples), samples)] == [1, 0]
+
+
+def test_trl_gets_text_for_a_text_prompt_unless_it_reads_messages():
+    samples = [EVALUATED["completion"][1]]
+    for function in (
+        lambda completions, **kwargs: [len(one) for one in completions],
+        lambda completions, **kwargs: [len(one[0]["content"]) for one in completions],
+    ):
+        assert scores_of(handle(function, samples), samples)[0].reward == len("five")
+
+
+@pytest.mark.parametrize(
+    "function", [lambda a, b, c: 0, lambda completion_ids, completions: [0], lambda solution_str, key, url: 0]
+)
+def test_any_other_signature_is_refused_with_the_ones_to_use(function):
+    with pytest.raises(TypeError, match=r"takes \(row, answer\), or verl's"):
+        handler.adapted(function)

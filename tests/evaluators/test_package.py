@@ -1,15 +1,16 @@
 """What goes into a reward's zip. Each package is really run, apart from this machine's modules."""
 
-import functools
 import runpy
+import subprocess
+import sys
 from contextlib import closing
 from textwrap import dedent
 
 import pytest
 
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.evaluators.package import HANDLER, pack
-from airflow_agentrft.evaluators.protocol import reply_of
+from airflow_agentrft.evaluators.package import HANDLER, pack, zipped
+from airflow_agentrft.evaluators.protocol import reply_of, scores_of
 from airflow_agentrft.evaluators.requirements import Requirements
 from airflow_agentrft.evaluators.source import Source
 from airflow_agentrft.local.lambda_process import LambdaProcesses
@@ -43,8 +44,8 @@ def from_dag(write):
 
 def reward_of(package):
     with closing(LambdaProcesses(package.as_zip(), HANDLER, 30, {})) as processes:
-        invocation = processes.invoke([{"messages": [{"role": "assistant", "content": "abc"}]}])
-    return reply_of(invocation.payload, failed=invocation.failed)[0]["aggregate_reward_score"]
+        invocation = processes.invoke(samples := [{"messages": [{"role": "assistant", "content": "abc"}]}])
+    return scores_of(reply_of(invocation.payload, failed=invocation.failed), samples)[0].reward
 
 
 WORKING = {
@@ -125,6 +126,61 @@ WORKING = {
         def score(row, answer): return 2
         use(score)
     """,
+    "a value from the environment": """
+        import os
+        os.environ["MARK"] = "3"
+        MARK = float(os.environ.pop("MARK", "1"))
+        use(lambda row, answer: MARK)
+    """,
+    "an attribute set on a class, and an enum": """
+        import enum
+        class Level(enum.Enum): HIGH = 2
+        class Rules: mark = 0
+        setattr(Rules, "mark", 1)
+        use(lambda row, answer: Rules.mark + Level.HIGH.value)
+    """,
+    "a dict changed through an alias, before and during the call": """
+        WEIGHTS = {"a": {"w": 0}}
+        alias = WEIGHTS["a"]
+        alias["w"] = 1
+        def double(): alias["w"] *= 3
+        def score(row, answer):
+            double()
+            return WEIGHTS["a"]["w"]
+        use(score)
+    """,
+    "a block that also sets a password": """
+        if TOKEN:
+            MARK, DB = 3, "hunter2"
+        use(lambda row, answer: MARK)
+    """,
+    "two entries of the settings": """
+        SETTINGS = {"marks": {"a": 1, "b": 2, "db": "hunter2"}, "login": "hunter2", "dag": DAG("d")}
+        def bonus(): return SETTINGS["marks"]["b"]
+        use(lambda row, answer: SETTINGS["marks"]["a"] + bonus())
+    """,
+    "a loop's variable, and a variable of the function around it": """
+        def make(j): return [lambda row, answer, k=k: j + k for k in (1, 5)]
+        use(make(2)[0])
+    """,
+    "a partial": """
+        import functools
+        def score(row, answer, factor): return factor * len(answer)
+        use(functools.partial(score, factor=1))
+    """,
+    "an object that is called, with a cached helper": """
+        import functools
+        @functools.cache
+        def count(n): return n and 1 + count(n - 1)
+        class Scorer:
+            def __call__(self, row, answer): return count(len(answer))
+        use(Scorer())
+    """,
+    "the environment itself": """
+        from os import environ
+        environ["NOTE"] = TOKEN
+        use(lambda row, answer: int(environ.get("NO_SUCH_MARK", 3)))
+    """,
     "an optional import": """
         try:
             from no_such_speedup import size
@@ -137,7 +193,8 @@ WORKING = {
 
 
 @pytest.mark.parametrize("code", WORKING.values(), ids=WORKING)
-def test_a_function_leaves_its_dag_file_with_what_it_uses_and_no_more(from_dag, code):
+def test_a_function_leaves_its_dag_file_with_what_it_uses_and_no_more(from_dag, code, monkeypatch):
+    monkeypatch.setenv("NOTE", "")
     package = from_dag(code)
     assert reward_of(package) == 3
     assert not any(b"hunter2" in content or b"airflow" in content for content in package.files.values())
@@ -151,34 +208,106 @@ def test_an_annotation_from_airflow_needs_no_airflow(from_dag):
 @pytest.mark.parametrize(
     ("code", "message"),
     [
-        ("def score(row, answer): return Variable.get('a')", "depends on `from airflow.sdk import Variable` (line 1)"),
-        ("T = {}\nT['a'] = DAG('d').dag_id\ndef score(row, answer): return T['a']", "import DAG`"),
-        ("T = {}\ndef load(): T['a'] = DAG('d')\nload()\ndef score(row, answer): return T['a']", "import DAG`"),
+        ("def score(row, answer): return Variable.get('a')", "uses Variable of airflow.sdk"),
+        ("T = [DAG('d')]\ndef score(row, answer): return len(T)", "uses DAG of airflow.sdk"),
+        ("import threading\nL = threading.Lock()\ndef score(row, answer): return L.locked()", "a module of its own"),
+        ("import boto3\nS = boto3.Session()\ndef score(row, answer): return S", "the worker's credentials"),
+        (
+            "import decimal\nif False: decimal.getcontext().prec = 3\ndef score(row, answer): return decimal.Decimal(1)",
+            "uses decimal, which line 4 of my-dag.py may change",
+        ),
+        (
+            "from decimal import *\nfrom decimal import getcontext as g\nc = g()\nc.clear_flags()\n"
+            "def score(row, answer): return Decimal(1)",
+            "uses decimal, which line 6",
+        ),
+        ("S = {'mark': 1, 'db_password': 'x'}\ndef score(row, answer): return S.get('mark')", "holds db_password"),
+        ("class S: mark, url = 1, 'db://me:x@host'\ndef score(row, answer): return S.mark", "holds url, which looks"),
+        (
+            "import os\nK = 'Bearer ' + os.environ['GRADER_API_KEY']\ndef score(row, answer): return len(K)",
+            "value of the environment variable GRADER_API_KEY",
+        ),
         ("import pendulum\ndef score(row, answer): return pendulum.now().day", "imports pendulum, which Lambda"),
         ("def score(row, answer):\n  if not answer: import helpers", "imports helpers"),
-        (
-            "def f(k):\n  def score(row, answer): return k\n  use(score)\nf(1)",
-            "Move score and k to the top level of my-",
-        ),
-        ("fs = []\nfor k in (1, 2): fs.append(lambda row, answer, k=k: k)\nuse(fs[0])", "uses k of the"),
-        ("k = 2\ndef f(k):\n  def score(row, answer, *, at=k): return at\n  use(score)\nf(1)", "uses k of the"),
-        ("k = 2\nuse([lambda row, answer, k=k: k for k in [1]][0])", "uses k of the"),
-        ("def score(answer): pass", "takes (row, answer), but this one takes (answer)"),
+        ("def score(answer): pass", "This one takes (answer)"),
         ("def score(event, context): pass", "is a Lambda handler"),
-        ("async def score(row, answer): pass", "must be a plain function"),
-        ("use([lambda row, answer: 1, lambda row, answer: 2][0])", "does not hold exactly one function"),
     ],
 )
-def test_what_cannot_leave_is_named(from_dag, code, message):
+def test_what_cannot_leave_is_named(from_dag, code, message, monkeypatch):
+    monkeypatch.setenv("GRADER_API_KEY", "made-up-for-this-test")
     with pytest.raises(InvalidInputError) as caught:
         from_dag(code if "use(" in code else f"{code}\nuse(score)")
     assert message in str(caught.value)
 
 
-def test_a_partial_and_a_function_without_a_file_are_refused():
-    for function in (functools.partial(max, 1), eval("lambda row, answer: 1")):
-        with pytest.raises(InvalidInputError, match="Define it with `def`"):
-            Source.of(function)
+def test_a_function_without_a_file_is_refused():
+    with pytest.raises(InvalidInputError, match="Define it with `def`"):
+        Source.of(eval("lambda row, answer: 1"))
+
+
+def test_the_version_is_the_same_in_every_process_and_checkout(write):
+    code = """
+        import dataclasses, enum, pathlib, re, sys
+        from random import choice
+        from airflow_agentrft.evaluators.capture import capture
+        WORDS, HERE, PATTERN = {"one", "two", "three", "four"}, pathlib.Path(__file__).parent / "a", re.compile("a")
+        class Level(enum.Enum): HIGH = 2
+        @dataclasses.dataclass
+        class Rule: mark: int = 1
+        def score(row, answer): return answer in {"a", "b", "c"}, WORDS, HERE, PATTERN, Level, Rule(), choice
+        print(capture(score, [pathlib.Path(__file__)]).digest)
+    """
+    paths = write("a/dag.py", code), write("b/c/dag.py", f"\n\n{code}")
+    digests = {
+        subprocess.check_output([sys.executable, path], env={"PYTHONHASHSEED": str(seed)})
+        for seed, path in enumerate(paths)
+    }
+    assert len(digests) == 1
+
+
+def test_a_dag_file_may_not_change_the_rewards_module(write):
+    source = Source.named(f"{write('marks.py', 'def score(row, answer): return 1')}:score")
+    with pytest.raises(InvalidInputError, match=r"uses marks, which line 2 of dag.py may change: `marks.MARK`"):
+        pack(source, dag_file=write("dag.py", "import marks\nmarks.MARK = 0.9"))
+
+
+def test_secrets_in_the_folder_stay_out_or_are_refused(write, tmp_path):
+    write("code/grade.py", "import keys\ndef score(row, answer): return len(keys.API_KEY)")
+    write("code/keys.py", "API_KEY = 'abc'")
+    write("code/tokens.json", '{"eos_token": "END", "max_token": 512}')
+    for name in ("prod.env", "deploy/id_rsa", "credentials.json"):
+        write(f"code/{name}", "hunter2")
+    write("code/other_dag.py", HEAD)
+    source = Source.named("code/grade.py:score")
+    assert pack(source, tmp_path / "code").listing == ["grade.py", "keys.py", "tokens.json"]
+
+    for name, text in {"db.yaml": "db:\n  password: x", "etl.py": "DB_PASSWORD = 'x'\nprint(DB_PASSWORD)"}.items():
+        path = write(f"code/{name}", text)
+        with pytest.raises(InvalidInputError, match=f"The packed file {name} holds .* never reads"):
+            pack(source, tmp_path / "code")
+        path.unlink()
+
+
+def test_a_large_folder_is_refused_unread(write, tmp_path):
+    source = Source.named(f"{write('code/grade.py', 'def score(row, answer): pass')}:score")
+    with (tmp_path / "code/weights.bin").open("wb") as file:
+        file.truncate(1500 * 2**20)
+    (tmp_path / "code/weights.bin").chmod(0)
+    with pytest.raises(InvalidInputError, match=r"largest file is .*weights.bin, with 1,500 MiB"):
+        pack(source, tmp_path / "code")
+
+
+def test_a_pin_for_a_newer_glibc_is_refused_with_the_version_that_would_do(tmp_path):
+    for version, platform in {"1.0": "manylinux2014", "1.1": "manylinux_2_17", "2.0": "manylinux_2_39"}.items():
+        tag, info = f"py3-none-{platform}_x86_64", f"grader-{version}.dist-info"
+        files = {
+            f"{info}/METADATA": f"Metadata-Version: 2.1\nName: grader\nVersion: {version}\n".encode(),
+            f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tag}\n".encode(),
+            f"{info}/RECORD": b"",
+        }
+        (tmp_path / f"grader-{version}-{tag}.whl").write_bytes(zipped(files))
+    with pytest.raises(InvalidInputError, match=r"glibc 2\.\d+, and grader==2.0 has .* would do is grader==1.1\."):
+        Requirements.of(["--no-index", f"--find-links {tmp_path}", "grader==2.0"], tmp_path).install()
 
 
 def test_only_what_the_function_uses_decides_its_version(from_dag):

@@ -1,6 +1,8 @@
 """From a function or a prompt to an evaluator that jobs call, through real Airflow and the local service."""
 
 import json
+import os
+import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from textwrap import dedent
@@ -8,7 +10,7 @@ from textwrap import dedent
 import pytest
 from airflow.sdk import DAG, task
 
-from airflow_agentrft import ModelEvaluationOperator, RegisterEvaluatorOperator, RLAIFOperator, RLVROperator
+from airflow_agentrft import ModelEvaluationOperator, RegisterEvaluatorOperator, RLAIFOperator, RLVROperator, SFTOperator
 from airflow_agentrft.errors import AgentRFTError, InvalidInputError, JobFailedError
 from airflow_agentrft.evaluators.package import zipped
 from airflow_agentrft.testing import Outcome
@@ -92,7 +94,7 @@ def test_one_function_of_the_dag_file_trains_and_scores(run_in_memory, service, 
     assert 0.5 < curve[0] < curve[-1] < 1
     assert (run["trained"].output["reward"], run["right"].output["reward"]) == (0.875, 1)
     assert 1 <= run["right"].output["length"] <= 2
-    assert "agentrft_reward.py (graded and what it uses, from test_evaluator.py)" in run["reward"].log
+    assert "graded and the values that it uses, from test_evaluator.py" in run["reward"].log
     assert "line 1: the ground truth scores 1, and a wrong answer scores 0.5" in run["reward"].log
     assert "NO HIGHER" not in run["reward"].log
     assert "ocal only" not in run["right"].log
@@ -192,14 +194,110 @@ def test_a_pruned_function_comes_back_and_an_edited_one_is_refused(register, ser
 def test_a_lambda_of_ones_own_is_tried_and_its_new_code_is_a_new_version(register, service):
     own = deploy_own(service, OWN_LAMBDA)
     first = register(lambda_arn=own, dataset=service.datasets["Evaluation"])
-    assert (reference_of(service, first), register(lambda_arn=own)) == (own, first)
+    assert (reference_of(service, first), register(lambda_arn=own)) == (f"{own}:1", first)
 
     code = zipped({"own.py": b"def handler(event, context): return {'score': 1}"})
     service.client("lambda").update_function_code(FunctionName=own, ZipFile=code)
 
-    assert register(lambda_arn=own) != first
+    assert register(lambda_arn=f"{own}:1", dataset=service.datasets["Evaluation"]) == first != register(lambda_arn=own)
     with pytest.raises(AgentRFTError, match=r"(?s)line 1.*must return each sample's id.*returned \{'score': 1\}"):
         register(lambda_arn=own, dataset=service.datasets["Evaluation"])
+
+
+def test_a_lambda_that_may_not_be_published_is_registered_as_it_is(register, service):
+    own = deploy_own(service, OWN_LAMBDA)
+    service.inject("denied", "PublishVersion")
+    assert reference_of(service, register(lambda_arn=own)) == own
+
+
+@pytest.mark.parametrize("with_rows", [True, False])
+def test_a_score_that_differs_in_lambda_fails_the_task(register, service, with_rows):
+    arguments = {"reward_function": lambda row, answer: random.random()}
+    arguments["dataset"] = service.datasets["RLVR"] if with_rows else None
+    with pytest.raises(AgentRFTError, match=r"scores \{'reward': .*\} in Lambda, but .* set repeatable=False"):
+        register(**arguments)
+    assert service.calls_to("ImportHubContent") == []
+    assert register(**arguments, repeatable=False)
+
+
+def test_a_variable_that_lambda_lacks_is_refused_even_where_no_sample_reads_it(register, monkeypatch):
+    monkeypatch.setenv("LONG_MARK", "0.9")
+    with pytest.raises(InvalidInputError, match="reads the environment variable LONG_MARK"):
+        register(reward_function=lambda row, answer: len(answer) > 999 and float(os.getenv("LONG_MARK", "0")))
+
+
+NOVA = "nova-textgeneration-lite-v2"
+
+
+def reply_to_training(service, arn):
+    event = json.dumps([{"id": "1", "messages": [{"role": "assistant", "content": "4"}], "reference_answer": "4"}])
+    return json.load(service.client("lambda").invoke(FunctionName=reference_of(service, arn), Payload=event)["Payload"])
+
+
+def test_the_reply_follows_the_trainer_downstream_or_else_model(run_in_memory, register, service, shared):
+    with DAG("forms", default_args=shared, params={"model": NOVA}) as dag:
+        planned = {"training_dataset": service.datasets["RLVR"], "plan_only": True}
+        sft = SFTOperator(task_id="sft", model="{{ params.model }}", **planned)
+        for name, models in {"nova": [sft.output], "open": [service.model], "both": [NOVA, service.model]}.items():
+            reward = RegisterEvaluatorOperator(task_id=name, name="sums", reward_function=exact, model=service.model)
+            for number, model in enumerate(models):
+                RLVROperator(task_id=f"{name}{number}", model=model, custom_reward_function=reward.output, **planned)
+
+    run = run_in_memory(dag)
+
+    assert reply_to_training(service, run["nova"].output)[0]["aggregate_reward_score"] == 1
+    assert reply_to_training(service, run["open"].output)["statusCode"] == 200
+    assert "Register it in two tasks" in str(run["both"].error)
+    assert register(reward_function=exact, model=NOVA) == run["nova"].output
+
+
+def test_a_reward_in_the_wrong_form_is_refused_if_ours_and_fails_the_job_if_not(run_in_memory, register, service, shared):
+    own = "def handler(event, context): return [{'id': one['id'], 'aggregate_reward_score': 1} for one in event]"
+    rewards = {"ours": register(reward_function=exact, model=NOVA), "own": register(lambda_arn=deploy_own(service, own))}
+    with DAG("wrong", default_args=shared | {"model": service.model}) as dag:
+        for name, arn in rewards.items():
+            RLVROperator(task_id=name, training_dataset=service.datasets["RLVR"], custom_reward_function=arn)
+
+    run = run_in_memory(dag)
+
+    assert "replies in the form for Nova" in str(run["ours"].error)
+    assert "takes a statusCode and a body" in str(run["own"].error)
+    assert len(service.jobs) == 1
+
+
+def test_a_plan_creates_nothing_and_the_trainers_still_plan(run_in_memory, service, shared):
+    own, data = deploy_own(service, OWN_LAMBDA), service.datasets
+    service.calls.clear()
+    with DAG("plan", default_args=shared | {"plan_only": True, "model": service.model}) as dag:
+        arn = RegisterEvaluatorOperator(task_id="function", name="sums", reward_function=exact).output
+        scorer = RegisterEvaluatorOperator(task_id="lambda", name="own", lambda_arn=own).output
+        judge = RegisterEvaluatorOperator(task_id="prompt", name="judge", judge_prompt=PROMPT).output
+        RLVROperator(task_id="rlvr", training_dataset=data["RLVR"], custom_reward_function=arn)
+        RLAIFOperator(task_id="rlaif", training_dataset=data["RLAIF"], reward_prompt=judge)
+        ModelEvaluationOperator(task_id="score", evaluator=scorer, dataset=data["Evaluation"])
+        RLVROperator(task_id="real", training_dataset=data["RLVR"], custom_reward_function=arn, plan_only=False)
+
+    run = run_in_memory(dag)
+
+    assert [run.states[name] for name in ("rlvr", "rlaif", "score")] == ["skipped"] * 3
+    assert "was only planned" in str(run["real"].error)
+    assert writes(service) + service.calls_to("PublishVersion") == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hyperparameters", "agree"),
+    [
+        ({"reward_model_id": "openai.gpt-oss-120b-1:0"}, {"judge_model_id": "bedrock/qwen.qwen3-32b-v1:0"}, False),
+        ({"reward_model_id": "openai.gpt-oss-120b-1:0"}, {"judge_model_id": "bedrock/openai.gpt-oss-120b-1:0"}, True),
+        ({"reward_prompt": "summarize"}, {"judge_prompt_template": "/opt/ml/code/verl/cot.jinja"}, False),
+    ],
+)
+def test_an_argument_and_a_hyperparameter_must_agree(run_in_memory, service, shared, arguments, hyperparameters, agree):
+    with DAG("judges", default_args=shared | {"plan_only": True, "model": service.model}) as dag:
+        data = service.datasets["RLAIF"]
+        RLAIFOperator(task_id="rlaif", training_dataset=data, hyperparameters=hyperparameters, **arguments)
+    trainer = run_in_memory(dag)["rlaif"]
+    assert (trainer.state == "skipped", "Remove one of the two" not in str(trainer.error)) == (agree, agree)
 
 
 def test_a_prompt_reaches_the_judge_unrendered_from_text_a_file_or_a_task(run_in_memory, service, shared, tmp_path):
@@ -253,7 +351,7 @@ def test_paths_start_from_the_dag_file_and_only_the_named_folder_is_packed(run_d
 
     log = run_dag(tmp_path / "dag.py").check()["reward"].log
 
-    assert "package holds: grading/rules.py, agentrft_reward.py (" in log
+    assert "package holds: grading/rules.py, <lambda> and the values" in log
     assert "the ground truth scores 1, and a wrong answer scores 0" in log
 
 

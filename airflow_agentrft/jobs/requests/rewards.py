@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
@@ -9,14 +11,16 @@ from airflow_agentrft import rendered
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.s3 import is_s3_uri
 from airflow_agentrft.jobs.requests.arguments import Arguments
-from airflow_agentrft.jobs.requests.evaluators import holds_function, register_first, resolve_evaluator
-from airflow_agentrft.jobs.requests.lookups import REGIONS
+from airflow_agentrft.jobs.requests.evaluators import holds_function, reference_of, register_first, resolve_evaluator
+from airflow_agentrft.jobs.requests.lookups import REGIONS, Model
 from airflow_agentrft.jobs.requests.recipes import Recipe
 from airflow_agentrft.techniques import Technique
 
 _PRESET = "preset_reward_function"
 _TEMPLATE = "judge_prompt_template"
 _JUDGE = "judge_model_id"
+#: A Lambda that RegisterEvaluatorOperator made. Those of release 0.2 name no form, and all replied with a list.
+_OUR_LAMBDA = re.compile(r":function:SageMaker-reward-[\w-]+-[0-9a-f]{16}(?:-(list|http))?(:|$)")
 #: The judges that the SageMaker SDK allows for RLAIF, and where.
 RLAIF_JUDGES = {
     "openai.gpt-oss-120b-1:0": REGIONS,
@@ -36,10 +40,33 @@ class Reward:
     displaces: str | None = None
 
 
-def resolve_reward(aws: AwsClients, technique: Technique, arguments: Arguments, recipe: Recipe) -> Reward:
-    if technique.reward == "program":
-        return _verifiable(aws, technique, arguments, recipe)
-    return _judged(aws, arguments, recipe) if technique.reward == "judge" else Reward()
+def resolve_reward(aws: AwsClients, technique: Technique, arguments: Arguments, recipe: Recipe, model: Model) -> Reward:
+    if technique.reward != "program":
+        return _judged(aws, arguments, recipe) if technique.reward == "judge" else Reward()
+    reward = _verifiable(aws, technique, arguments, recipe)
+    if reward.evaluator_arn and model.hub_id and not arguments.problems:
+        _check_reply_form(aws, arguments, reward.evaluator_arn, model)
+    return reward
+
+
+def _check_reply_form(aws: AwsClients, arguments: Arguments, evaluator_arn: str, model: Model) -> None:
+    """Nova's training reads only a bare list of results, and open-weight training only an HTTP reply."""
+    ours = _OUR_LAMBDA.search(reference_of(aws, evaluator_arn) or "")
+    if ours and (ours[1] == "http") == model.nova:
+        arguments.problems.append(
+            f"custom_reward_function replies in the form for {'open-weight models' if model.nova else 'Nova'}, which"
+            f" the training of {model.hub_id} cannot read. Register it again, with"
+            f" RegisterEvaluatorOperator(model={model.hub_id!r})."
+        )
+
+
+def _refuse_other_value(arguments: Arguments, argument: str, name: str, spelling: Callable[[str], str]) -> None:
+    """For an argument that sets the hyperparameter `name`."""
+    ours, theirs = arguments.text(argument), str(arguments.mapping("hyperparameters").get(name) or "").strip()
+    if ours and theirs and spelling(ours) != spelling(theirs):
+        arguments.problems.append(
+            f"{argument} is {ours[:200]!r}, but the hyperparameter {name} is {theirs!r}. Remove one of the two."
+        )
 
 
 def _verifiable(aws: AwsClients, technique: Technique, arguments: Arguments, recipe: Recipe) -> Reward:
@@ -74,13 +101,16 @@ def _judge(arguments: Arguments, recipe: Recipe) -> dict[str, str]:
     if judge not in known:
         arguments.problems.append(
             f"reward_model_id must be one of {', '.join(dict.fromkeys(known))} in {arguments.region}, not {judge!r}. "
-            f"For a judge that AWS has added since, set the hyperparameter {_JUDGE} to 'bedrock/<id>' instead."
+            f"For a judge that AWS has added since, remove reward_model_id, and set the hyperparameter {_JUDGE} to"
+            " 'bedrock/<id>'."
         )
         return {}
     return {_JUDGE: f"bedrock/{judge}"}
 
 
 def _judged(aws: AwsClients, arguments: Arguments, recipe: Recipe) -> Reward:
+    _refuse_other_value(arguments, "reward_model_id", _JUDGE, lambda judge: judge.removeprefix("bedrock/"))
+    _refuse_other_value(arguments, "reward_prompt", _TEMPLATE, _preset_name)
     chosen = _judge(arguments, recipe)
     if callable(arguments.given.get("reward_prompt")):
         arguments.problems.append(

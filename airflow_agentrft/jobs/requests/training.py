@@ -75,7 +75,7 @@ def _resolve(aws: AwsClients, arguments: Arguments, technique: Technique) -> _Tr
     if model.source_package_arn and not lora:
         log.warning("AWS documents chaining for LoRA only, and may refuse a FULL job.")
 
-    reward = resolve_reward(aws, technique, arguments, recipe)
+    reward = resolve_reward(aws, technique, arguments, recipe, model)
     given = arguments.mapping("hyperparameters") | reward.hyperparameters
     chosen = hyperparameters.check(given, recipe, arguments.problems)
     defaults = hyperparameters.defaults(recipe)

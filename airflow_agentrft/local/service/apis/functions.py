@@ -6,6 +6,7 @@ import io
 import json
 import zipfile
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from airflow_agentrft.local.lambda_process import Invocation, LambdaProcesses
 from airflow_agentrft.local.service.account import Account, Api, operation
@@ -81,7 +82,7 @@ class Functions(Api):
             one: params[one] for one in kept if one in params
         }
         settings |= {"FunctionName": name, "FunctionArn": self.account.arn(f"function:{name}", "lambda")}
-        settings |= {"Version": "$LATEST", "State": "Pending", "LastUpdateStatus": "Successful", **_measures(code)}
+        settings |= {"Version": "$LATEST", "State": "Pending", "LastUpdateStatus": "Successful", **self._measures(code)}
         self._functions[key] = _Function(settings, code)
         self._ever_created.add(name)
         reply = dict(settings)
@@ -92,7 +93,7 @@ class Functions(Api):
     def update_function_code(self, params: Json) -> Json:
         function, code = self._find(params), _checked_zip(params)
         function.code, function.processes = code, None
-        function.configuration.update(_measures(code))
+        function.configuration.update(self._measures(code))
         return self.publish_version(params) if params.get("Publish") else function.configuration
 
     @operation("lambda", needs_keys=True)
@@ -149,6 +150,14 @@ class Functions(Api):
             reply["LogResult"] = base64.b64encode(invocation.output.encode()[-_LOG_TAIL_BYTES:]).decode()
         return reply | {"FunctionError": "Unhandled"} if invocation.failed else reply
 
+    def _measures(self, code: bytes) -> Json:
+        now = datetime.fromtimestamp(self.account.now(), UTC)
+        return {
+            "CodeSize": len(code),
+            "CodeSha256": base64.b64encode(hashlib.sha256(code).digest()).decode(),
+            "LastModified": now.isoformat(timespec="milliseconds").replace("+00:00", "+0000"),
+        }
+
     def _find(self, params: Json) -> _Function:
         if (function := self._functions.get(_key(params))) is None:
             raise ApiError("ResourceNotFoundException", f"Function not found: {params['FunctionName']}", 404)
@@ -173,10 +182,6 @@ def _key(params: Json) -> str:
 
 def _bad_value(message: str) -> ApiError:
     return ApiError("InvalidParameterValueException", message)
-
-
-def _measures(code: bytes) -> Json:
-    return {"CodeSize": len(code), "CodeSha256": base64.b64encode(hashlib.sha256(code).digest()).decode()}
 
 
 def _checked_zip(fields: Json) -> bytes:

@@ -1,0 +1,57 @@
+"""Recognises passwords and keys, so that they stay out of a reward's zip. It goes by their names, as Airflow does."""
+
+import os
+import re
+from collections.abc import Collection, Iterable
+from pathlib import PurePath
+from typing import Any
+
+from airflow_agentrft.errors import InvalidInputError
+
+# "eos_token" and "pad_token" are no secrets, so a token counts only if its name says nothing of a tokenizer.
+_NAME = re.compile(
+    r"(pass(word|wd|phrase)|(^|[_.-])(pw|pwd|pass)|secret|credentials?|(api|access|private|secret|fernet)[_.-]?key"
+    r"|(?<!eos_)(?<!bos_)(?<!pad_)(?<!unk_)(?<!sep_)(?<!end_)(?<!stop_)(?<!start_)(?<!answer_)token)$",
+    re.IGNORECASE,
+)
+_IN_VALUE = re.compile(r"://[^/\s:@]*:[^/\s@{$]+@|-----BEGIN [A-Z ]*PRIVATE KEY")
+_SETTING = re.compile(r"""(?<![\w.-])([\w.-]++)["']?[ \t]*[:=][ \t]*["']?([^\s"',]+)""")
+_FILE = re.compile(
+    r".*\.(env|pem|key|p12|pfx|jks|tfstate|tfvars)|env(\..*)?|.*\.env\..*|id_(rsa|ecdsa|ed25519)|airflow\.(cfg|db)"
+    r"|(credentials|secrets?)(\.(?!py$).*)?",
+    re.IGNORECASE,
+)
+#: Files that hold settings. Data, such as .jsonl and .csv, may well speak of passwords.
+SETTINGS_SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".properties", ".sh")
+_SHORTEST_FROM_ENVIRONMENT = 12
+
+
+def is_secret_file(path: PurePath) -> bool:
+    return bool(_FILE.fullmatch(path.name))
+
+
+def among(entries: Iterable[tuple[Any, Any]]) -> list[str]:
+    """The names of the entries that hold a secret."""
+    return [
+        name
+        for name, value in entries
+        if isinstance(name, str) and isinstance(value, str) and value and (_NAME.search(name) or _IN_VALUE.search(value))
+    ]
+
+
+def in_settings(text: str) -> list[str]:
+    return among(entry for entry in _SETTING.findall(text) if not re.fullmatch(r"[$<{\[].*|[\d.]{1,4}|null", entry[1]))
+
+
+def in_environment() -> dict[str, str]:
+    """Short values are left out: "test" or "airflow" would be found in ordinary text."""
+    found = {name: os.environ[name] for name in among(os.environ.items()) if name not in ("PWD", "OLDPWD")}
+    return {name: value for name, value in found.items() if len(value) >= _SHORTEST_FROM_ENVIRONMENT}
+
+
+def refuse_unread(names: Iterable[str], read: Collection[str], holder: str) -> None:
+    if unread := sorted(set(names).difference(read)):
+        raise InvalidInputError(
+            f"{holder} holds {', '.join(unread)}, which looks like a secret, and which the reward never reads. It would"
+            " be stored in the Lambda's code. Keep it apart from what the reward needs."
+        )
