@@ -127,7 +127,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return getattr, (os, "environ")
         if isinstance(value, CodeType):
             return self._code(value)
-        if isinstance(value, MethodType | BuiltinMethodType):
+        if isinstance(value, MethodType | BuiltinMethodType) and not isinstance(value.__self__, ModuleType):
             # Such as `random.choice`, which would otherwise bring the worker's generator and its state.
             owner = sys.modules.get(type(value.__self__).__module__)
             if getattr(owner, value.__name__, None) is value:

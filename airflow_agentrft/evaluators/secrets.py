@@ -15,7 +15,7 @@ _NAME = re.compile(
     re.IGNORECASE,
 )
 _IN_VALUE = re.compile(r"://[^/\s:@]*:[^/\s@{$]+@|-----BEGIN [A-Z ]*PRIVATE KEY")
-_SETTING = re.compile(r"""(?<![\w.-])([\w.-]++)["']?[ \t]*[:=][ \t]*["']?([^\s"',]+)""")
+_SETTING = re.compile(r"""(?<![\w.-])([\w.-]++)["']?[ \t]*[:=][ \t]*["']?([^\s"',}]+)""")
 _FILE = re.compile(
     r".*\.(env|pem|key|p12|pfx|jks|tfstate|tfvars)|env(\..*)?|.*\.env\..*|id_(rsa|ecdsa|ed25519)|airflow\.(cfg|db)"
     r"|(credentials|secrets?)(\.(?!py$).*)?",

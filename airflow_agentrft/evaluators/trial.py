@@ -185,7 +185,8 @@ def _try(invoke: Invoke, rows: Sequence[PlacedRow], make_sample: MakeSample) -> 
     trial, truths, forms = Trial(), [right_answer(row) for _, row in rows], list(_ANSWER_FORMS)
     for (place, row), truth in zip(rows, truths, strict=True):
         # Another row's answer is wrong but has the right form, which exposes a reward that checks the form alone.
-        other = next((one for one in reversed(truths) if one not in (None, truth)), WRONG_ANSWER)
+        # It must not contain the truth, as "18" does "1", or a reward that looks for the truth would seem broken.
+        other = next((one for one in reversed(truths) if one and truth and truth not in one), WRONG_ANSWER)
         tried: list[RowTrial] = []
         for form in forms if truth is not None else ():
             right = score(place, row, form % truth).reward

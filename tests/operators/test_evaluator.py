@@ -206,7 +206,7 @@ def test_a_lambda_of_ones_own_is_tried_and_its_new_code_is_a_new_version(registe
 
 def test_a_lambda_that_may_not_be_published_is_registered_as_it_is(register, service):
     own = deploy_own(service, OWN_LAMBDA)
-    service.inject("denied", "PublishVersion")
+    service.inject("access_denied", "PublishVersion")
     assert reference_of(service, register(lambda_arn=own)) == own
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Literal
 
 from airflow_agentrft.aws.arns import parse_arn
@@ -13,6 +14,8 @@ from airflow_agentrft.jobs.requests.arguments import Arguments
 from airflow_agentrft.jobs.requests.lookups import must_exist, read_file, unless_denied
 
 EvaluatorType = Literal["RewardFunction", "RewardPrompt"]
+#: The version that RegisterEvaluatorOperator returns with `plan_only`. Registered ones count from 1.
+_PLANNED = re.compile(r"0\.\d+\.\d+")
 _IN_WORDS = {"RewardFunction": "a reward function", "RewardPrompt": "a judge prompt"}
 
 
@@ -39,10 +42,19 @@ def resolve_evaluator(aws: AwsClients, arguments: Arguments, name: str, wanted: 
         return None
     _, hub, _, content, version = arn.path
     with arguments.problems.collect(), unless_denied(f"the check of {name}"):
-        with must_exist(f"{name}: the evaluator {arn} does not exist. Check its name and version."):
-            reply = aws.client("sagemaker").describe_hub_content(
-                HubName=hub, HubContentType="JsonDoc", HubContentName=content, HubContentVersion=version
-            )
+        try:
+            with must_exist(f"{name}: the evaluator {arn} does not exist. Check its name and version."):
+                reply = aws.client("sagemaker").describe_hub_content(
+                    HubName=hub, HubContentType="JsonDoc", HubContentName=content, HubContentVersion=version
+                )
+        except InvalidInputError:
+            if not _PLANNED.fullmatch(version):
+                raise
+            if arguments.flag("plan_only"):
+                return str(arn)
+            raise InvalidInputError(
+                f"{name}: the evaluator {arn} was only planned. Run the task that registers it without plan_only."
+            ) from None
         kind, reference = _content(reply["HubContentDocument"])
         if kind != wanted:
             found = _IN_WORDS.get(kind, "a document that is no evaluator")

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from airflow_agentrft import rendered
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.s3 import is_s3_uri
+from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.requests.arguments import Arguments
 from airflow_agentrft.jobs.requests.evaluators import holds_function, reference_of, register_first, resolve_evaluator
-from airflow_agentrft.jobs.requests.lookups import REGIONS, Model
+from airflow_agentrft.jobs.requests.lookups import REGIONS, Model, must_exist, unless_denied
 from airflow_agentrft.jobs.requests.recipes import Recipe
 from airflow_agentrft.techniques import Technique
 
@@ -51,7 +53,9 @@ def resolve_reward(aws: AwsClients, technique: Technique, arguments: Arguments, 
 
 def _check_reply_form(aws: AwsClients, arguments: Arguments, evaluator_arn: str, model: Model) -> None:
     """Nova's training reads only a bare list of results, and open-weight training only an HTTP reply."""
-    ours = _OUR_LAMBDA.search(reference_of(aws, evaluator_arn) or "")
+    ours = None
+    with unless_denied("the check of the reward's reply"), suppress(InvalidInputError), must_exist("It is only planned."):
+        ours = _OUR_LAMBDA.search(reference_of(aws, evaluator_arn) or "")
     if ours and (ours[1] == "http") == model.nova:
         arguments.problems.append(
             f"custom_reward_function replies in the form for {'open-weight models' if model.nova else 'Nova'}, which"

@@ -10,6 +10,8 @@ ROWS = {
     "query": {"query": "Capital of Peru?", "response": "Lima", "system": "Be brief."},
     "completion": {"prompt": "Capital of Peru?", "completion": "Lima"},
     "chat": {"messages": [ASKED, {"role": "assistant", "content": [{"text": "Lima"}]}]},
+    "thanks": {"messages": [ASKED, {"role": "assistant", "content": "Lima"}, {"role": "user", "content": "Thanks!"}]},
+    "call": {"messages": [ASKED, {"role": "assistant", "content": "Lima"}, {"role": "assistant", "tool_calls": []}]},
     "pair": {"prompt": [ASKED], "chosen": [{"role": "assistant", "content": "Lima"}], "rejected": []},
     "verl": {"prompt": [ASKED], "reward_model": {"ground_truth": "Lima"}, "extra_info": {"index": 3}},
     "nova": {"messages": [ASKED], "reference_answer": {"answer": "Lima"}},

@@ -26,18 +26,31 @@ def prompt_of(row: Json) -> list[Json]:
     asked: Any = next((row[name] for name in ("messages", "prompt", "query") if row.get(name)), [])
     turns: list[Json] = asked if isinstance(asked, list) else [{"role": "user", "content": asked}]
     system = [{"role": "system", "content": plain_text(row["system"])}] if row.get("system") else []
+    if _given_reference(row) is None and (spoken := _up_to_last_answer(row.get("messages"))):
+        turns = spoken
     return system + (turns[:-1] if _ends_with_answer(turns) else turns)
 
 
 def reference_of(row: Json) -> Any:
-    """The row's right answer, or None."""
+    """The row's right answer, or None. In a chat, it is the last thing that the assistant said in words."""
+    if (given := _given_reference(row)) is not None:
+        return given
+    return plain_text(_up_to_last_answer(row.get("messages"))[-1:]) or None
+
+
+def _up_to_last_answer(chat: Any) -> list[Json]:
+    turns = list(chat) if isinstance(chat, list) else []
+    while turns and not (_ends_with_answer(turns) and plain_text(turns[-1:]).strip()):
+        turns.pop()
+    return turns
+
+
+def _given_reference(row: Json) -> Any:
     found: list[Any] = [row.get(name) for name in ("reference_answer", "response", "chosen", "completion")]
     if isinstance(row.get("extra_info"), dict):
         found.insert(1, row["extra_info"].get("reference_answer"))
     if isinstance(row.get("reward_model"), dict):
         found.insert(0, row["reward_model"].get("ground_truth"))
-    if _ends_with_answer(row.get("messages")):
-        found.append(row["messages"])
     for value in found:
         if _ends_with_answer(value):
             value = plain_text(value[-1:])

@@ -29,6 +29,9 @@ def training_rewards(job: JobContext, invoke: Invoke, answered: Answered) -> lis
         rewards = [reward for reward, _ in read_results(reply, samples)]
         if _is_nova(job) and not isinstance(reply, list):
             raise RewardFailed("Nova's training takes a bare list of results, not a statusCode and a body.")
+        # Guess: after the SageMaker SDK's check of a reward, and AWS's workshop.
+        if not _is_nova(job) and isinstance(reply, list):
+            raise RewardFailed("Open-weight training takes a statusCode and a body, not a bare list of results.")
         _check_body(job, reply)
     except RewardFailed as error:
         # A failure reason is cut at 1,024 characters, and a traceback's last lines tell the most.
