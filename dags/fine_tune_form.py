@@ -24,9 +24,13 @@ TECHNIQUES = {
 PRESET_REWARDS = ["gsm8k", "prime_code", "prime_math"]
 # The form's default reward and judge give way to a hyperparameter under "Others".
 OTHERS = "{% set others = ti.xcom_pull('choose', key='hyperparameters') or {} %}"
-REWARD = OTHERS + "{% set reward = (params.reward_function or '') | trim or others.get('preset_reward_function') or 'gsm8k' %}"
+REWARD = (
+    OTHERS
+    + "{% set reward = (params.reward_function or '') | trim or others.get('preset_reward_function') or 'gsm8k' %}"
+)
 JUDGE = OTHERS + (
-    "{{ (params.reward_model_id or '') | trim or ('' if 'judge_model_id' in others else var.value.agentrft_reward_model_id) }}"
+    "{% set judge = (params.reward_model_id or '') | trim %}"
+    "{{ judge if judge or 'judge_model_id' in others else var.value.agentrft_reward_model_id }}"
 )
 AGENT_DEFAULTS = {"max_steps": 30, "max_epochs": 30, "global_batch_size": 32}
 

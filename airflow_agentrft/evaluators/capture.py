@@ -4,6 +4,7 @@ cloudpickle follows the references, so it does not matter which statements produ
 result the same in every process, since it decides the reward's version, and keeps out what the reward does not read.
 """
 
+import builtins
 import dis
 import functools
 import hashlib
@@ -119,7 +120,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, dict):
             self._uses.dicts[id(value)] = value
         elif isinstance(value, tuple) and hasattr(value, "_asdict"):
-            self._uses.dicts[id(fields := value._asdict())] = fields
+            fields = value._asdict()
+            self._uses.dicts[id(fields)] = fields
         return None
 
     def reducer_override(self, value: Any) -> Any:
@@ -127,10 +129,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return getattr, (os, "environ")
         if isinstance(value, CodeType):
             return self._code(value)
-        if isinstance(value, MethodType | BuiltinMethodType) and not isinstance(value.__self__, ModuleType):
+        if isinstance(value, MethodType | BuiltinMethodType):
             # Such as `random.choice`, which would otherwise bring the worker's generator and its state.
-            owner = sys.modules.get(type(value.__self__).__module__)
-            if getattr(owner, value.__name__, None) is value:
+            owner = sys.modules.get(type(value.__self__).__module__, builtins)
+            if owner is not builtins and getattr(owner, value.__name__, None) is value:
                 return getattr, (owner, value.__name__)
         if isinstance(value, functools._lru_cache_wrapper):
             return functools.lru_cache, (value.__wrapped__,)

@@ -70,7 +70,9 @@ def pinned(aws: AwsClients, arn: str) -> Function:
         except Exception as error:
             if not is_denied(error):
                 raise
-            log.warning("An update of %s changes what a running job calls. To pin it, allow lambda:PublishVersion.", arn)
+            log.warning(
+                "An update of %s changes what a running job calls. To pin it, allow lambda:PublishVersion.", arn
+            )
             return function
     return existing(aws, f"{name}:{version}")
 

@@ -6,9 +6,9 @@ Any edit to this file gives every registered reward a new version, since the fil
 import inspect
 import json
 import math
-import os
 import pickle
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 Row = dict[str, Any]
@@ -51,14 +51,16 @@ def unpickled(name: str) -> Any:
         def persistent_load(self, value: Any) -> Any:
             return value
 
-    with open(os.path.join(os.path.dirname(__file__), name), "rb") as file:
+    with Path(__file__).with_name(name).open("rb") as file:
         return Unpickler(file).load()
 
 
 def adapted(function: Callable[..., Any]) -> Callable[[Row, str], Row]:
     """Calls the function as its parameters' names ask, and gives SageMaker's result. Raises TypeError if it cannot."""
     signature = inspect.signature(function)
-    named = {name: one for name, one in signature.parameters.items() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)}
+    named = {
+        name: one for name, one in signature.parameters.items() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
+    }
     required = {name for name, one in named.items() if one.default is one.empty}
     takes_any = any(one.kind is one.VAR_KEYWORD for one in signature.parameters.values())
 

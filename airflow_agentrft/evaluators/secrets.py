@@ -35,7 +35,10 @@ def among(entries: Iterable[tuple[Any, Any]]) -> list[str]:
     return [
         name
         for name, value in entries
-        if isinstance(name, str) and isinstance(value, str) and value and (_NAME.search(name) or _IN_VALUE.search(value))
+        if isinstance(name, str)
+        and isinstance(value, str)
+        and value
+        and (_NAME.search(name) or _IN_VALUE.search(value))
     ]
 
 

@@ -185,7 +185,7 @@ class RegisterEvaluatorOperator(AwsOperator):
 
     def _reply_form(self, context: Context) -> ReplyForm:
         models = models_trained_on(context) if "task" in context else []
-        is_nova = {model: self._is_nova(model) for model in filter(None, models or [text("model", self.model)])}
+        is_nova = {model: self._is_nova(model) for model in filter(None, models or [text("model", self.model) or ""])}
         if len(set(is_nova.values())) > 1:
             raise InvalidInputError(
                 f"Both Nova and open-weight models train on this reward ({', '.join(is_nova)}), and they need different"

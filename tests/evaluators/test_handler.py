@@ -89,12 +89,9 @@ def test_what_a_function_may_return(returned, reward):
     assert score.metrics == (returned if isinstance(returned, dict) else {"reward": reward})
 
 
-@pytest.mark.parametrize(
-    ("nova", "row"),
-    [(True, {"messages": [ASK, SAID], "reference_answer": "4"}), (False, {"messages": [ASK, SAID], "reference_answer": "4"})],
-    ids=["Nova", "open weights"],
-)
-def test_the_sagemaker_sdk_accepts_the_reply_for_each_family(tmp_path, nova, row):
+@pytest.mark.parametrize("nova", [True, False], ids=["Nova", "open weights"])
+def test_the_sagemaker_sdk_accepts_the_reply_for_each_family(tmp_path, nova):
+    row = {"messages": [ASK, SAID], "reference_answer": "4"}
     pytest.importorskip("sagemaker")
     from sagemaker.train.common_utils.rlvr_reward_verifier import verify_reward_function
 

@@ -213,7 +213,7 @@ def test_an_annotation_from_airflow_needs_no_airflow(from_dag):
         ("import threading\nL = threading.Lock()\ndef score(row, answer): return L.locked()", "a module of its own"),
         ("import boto3\nS = boto3.Session()\ndef score(row, answer): return S", "the worker's credentials"),
         (
-            "import decimal\nif False: decimal.getcontext().prec = 3\ndef score(row, answer): return decimal.Decimal(1)",
+            "import decimal\nif False: decimal.getcontext().prec = 3\ndef score(row, answer): return decimal",
             "uses decimal, which line 4 of my-dag.py may change",
         ),
         (
@@ -222,6 +222,10 @@ def test_an_annotation_from_airflow_needs_no_airflow(from_dag):
             "uses decimal, which line 6",
         ),
         ("S = {'mark': 1, 'db_password': 'x'}\ndef score(row, answer): return S.get('mark')", "holds db_password"),
+        (
+            "from collections import namedtuple\nS = namedtuple('S', 'a pwd')(1, 'x')\nuse(lambda row, answer: S[0])",
+            "holds pwd",
+        ),
         ("class S: mark, url = 1, 'db://me:x@host'\ndef score(row, answer): return S.mark", "holds url, which looks"),
         (
             "import os\nK = 'Bearer ' + os.environ['GRADER_API_KEY']\ndef score(row, answer): return len(K)",

@@ -10,7 +10,13 @@ from textwrap import dedent
 import pytest
 from airflow.sdk import DAG, task
 
-from airflow_agentrft import ModelEvaluationOperator, RegisterEvaluatorOperator, RLAIFOperator, RLVROperator, SFTOperator
+from airflow_agentrft import (
+    ModelEvaluationOperator,
+    RegisterEvaluatorOperator,
+    RLAIFOperator,
+    RLVROperator,
+    SFTOperator,
+)
 from airflow_agentrft.errors import AgentRFTError, InvalidInputError, JobFailedError
 from airflow_agentrft.evaluators.package import zipped
 from airflow_agentrft.testing import Outcome
@@ -251,9 +257,14 @@ def test_the_reply_follows_the_trainer_downstream_or_else_model(run_in_memory, r
     assert register(reward_function=exact, model=NOVA) == run["nova"].output
 
 
-def test_a_reward_in_the_wrong_form_is_refused_if_ours_and_fails_the_job_if_not(run_in_memory, register, service, shared):
+def test_the_wrong_form_is_refused_if_ours_and_fails_the_job_if_not(
+    run_in_memory, register, service, shared
+):
     own = "def handler(event, context): return [{'id': one['id'], 'aggregate_reward_score': 1} for one in event]"
-    rewards = {"ours": register(reward_function=exact, model=NOVA), "own": register(lambda_arn=deploy_own(service, own))}
+    rewards = {
+        "ours": register(reward_function=exact, model=NOVA),
+        "own": register(lambda_arn=deploy_own(service, own)),
+    }
     with DAG("wrong", default_args=shared | {"model": service.model}) as dag:
         for name, arn in rewards.items():
             RLVROperator(task_id=name, training_dataset=service.datasets["RLVR"], custom_reward_function=arn)

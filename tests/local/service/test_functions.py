@@ -102,7 +102,7 @@ def test_a_published_version_keeps_its_code(service):
 @pytest.mark.parametrize(
     ("model", "reply", "failure"),
     [
-        (None, RESULTS, None),
+        (None, RESULTS, "takes a statusCode and a body"),
         (None, f'{{"statusCode": 200, "body": json.dumps({RESULTS})}}', None),
         (None, f'{{"statusCode": 200, "body": {RESULTS}}}', "body must be a JSON string"),
         (None, "[]", "must return each sample's id"),
@@ -131,7 +131,7 @@ def test_a_deleted_function_is_no_stub(service):
 
 def test_a_test_can_script_what_the_model_says_in_training(service):
     arn = deploy(service, "return " + RESULTS.replace("0.125", 'len(one["messages"][-1]["content"])'))
-    assert rlvr(service, arn, answers=lambda row: "abc").metrics["critic/rewards/mean"] == [(1, 3)]
+    assert rlvr(service, arn, NOVA, answers=lambda row: "abc").metrics["critic/rewards/mean"] == [(1, 3)]
 
 
 def test_a_version_is_published_once_knows_its_name_and_is_deleted_alone(service):
