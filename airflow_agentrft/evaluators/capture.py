@@ -131,9 +131,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._code(value)
         if isinstance(value, MethodType | BuiltinMethodType):
             # Such as `random.choice`, which would otherwise bring the worker's generator and its state.
-            owner = sys.modules.get(type(value.__self__).__module__, builtins)
-            if owner is not builtins and getattr(owner, value.__name__, None) is value:
-                return getattr, (owner, value.__name__)
+            owner, name = sys.modules.get(type(value.__self__).__module__, builtins), value.__name__
+            if owner is not builtins and getattr(owner, name, None) is value:
+                return getattr, (owner, name)
         if isinstance(value, functools._lru_cache_wrapper):
             return functools.lru_cache, (value.__wrapped__,)
         reduced = super().reducer_override(value)

@@ -197,10 +197,14 @@ def test_registering_evaluators_is_allowed_what_it_calls_and_no_more(local_sagem
         "lambda_role": service.create_role("agentrft-reward", ["lambda"]),
     }
 
-    for source in (function, {"judge_prompt": "Score {{ response }}"}):
+    def register(**source):
         operator = rft.RegisterEvaluatorOperator(task_id="register", aws_conn_id=None, **shared, **source)
         operator.render_template_fields({})
         operator.execute({})
+
+    register(**function)
+    register(judge_prompt="Score {{ response }}")
+    register(lambda_arn=service.calls_to("Invoke")[0].params["FunctionName"])
 
     assert_fits(REWARDS, service.calls)
 

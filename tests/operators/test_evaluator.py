@@ -257,9 +257,7 @@ def test_the_reply_follows_the_trainer_downstream_or_else_model(run_in_memory, r
     assert register(reward_function=exact, model=NOVA) == run["nova"].output
 
 
-def test_the_wrong_form_is_refused_if_ours_and_fails_the_job_if_not(
-    run_in_memory, register, service, shared
-):
+def test_the_wrong_form_is_refused_if_ours_and_fails_the_job_if_not(run_in_memory, register, service, shared):
     own = "def handler(event, context): return [{'id': one['id'], 'aggregate_reward_score': 1} for one in event]"
     rewards = {
         "ours": register(reward_function=exact, model=NOVA),

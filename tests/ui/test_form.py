@@ -176,3 +176,9 @@ def test_the_cap_in_dollars_is_planned_with_and_refuses_by_its_title(submit, loc
     story = task_at("fine_tune_form", submit(technique="SFT", max_cost="1e-5").run_id, "sft").text(client(), "run")
     assert '"Cap in dollars"' in story
     assert not local_sagemaker.jobs
+
+
+def test_the_default_judge_gives_way_to_one_under_others(submit):
+    chosen = {"judge_model_id": "bedrock/qwen.qwen3-32b-v1:0"}
+    run = submit(technique="RLAIF", plan_only=True, more_hyperparameters=chosen).check()
+    assert run["rlaif"].xcom["step_args"]["request"]["HyperParameters"].items() >= chosen.items()
