@@ -1,78 +1,129 @@
-"""Turns a package into the requests that put it on a SageMaker endpoint. Nothing here creates anything."""
+"""Turns a model into the requests that put it on a SageMaker endpoint. Nothing here calls for a change.
+
+Every request starts from the one behind the live endpoint, and changes only what the model or the task calls for.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.serving import names
+from airflow_agentrft.jobs.requests.step_args import merged
+from airflow_agentrft.serving import hosting_configs, names
 from airflow_agentrft.serving.calls import Json, SageMakerCalls
-from airflow_agentrft.serving.endpoint_state import LiveEndpoint
+from airflow_agentrft.serving.endpoint_changes import COPIES_FOR_ALARMS, VARIANT
+from airflow_agentrft.serving.endpoint_settings import Current, EndpointSettings
+from airflow_agentrft.serving.endpoint_state import LiveEndpoint, instance_types
 from airflow_agentrft.serving.ledger import SOURCE_TAG, Release, owner_tags
-from airflow_agentrft.serving.packages import TrainedModel
+from airflow_agentrft.serving.packages import TrainedModel, hub_weights
 
-#: An update must keep the variant's name.
-VARIANT = "AllTraffic"
-MAX_INSTANCE_TYPES = 5
 #: The hub's figure can exceed what a component may reserve. The reservation is no limit on what it uses.
 _MEMORY_MB = 1024
 _GPUS, _CPUS = "NumberOfAcceleratorDevicesRequired", "NumberOfCpuCoresRequired"
+#: Merged weights are tens of gigabytes.
+_STARTUP = {"ModelDataDownloadTimeoutInSeconds": 1800, "ContainerStartupHealthCheckTimeoutInSeconds": 1800}
+#: CUDA 13 needs this AMI's driver, on which a CUDA 12 image has been seen to hang.
+_CUDA_13_AMI = "al2023-ami-sagemaker-inference-gpu-4-1"
+#: A component takes all of its instance's GPUs, and an update starts the new copy before it ends the old.
+_DEFAULT_SCALING = {"Status": "ENABLED", "MinInstanceCount": 1, "MaxInstanceCount": 2}
+_WEIGHT_FIELDS = {"ModelDataSource", "ModelDataUrl", "ModelPackageName"}
+#: A trial's calls must not end up among the callers' records, and it answers at once.
+_NOT_FOR_A_TRIAL = {"DataCaptureConfig", "ShadowProductionVariants", "AsyncInferenceConfig"}
+_MERGED = 'hyperparameters={"merge_weights": True}'
 
 
-@dataclass(frozen=True)
+@dataclass
 class EndpointPlan:
     name: str
     model: TrainedModel
     role: str
-    instance_types: Sequence[str] = ()
-    has_alarms: bool = False
-    allow_downtime: bool = False
+    settings: EndpointSettings = field(default_factory=lambda: EndpointSettings("", ""))
+    current: Current = field(default_factory=Current)
 
     def build(self, live: LiveEndpoint) -> tuple[Release, dict[str, list[Json]]]:
-        """The release, and the create requests that it needs. What the endpoint has now settles what is left open."""
-        entries = self._hosting_configs(live)
-        adapter = None if self.model.nova else self._adapter(live, entries)
-        models = {entry["InstanceType"]: self._model(entry, shared=bool(adapter)) for entry in entries}
-        model_names = {instance: request["ModelName"] for instance, request in models.items()}
-        config = self._config(model_names)
-        components = {} if self.model.nova else self._components(entries, model_names, adapter)
-        distinct = {request["ModelName"]: request for request in models.values()}
-        release = Release(self.model.arn, list(distinct), config["EndpointConfigName"], list(models), components)
-        self._check_transition(live, release)
-        return release, {"create_model": list(distinct.values()), "create_endpoint_config": [config]}
+        """The release, with its base if it is an adapter, and the requests for the definitions that are new."""
+        on_base = self._on_base(live)
+        models = {instance: self._model(instance, on_base=on_base) for instance in self._entries}
+        model_names = {instance: name for instance, (name, _) in models.items()}
+        config = self._config(models)
+        config_name = live.config if config == self.current.config else names.derived(self.name, config)
+        components = {} if self.model.nova else self._components(live, model_names, on_base=on_base)
+        distinct, kept = dict(models.values()), dict(self.current.models.values())
+        source = {} if on_base else {SOURCE_TAG: self.model.arn}
+        requests = {
+            "create_model": [
+                {"ModelName": name, **request, "Tags": self._tags(source)}
+                for name, request in distinct.items()
+                if name not in kept
+            ],
+            "create_endpoint_config": [{"EndpointConfigName": config_name, **config, "Tags": self._tags({})}],
+        }
+        return Release(self.model.arn, list(distinct), config_name, list(models), components), requests
 
-    def _hosting_configs(self, live: LiveEndpoint) -> list[Json]:
-        model, document = self.model, self.model.hub_document
-        recipes = document.get("RecipeCollection", ())
-        recipe: Json = next((each for each in recipes if each.get("Name") == model.recipe), {})
-        entries = recipe.get("HostingConfigs") or document.get("HostingConfigs")
-        if not entries:
-            raise InvalidInputError(
-                f"The hub has no hosting config for {model.base} with the recipe {model.recipe}, so its image and "
-                "instance are unknown. Try DeployBedrockOperator."
-            )
-        offered = {entry["InstanceType"]: entry for entry in reversed(entries)}
-        if unknown := [each for each in self.instance_types if each not in offered]:
-            raise InvalidInputError(
-                f"The hub has no hosting config for {model.base} on {', '.join(unknown)}. "
-                f"Leave instance_type out, or use: {', '.join(reversed(offered))}."
-            )
-        earlier = live.ledger and live.ledger.last_passed
-        kept = [each for each in earlier.instance_types if each in offered] if earlier else []
-        default = next((entry for entry in entries if entry.get("Profile") == "Default"), entries[0])
-        return [offered[each] for each in self.instance_types or kept] or [default]
+    def trial(self, release: Release, config: Json) -> tuple[Release, Json]:
+        """The release on a private endpoint of one instance, with the same network and key, and that one's config."""
+        trial = names.trial(self.name)
+        variant = config["ProductionVariants"][0] | {"InitialInstanceCount": 1}
+        variant.pop("ManagedInstanceScaling", None)
+        request = {key: value for key, value in config.items() if key not in _NOT_FOR_A_TRIAL}
+        request["ProductionVariants"] = [variant]
+        request["EndpointConfigName"] = names.derived(self.name, request)
+        base = names.base_component(trial, self.model.base)
+        components = {
+            names.component(trial) if name == names.component(self.name) else base: [
+                each | ({"BaseInferenceComponentName": base} if "BaseInferenceComponentName" in each else {})
+                for each in specifications
+            ]
+            for name, specifications in release.components.items()
+        }
+        private = Release(
+            release.package, release.models, request["EndpointConfigName"], release.instance_types, components
+        )
+        return private, request
 
-    def _adapter(self, live: LiveEndpoint, entries: list[Json]) -> str | None:
-        """None means the whole model. That is preferred, unless the endpoint already runs this adapter's base."""
-        model = self.model
-        variables = [entry.get("Environment", {}) for entry in entries]
+    def _tags(self, own: dict[str, str]) -> list[Json]:
+        return SageMakerCalls.tag_list(self.settings.tags | owner_tags(self.name) | own)
+
+    @property
+    def _same_base(self) -> bool:
+        return self.current.trained is None or self.current.trained.base == self.model.base
+
+    @cached_property
+    def _entries(self) -> dict[str, Json]:
+        """The hub's hosting config for each instance type that the endpoint will have."""
+        offered = hosting_configs.offered(self.model, for_adapters=bool(self.settings.adapter_name))
+        kept, named = instance_types(self.current.variant), self.settings.instance_types
+        # A type that a person chose stays, whatever the hub offers, unless the base model changes.
+        usable = [*offered, *(kept if self._same_base else ())]
+        if unknown := [each for each in named if each not in usable]:
+            raise InvalidInputError(
+                f"The hub has no hosting config for {self.model.base} on {', '.join(unknown)}. "
+                f"Leave instance_type out, or use: {', '.join(offered)}."
+            )
+        chosen = named or [each for each in kept if each in usable] or [next(iter(offered))]
+        return {each: hosting_configs.entry_for(offered, each) for each in chosen}
+
+    def _on_base(self, live: LiveEndpoint) -> bool:
+        """Whether to serve the adapter on its base. The whole model is preferred, unless the base runs already."""
+        model, settings = self.model, self.settings
+        if model.nova and not settings.adapter_name:
+            return False
         loads_adapters = "HostingArtifactUri" in model.hub_document and all(
-            "true" in {each.get("OPTION_ENABLE_LORA"), each.get("SM_VLLM_ENABLE_LORA")} for each in variables
+            map(hosting_configs.loads_adapters, self._entries.values())
         )
         runs_base = names.base_component(self.name, model.base) in live.components
-        if model.whole_model and not (runs_base and loads_adapters and model.adapter and not self.has_alarms):
-            return None
+        if settings.adapter_name:
+            if model.nova or not loads_adapters or not (model.is_base or model.adapter):
+                raise InvalidInputError(
+                    f"{model.arn} cannot be one of many adapters: that takes open weights, trained with LoRA, and a "
+                    "hosting config that loads adapters. Leave adapter_name out, and give it an endpoint of its own."
+                )
+            if settings.has_alarms:
+                raise InvalidInputError("alarms cannot roll an adapter back. Remove alarms or adapter_name.")
+            return True
+        if model.whole_model and not (runs_base and loads_adapters and model.adapter and not settings.has_alarms):
+            return False
         if not model.adapter:
             raise InvalidInputError(
                 f"{model.arn} has no weights: {model.prefix or 'it names no S3 folder'} holds neither "
@@ -80,95 +131,140 @@ class EndpointPlan:
             )
         only_adapter = f"{model.arn} holds only a LoRA adapter, and"
         if not loads_adapters:
-            raise InvalidInputError(f"{only_adapter} its hosting config loads none. Train with merge_weights=True.")
-        if self.has_alarms:
+            raise InvalidInputError(f"{only_adapter} its hosting config loads none. Train with {_MERGED}.")
+        if settings.has_alarms:
             # Guess: AWS applies no deployment policy to an adapter. Alarms that guard nothing must not be accepted.
             raise InvalidInputError(
-                f"{only_adapter} alarms cannot roll an adapter back. Train with merge_weights=True, or remove alarms."
+                f"{only_adapter} alarms cannot roll an adapter back. Train with {_MERGED}, or remove alarms."
             )
-        return model.adapter
+        return True
 
-    def _model(self, entry: Json, *, shared: bool) -> Json:
-        """With `shared`, the base model that carries an adapter."""
-        model, container = self.model, {"Image": entry["EcrAddress"], "Environment": entry.get("Environment", {})}
-        if model.nova and model.restricted:
-            container["ModelPackageName"] = model.arn
-        else:
-            container["ModelDataSource"] = {"S3DataSource": self._weights(shared)}
-        request: Json = {"Containers": [container], "ExecutionRoleArn": self.role}
-        if model.nova:
+    def _model(self, instance: str, *, on_base: bool) -> tuple[str, Json]:
+        """The model's name and request. It keeps the live model's name if nothing about it changes."""
+        current, weights = self.current, self._weights(on_base)
+        old_instance = instance if instance in current.models else next(iter(current.models), instance)
+        old_name, old = current.models.get(old_instance, ("", {}))
+        container = dict(old.get("Containers", [{}])[0])
+        same_package = current.served is not None and current.served.package == self.model.arn
+        same_weights = (on_base or same_package) and _location(container) == _location(weights)
+        stays = bool(old) and old_instance == instance and (same_weights or bool(self.settings.adapter_name))
+        if not stays:
+            entry = self._entries[instance]
+            wanted = entry if on_base or self.model.nova else hosting_configs.without_lora(entry)
+            image, variables = hosting_configs.with_edits(wanted, container, self._old_entry(old_instance))
+            container = {key: value for key, value in container.items() if key not in _WEIGHT_FIELDS}
+            container |= {"Image": image, "Environment": variables, **weights}
+        if self.settings.environment:
+            container["Environment"] = merged(container.get("Environment", {}), self.settings.environment)
+        request = old | {"Containers": [container], "ExecutionRoleArn": self.role}
+        # A component's model must agree with the endpoint's config about the network.
+        if vpc := self.settings.networking or (None if stays else current.config.get("VpcConfig")):
+            request["VpcConfig"] = vpc
+        if self.model.nova or (self._isolated and not stays):
             request["EnableNetworkIsolation"] = True
-        tags = owner_tags(self.name) | ({} if shared else {SOURCE_TAG: model.arn})
-        request["Tags"] = SageMakerCalls.tag_list(tags)
-        return {"ModelName": names.derived(self.name, request), **request}
+        if stays and request == old:
+            return old_name, old
+        return names.derived(self.name, [request, None if on_base else self.model.arn]), request
 
-    def _weights(self, shared: bool) -> Json:
+    @property
+    def _isolated(self) -> bool:
+        return bool((self.current.config | self.settings.request_overrides).get("EnableNetworkIsolation"))
+
+    def _old_entry(self, instance: str) -> Json:
+        """The hosting config from which the live model was made, as far as that can be known."""
+        offered = hosting_configs.offered(self.current.trained or self.model)
+        return hosting_configs.entry_for(offered, instance)
+
+    def _weights(self, on_base: bool) -> Json:
         model, source = self.model, {"S3DataType": "S3Prefix", "CompressionType": "None"}
-        if not shared:
-            return source | {"S3Uri": model.escrow if model.nova else model.whole_model}
+        if model.nova and model.restricted:
+            return {"ModelPackageName": model.arn}
+        folder = model.escrow if model.nova else None if on_base else model.whole_model
         document = model.hub_document
-        # The package exists only because its job accepted the base model's licence.
+        if folder and folder != hub_weights(document):
+            return {"ModelDataSource": {"S3DataSource": source | {"S3Uri": folder}}}
+        # A package exists only because its job accepted the base model's licence.
         gated = document.get("HostingEulaUri") or document.get("GatedBucket")
         licence = {"ModelAccessConfig": {"AcceptEula": True}} if gated else {}
-        return {**source, "S3Uri": f"{document['HostingArtifactUri'].rstrip('/')}/", **licence}
+        return {"ModelDataSource": {"S3DataSource": {**source, "S3Uri": hub_weights(document), **licence}}}
 
-    def _config(self, model_names: dict[str, str]) -> Json:
-        first, *others = model_names
-        variant: Json = {"VariantName": VARIANT, "InitialInstanceCount": 1}
-        if others:
-            variant["InstancePools"] = [
+    def _config(self, models: dict[str, tuple[str, Json]]) -> Json:
+        settings, config = self.settings, dict(self.current.config)
+        if not self.model.nova:
+            config = config or {"EnableNetworkIsolation": False}
+            config["ExecutionRoleArn"] = self.role
+            config |= {"VpcConfig": settings.networking} if settings.networking else {}
+        config |= {"KmsKeyId": settings.kms_key_id} if settings.kms_key_id else {}
+        overrides = {key: value for key, value in settings.request_overrides.items() if key != "Specification"}
+        (variant_overrides,) = overrides.pop("ProductionVariants", [{}])
+        others = config.get("ProductionVariants", [])[1:]
+        config["ProductionVariants"] = [merged(self._variant(models), variant_overrides), *others]
+        return dict(merged(config, overrides))
+
+    def _variant(self, models: dict[str, tuple[str, Json]]) -> Json:
+        old, copies, nova = self.current.variant, self.settings.copies, self.model.nova
+        variant = dict(old) or {"VariantName": VARIANT, "InitialInstanceCount": copies or 1}
+        (first, (first_model, _)), *others = models.items()
+        if instance_types(old) != list(models) or (nova and others):
+            variant = {key: value for key, value in variant.items() if key not in {"InstanceType", "InstancePools"}}
+            pools = [
                 {"InstanceType": instance, "Priority": priority}
-                | ({"ModelNameOverride": name} if self.model.nova and name != model_names[first] else {})
-                for priority, (instance, name) in enumerate(model_names.items(), 1)
+                | ({"ModelNameOverride": name} if nova and name != first_model else {})
+                for priority, (instance, (name, _)) in enumerate(models.items(), 1)
             ]
-        else:
-            variant["InstanceType"] = first
-        request: Json = {"ProductionVariants": [variant], "Tags": SageMakerCalls.tag_list(owner_tags(self.name))}
-        if self.model.nova:
-            variant["ModelName"] = model_names[first]
-        else:
-            # A component takes all of its instance's GPUs, and an update starts the new copy before it ends the old.
-            variant["ManagedInstanceScaling"] = {"Status": "ENABLED", "MinInstanceCount": 1, "MaxInstanceCount": 2}
-            request |= {"ExecutionRoleArn": self.role, "EnableNetworkIsolation": False}
-        return {"EndpointConfigName": names.derived(self.name, request), **request}
+            variant |= {"InstancePools": pools} if others else {"InstanceType": first}
+        was, will_be = (
+            any(hosting_configs.needs_cuda_13(each["Containers"][0]["Image"]) for _, each in group.values())
+            for group in (self.current.models, models)
+        )
+        if will_be and not was:
+            variant["InferenceAmiVersion"] = _CUDA_13_AMI
+        elif was and not will_be and variant.get("InferenceAmiVersion") == _CUDA_13_AMI:
+            del variant["InferenceAmiVersion"]
+        if nova:
+            return variant | {"ModelName": first_model} | ({"InitialInstanceCount": copies} if copies else {})
+        scaling = old.get("ManagedInstanceScaling") if old else _DEFAULT_SCALING
+        # The upper limit costs nothing. It is raised for `copies`, and for `alarms` unless a person has set it.
+        if scaling and copies and scaling.get("MaxInstanceCount", 0) <= copies:
+            scaling = scaling | {"MaxInstanceCount": 2 * copies}
+        if scaling == _DEFAULT_SCALING and self.settings.has_alarms:
+            scaling = scaling | {"MaxInstanceCount": COPIES_FOR_ALARMS + 1}
+        return variant | ({"ManagedInstanceScaling": scaling} if scaling else {})
 
-    def _components(
-        self, entries: list[Json], model_names: dict[str, str], adapter: str | None
-    ) -> dict[str, list[Json]]:
-        specifications = []
-        for entry in entries:
-            needs = entry.get("ComputeResourceRequirements", {})
-            compute = {key: float(needs[key]) for key in (_CPUS, _GPUS) if key in needs}
-            specifications.append(
-                {
-                    "ModelName": model_names[entry["InstanceType"]],
-                    "ComputeResourceRequirements": compute | {"MinMemoryRequiredInMb": _MEMORY_MB},
-                }
-            )
+    def _components(self, live: LiveEndpoint, model_names: dict[str, str], *, on_base: bool) -> dict[str, list[Json]]:
+        specifications = [self._specification(live, *each, on_base=on_base) for each in model_names.items()]
         if all(each == specifications[0] for each in specifications):
             specifications = specifications[:1]
         else:
             # The environment sets the tensor-parallel degree, so a model does not fit another number of GPUs.
             pairs = zip(model_names, specifications, strict=True)
             specifications = [{"InstanceType": instance, **each} for instance, each in pairs]
-        if adapter is None:
-            return {names.component(self.name): specifications}
+        own, adapter_name = names.component(self.name), self.settings.adapter_name
+        if not on_base:
+            return {own: specifications}
         base = names.base_component(self.name, self.model.base)
-        loaded = {"BaseInferenceComponentName": base, "Container": {"ArtifactUrl": adapter}}
-        return {base: specifications, names.component(self.name): [loaded]}
+        if not self.model.adapter:
+            return {base: specifications}
+        own = names.adapter(self.name, adapter_name) if adapter_name else own
+        old = live.components[own].specifications[0] if own in live.components else {}
+        container = (old.get("Container", {}) if "BaseInferenceComponentName" in old else {}) | {
+            "ArtifactUrl": self.model.adapter
+        }
+        return {base: specifications, own: [{"BaseInferenceComponentName": base, "Container": container}]}
 
-    def _check_transition(self, live: LiveEndpoint, release: Release) -> None:
-        if not (earlier := live.ledger and live.ledger.last_passed):
-            return
-        if bool(earlier.components) != bool(release.components):
-            raise InvalidInputError(
-                f"{self.name} serves {earlier.package}, and AWS cannot switch an endpoint between Nova and open "
-                "weights: only one of them is called by a component's name. Use another endpoint_name, or delete this "
-                "endpoint first."
-            )
-        if earlier.components.keys() != release.components.keys() and not self.allow_downtime:
-            raise InvalidInputError(
-                f"{self.name} cannot go from {earlier.package} to {release.package} in place: an adapter cannot "
-                "change its base model, nor replace or be replaced by a whole model. Set allow_downtime=True to "
-                "replace the component under the same name, or use another endpoint_name."
-            )
+    def _specification(self, live: LiveEndpoint, instance: str, model_name: str, *, on_base: bool) -> Json:
+        needs = self._entries[instance].get("ComputeResourceRequirements", {})
+        compute = {key: float(needs[key]) for key in (_CPUS, _GPUS) if key in needs}
+        old_ones = live.host.specifications if live.host else [{}]
+        old = next((each for each in old_ones if each.get("InstanceType") == instance), old_ones[0])
+        specification = {key: value for key, value in old.items() if key not in {"InstanceType", "Container"}}
+        if not (old and instance in self.current.models and self._same_base):
+            specification["ComputeResourceRequirements"] = compute | {"MinMemoryRequiredInMb": _MEMORY_MB}
+        if not on_base and old.get("ModelName") != model_name:
+            specification.setdefault("StartupParameters", _STARTUP)
+        specification["ModelName"] = model_name
+        return dict(merged(specification, self.settings.request_overrides.get("Specification", {})))
+
+
+def _location(container: Json) -> str | None:
+    return container.get("ModelPackageName") or container.get("ModelDataSource", {}).get("S3DataSource", {}).get("S3Uri")

@@ -14,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from airflow_agentrft.aws.arns import parse_arn
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.formats import Stored
 from airflow_agentrft.rendered import digest
@@ -23,9 +24,12 @@ OWNER_TAG = "agentrft:deployment"
 SOURCE_TAG = "sagemaker.amazonaws.com/model-source"
 #: Targets that name no release: whichever passed last, and nothing at all.
 LAST_PASSED, NOTHING = "last-passed", "nothing"
+#: What a deployment was switched to when release 0.2 left it half-way.
+UNTESTED = "untested"
 
 _FORMAT_TAG = "agentrft:format"
 _TARGET_TAG, _SINCE_TAG, _RUN_TAG = "agentrft:target", "agentrft:target-since", "agentrft:target-run"
+_SWITCHED_TAG, _PASSED_BY_TAG = "agentrft:switched-to", "agentrft:passed-by"
 _RELEASE_TAG = "agentrft:release:"
 _MAX_VALUE_LENGTH = 256
 
@@ -34,6 +38,7 @@ _MAX_VALUE_LENGTH = 256
 class Release:
     """One package as it is hosted: all that is needed to serve it again without the registry or the hub."""
 
+    #: A package's ARN, or the hub's id of a base model.
     package: str
     #: SageMaker models, or one model in Bedrock.
     models: list[str]
@@ -45,6 +50,11 @@ class Release:
     @property
     def id(self) -> str:
         return digest(msgspec.to_builtins(self))[:12]
+
+    @property
+    def model_id(self) -> str:
+        """Equal for releases that give the same answers, whatever the endpoint's other settings."""
+        return digest([self.package, self.models, self.components])[:12]
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,11 @@ class Ledger(Stored):
     run: str = ""
     #: The releases that have passed here, the latest first.
     passed: tuple[Release, ...] = ()
+    #: Since when the latest of them serves, in epoch seconds, and by which run. Release 0.2 kept no run.
+    passed_at: float = 0.0
+    passed_by: str = ""
+    #: The release that a run last began to give to callers, or `LAST_PASSED` once it went back. Release 0.2 kept none.
+    switched_to: str | None = None
 
     @property
     def last_passed(self) -> Release | None:
@@ -68,6 +83,13 @@ class Ledger(Stored):
     def settled(self) -> bool:
         """Whether no run is, or was left, on its way to something untested."""
         return self.target in {LAST_PASSED, self.last_passed and self.last_passed.id}
+
+    @property
+    def switching(self) -> bool:
+        """Whether a run has begun to change what callers get, and has neither finished nor gone back."""
+        if self.switched_to is None:
+            return not self.settled
+        return self.switched_to not in {LAST_PASSED, self.last_passed and self.last_passed.id}
 
     @classmethod
     def read(cls, tags: Mapping[str, str]) -> Ledger:
@@ -83,7 +105,25 @@ class Ledger(Stored):
                 f"The `agentrft:` tags of {tags.get(OWNER_TAG)} are damaged ({error}). Remove those that start with "
                 f"`{_RELEASE_TAG}` or `{_TARGET_TAG}`, and deploy the package that it serves again."
             ) from None
-        return cls(tags.get(_TARGET_TAG, LAST_PASSED), since, tags.get(_RUN_TAG, ""), passed)
+        return cls(
+            tags.get(_TARGET_TAG, LAST_PASSED),
+            since,
+            tags.get(_RUN_TAG, ""),
+            passed,
+            passed_at=float(tags[heads[0]]) if heads else 0.0,
+            passed_by=tags.get(_PASSED_BY_TAG, ""),
+            switched_to=tags.get(_SWITCHED_TAG),
+        )
+
+
+def check_group(name: str, served: str | None, package: str) -> None:
+    """Refuses to put a model of one package group where another group's serves, as a copied DAG would."""
+    old, new = (parse_arn(each, "package") for each in (served, package))
+    if old and (not new or (old.account, old.path[1].lower()) != (new.account, new.path[1].lower())):
+        raise InvalidInputError(
+            f"{name} serves the group {old.path[1]}, and {package} is not in that group. If this DAG is a copy, give "
+            "it a name of its own to deploy to. To replace what serves, set take_over=True."
+        )
 
 
 def owner_tags(name: str) -> dict[str, str]:
@@ -95,8 +135,19 @@ def is_ours(tags: Mapping[str, str] | None, name: str) -> bool:
 
 
 def claim_tags(target: str, since: float, run: str) -> dict[str, str]:
-    plain_run = re.sub(r"[^\w .:/=+@-]", "_", run, flags=re.ASCII)[:_MAX_VALUE_LENGTH]
-    return {_TARGET_TAG: target, _SINCE_TAG: repr(since), _RUN_TAG: plain_run}
+    return {_TARGET_TAG: target, _SINCE_TAG: repr(since), _RUN_TAG: _plain(run)}
+
+
+def switch_tags(target: str) -> dict[str, str]:
+    return {_SWITCHED_TAG: target}
+
+
+def passed_by_tags(run: str) -> dict[str, str]:
+    return {_PASSED_BY_TAG: _plain(run)}
+
+
+def _plain(run: str) -> str:
+    return re.sub(r"[^\w .:/=+@-]", "_", run, flags=re.ASCII)[:_MAX_VALUE_LENGTH]
 
 
 def withdrawal_tags() -> dict[str, str]:

@@ -13,6 +13,7 @@ _DIGEST_LENGTH = 12
 #: Leaves room for the longest ending: an import job's digest and number.
 _MAX_STEM_LENGTH = 45
 _ENDPOINT_NAME = re.compile(r"[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?")
+_ADAPTER_NAME = re.compile(r"[\w .:/=+@-]{1,128}")
 _BEDROCK_NAME = re.compile(r"[a-zA-Z0-9]+(-[a-zA-Z0-9]+)*")
 
 
@@ -22,6 +23,16 @@ def endpoint_name(value: Any) -> str:
 
 def bedrock_name(value: Any) -> str:
     return _checked("name", value, _BEDROCK_NAME, "single hyphens")
+
+
+def adapter_name(value: Any) -> str:
+    """An empty name is refused, since no name means the whole endpoint."""
+    name = text("adapter_name", value) or ""
+    if not _ADAPTER_NAME.fullmatch(name):
+        raise InvalidInputError(
+            f"adapter_name must be 1 to 128 letters, digits, spaces or _ . : / = + @ -, not {value!r}."
+        )
+    return name
 
 
 def _checked(argument: str, value: Any, pattern: re.Pattern[str], hyphens: str) -> str:
@@ -52,6 +63,21 @@ def is_derived(name: str, candidate: str) -> bool:
 def component(name: str) -> str:
     """The inference component that callers name, whichever package it holds."""
     return f"{stem(name)}-model"
+
+
+def adapter(name: str, adapter_name: str) -> str:
+    """The component that one customer calls: `support-adapter-acme`. A name that does not fit gets a digest."""
+    plain = f"{stem(name)}-adapter-{adapter_name}"
+    if len(plain) <= MAX_NAME_LENGTH and re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", adapter_name):
+        return plain
+    readable = re.sub(r"[^a-z0-9]+", "-", plain.lower())[: MAX_NAME_LENGTH - 10].rstrip("-")
+    # No plain name has two hyphens in a row.
+    return f"{readable}--{digest([name.lower(), adapter_name])[:8]}"
+
+
+def trial(name: str, adapter_name: str | None = None) -> str:
+    """Where a model is tested before callers get it. The name is fixed, so any later run finds a trial that was left."""
+    return f"{stem(name)}-trial-{digest([name.lower(), adapter_name])[:10]}"
 
 
 def base_component(name: str, base_model: str) -> str:

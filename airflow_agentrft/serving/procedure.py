@@ -40,6 +40,27 @@ _WORTH_A_RETRY = re.compile(r"InsufficientInstanceCapacity|insufficient capacity
 
 
 @dataclass
+class Hosting:
+    """What an endpoint's plan holds besides the release."""
+
+    #: The endpoint's config and components when the plan was made. If someone edits them, it is made again.
+    found_config: str | None = None
+    found_components: dict[str, list[Json]] = field(default_factory=dict)
+    #: The release as a private endpoint would hold it.
+    trial: Release | None = None
+    #: The endpoint and the base component that named adapters share.
+    base: Release | None = None
+    #: The copies that the task asks for, and those with which a component is created.
+    copies: int | None = None
+    first_copies: int = 1
+    #: The tags that the task asks for, and those that a component which is replaced must get back.
+    tags: dict[str, str] = field(default_factory=dict)
+    kept_tags: dict[str, str] = field(default_factory=dict)
+    #: Whether someone changed the endpoint's config while this task worked.
+    edited: bool = False
+
+
+@dataclass
 class DeploymentRecord(Stored):
     """What a task remembers of its deployment between tries."""
 
@@ -67,6 +88,19 @@ class DeploymentRecord(Stored):
     counters: TryCounters | None = None
     #: The limit that ends the current wait, if any does. Release 0.2 kept none.
     limit: Literal["execution_timeout", "wait_timeout"] | None = None
+    #: The task's `adapter_name`.
+    adapter: str | None = None
+    take_over: bool = False
+    #: The package's approval status when the task began.
+    approval: str | None = None
+    #: Whether this task created what callers name, and so may delete it. Release 0.2 did not record it.
+    made: bool | None = None
+    hosting: Hosting | None = None
+
+    @property
+    def address(self) -> str:
+        """What callers name, for messages."""
+        return f"{self.name}'s adapter {self.adapter}" if self.adapter else self.name
 
     def is_for(self, arguments: Json, region: str, now: TryCounters) -> bool:
         """Whether a try may go on with this record: the task was not cleared, and asks for the same."""
@@ -110,6 +144,8 @@ class Procedure(ABC, Generic[Seen]):
         self.arn: str | None = None
         #: Whether it ended with AWS in a known state, well or badly.
         self.ended = False
+        #: Called before callers get the model. It raises a `DeploymentError` if the package is no longer wanted.
+        self.check_wanted: Callable[[], None] = lambda: None
 
     @abstractmethod
     def look(self) -> Seen: ...
@@ -205,6 +241,9 @@ def failure_from_aws(what: str, reason: str | None, log_lines: list[str] | None 
 
 
 def _refusal(error: Exception) -> DeploymentFailedError:
-    quota = error_code(error) in {"ResourceLimitExceeded", "ServiceQuotaExceededException"}
-    advice = " Raise that quota in Service Quotas. An update needs room for the old model and the new." if quota else ""
-    return DeploymentFailedError(f"AWS refused. {error}{advice}")
+    if error_code(error) not in {"ResourceLimitExceeded", "ServiceQuotaExceededException"}:
+        return DeploymentFailedError(f"AWS refused. {error}")
+    return DeploymentFailedError(
+        f"AWS refused. {error} A trial and an update each need room for the old model and the new. Raise that quota in "
+        "Service Quotas, or delete a deployment that you no longer use."
+    )

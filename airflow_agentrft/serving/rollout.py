@@ -1,15 +1,18 @@
-"""Changes what serves behind one stable name: a SageMaker endpoint, or a Nova deployment in Bedrock."""
+"""Changes what serves behind one stable name: an endpoint, one of its adapters, or a Nova deployment in Bedrock.
+
+The steps: claim the name, test the model on a private trial, delete the trial, switch callers over, record the release.
+"""
 
 from __future__ import annotations
 
 import logging
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
+from typing import NoReturn, TypeVar
 
 from airflow_agentrft.aws.errors import is_transient
-from airflow_agentrft.errors import DeploymentError, DeploymentFailedError
+from airflow_agentrft.errors import DeploymentError, DeploymentFailedError, InvalidInputError
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.serving import ledger
 from airflow_agentrft.serving.calls import Json
@@ -20,6 +23,21 @@ log = logging.getLogger(__name__)
 
 #: What serves, and the one to go back to.
 RELEASES_KEPT = 2
+#: How often a task repeats a change that other tasks may rightly undo.
+SHARED_TRIES = 5
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A copy of a model under a name that callers do not know."""
+
+    resources: tuple[Job, ...]
+    #: Its target is a release's `model_id`. None while it is being deleted.
+    claim: Ledger | None = None
+
+    @property
+    def busy(self) -> Job | None:
+        return _first_busy(self.resources)
 
 
 @dataclass(frozen=True)
@@ -28,15 +46,22 @@ class Live:
     resources: tuple[Job, ...] = ()
     #: None if it does not exist, or is being deleted.
     ledger: Ledger | None = None
+    trial: Trial | None = field(default=None, kw_only=True)
+    #: On AWS's clock.
+    created_at: float = field(default=0.0, kw_only=True)
 
     @property
     def busy(self) -> Job | None:
-        return next((each for each in self.resources if not each.finished), None)
+        return _first_busy(self.resources)
 
     @property
     def changed_at(self) -> float:
         """On AWS's clock."""
         return max((each.modified_at.timestamp() for each in self.resources if each.modified_at), default=0.0)
+
+
+def _first_busy(resources: tuple[Job, ...]) -> Job | None:
+    return next((each for each in resources if not each.finished), None)
 
 
 @dataclass(frozen=True)
@@ -47,13 +72,20 @@ class Change:
     send: Callable[[], object]
     #: It deletes a resource that has failed. If this task set that resource up, the failure is the task's own.
     clears_failure: bool = False
+    #: Tells it from other changes to the same resource.
+    detail: str = ""
+    #: How often it may be sent. Once is enough, unless other tasks change the same resource.
+    tries: int = 1
+    #: AWS makes it at once, so there is nothing to wait for.
+    instant: bool = False
 
     @property
     def key(self) -> str:
-        return f"{'delete' if self.verb == 'Deleting' else 'set'} {self.kind} {self.name}"
+        return f"{'delete' if self.verb == 'Deleting' else 'set'} {self.kind} {self.name} {self.detail}".rstrip()
 
     def is_undone(self, requested: list[str]) -> bool:
-        return self.key in requested or (self.clears_failure and f"set {self.kind} {self.name}" in requested)
+        own_failure = self.clears_failure and f"set {self.kind} {self.name}" in requested
+        return own_failure or requested.count(self.key) >= self.tries
 
 
 SomeLive = TypeVar("SomeLive", bound=Live)
@@ -62,7 +94,9 @@ SomeLive = TypeVar("SomeLive", bound=Live)
 class Rollout(Procedure[SomeLive]):
     """Runs that overlap agree through the ledger: the one that started last sets the target, and the others give way.
 
-    :param smoke_test: Is given the task's result, and raises unless the deployment passes.
+    Before a first deployment there is no ledger, so the trial carries a claim too.
+
+    :param smoke_test: Is given an address in the form of the task's result, and raises unless the model there passes.
     """
 
     def __init__(
@@ -75,6 +109,8 @@ class Rollout(Procedure[SomeLive]):
         self._smoke_test = smoke_test
         self.name = record.name
 
+    # What each kind of deployment provides.
+
     @abstractmethod
     def prepare(self) -> Busy | None:
         """Create the models that the new release needs, if they do not exist."""
@@ -84,11 +120,26 @@ class Rollout(Procedure[SomeLive]):
         """The next step to `goal` from a deployment at rest, or None if it is there. With no goal, delete it."""
 
     @abstractmethod
+    def next_trial_change(self, live: SomeLive, goal: Release | None) -> Change | None:
+        """The same for the trial."""
+
+    @abstractmethod
+    def holds(self, live: SomeLive, goal: Release) -> bool:
+        """Whether callers get the goal's model already. It is then tested where it is."""
+
+    @abstractmethod
+    def as_served(self, live: SomeLive) -> Release | None:
+        """What callers get from a deployment at rest, whoever put it there. None if they get nothing."""
+
+    @abstractmethod
     def explain(self, live: SomeLive, change: Change) -> DeploymentError:
         """Why a change that AWS accepted has not come about."""
 
     @abstractmethod
     def tag(self, live: SomeLive, tags: Mapping[str, str]) -> None: ...
+
+    @abstractmethod
+    def tag_trial(self, live: SomeLive, tags: Mapping[str, str]) -> None: ...
 
     @abstractmethod
     def prune(self) -> None:
@@ -97,90 +148,236 @@ class Rollout(Procedure[SomeLive]):
     @abstractmethod
     def result(self, release: Release) -> Json: ...
 
+    @abstractmethod
+    def trial_address(self, live: SomeLive, goal: Release) -> Json: ...
+
+    def nothing_serves(self, live: SomeLive) -> str:
+        return f"Nothing served on {self.name} before, so it is gone and nothing of it bills."
+
+    # The tags that say whose turn it is.
+
     @property
     def target(self) -> str:
         return self.record.release.id if self.record.release else ledger.NOTHING
 
     @property
-    def claim(self) -> dict[str, str]:
-        return ledger.claim_tags(self.target, self.record.started_at, self.record.run)
+    def first_claim(self) -> dict[str, str]:
+        """The tags with which the stable deployment is created."""
+        return self._claim_for(self.target) | ledger.switch_tags(self.target)
+
+    @property
+    def trial_claim(self) -> dict[str, str]:
+        """The tags with which the trial is created."""
+        return self._claim_for(self._trial_target)
+
+    @property
+    def _trial_target(self) -> str:
+        return self.record.release.model_id if self.record.release else ledger.NOTHING
+
+    def _claim_for(self, target: str) -> dict[str, str]:
+        return ledger.claim_tags(target, self.record.started_at, self.record.run)
+
+    def _is_later(self, claim: Ledger) -> bool:
+        return claim.since > self.record.started_at
+
+    def _claim(self, live: SomeLive) -> None:
+        book, trial = live.ledger, live.trial and live.trial.claim
+        for claim, target in ((book, self.target), (trial, self._trial_target)):
+            if claim and claim.target != target and self._is_later(claim):
+                raise DeploymentFailedError(f"A later run ({claim.run}) has taken {self.record.address} over.")
+        if book and book.target != self.target:
+            self._check_group(book)
+            # Release 0.2 marked no switch, and our claim would hide that it left one half-way.
+            inherited = ledger.switch_tags(ledger.UNTESTED if book.switching else ledger.LAST_PASSED)
+            self.tag(live, self._claim_for(self.target) | (inherited if book.switched_to is None else {}))
+            raise LookAgain
+        if trial and trial.since < self.record.started_at:
+            reusable = trial.target == self._trial_target
+            self.tag_trial(live, self._claim_for(trial.target if reusable else ledger.NOTHING))
+            raise LookAgain
+
+    def _check_group(self, book: Ledger) -> None:
+        if self.record.release and book.last_passed and not self.record.take_over:
+            try:
+                ledger.check_group(self.record.address, book.last_passed.package, self.record.release.package)
+            except InvalidInputError as error:
+                raise DeploymentFailedError(str(error)) from None
+
+    # The way forward.
 
     def go_forward(self, seen: SomeLive) -> Busy | Json:
         goal = self.record.release
-        if self.record.passed and goal:
-            return self._commit(seen, goal)
-        if seen.ledger and seen.ledger.target != self.target:
-            if seen.ledger.since > self.record.started_at:
-                raise DeploymentFailedError(f"A later run ({seen.ledger.run}) has taken {self.name} over.")
-            self.tag(seen, self.claim)
-            raise LookAgain
-        if wait := self.prepare() or self._move(seen, goal):
-            return wait
+        if goal and self.record.passed and not seen.busy and self.next_change(seen, goal) is None:
+            return self.end_trial(seen) or self._commit(seen, goal)
+        self._claim(seen)
         if goal is None:
+            if wait := self.end_trial(seen) or self._move(seen, None):
+                return wait
             self.prune()
             return {}
-        self._test(seen, goal)
+        if wait := self.prepare():
+            return wait
+        if seen.busy:
+            return Busy.on(seen.busy)
+        if self.record.passed or self._passed_in_another_run(seen, goal):
+            if wait := self._switch(seen, goal):
+                return wait
+        elif self._smoke_test and not self.holds(seen, goal):
+            if wait := self._set_up_trial(seen, goal):
+                return wait
+            self._test(seen, self.trial_address(seen, goal), lambda live: live.trial)
+            return self._pass()
+        self._test(seen, self.result(goal), lambda live: live.resources)
+        return self._pass()
+
+    def _passed_in_another_run(self, live: SomeLive, goal: Release) -> bool:
+        """This run then helps to switch, and makes its own test afterwards."""
+        trial = live.trial and live.trial.claim
+        return bool(
+            (live.ledger and live.ledger.switching and live.ledger.switched_to == goal.id)
+            or (trial and trial.switched_to == goal.id)
+        )
+
+    def _set_up_trial(self, live: SomeLive, goal: Release) -> Busy | None:
+        if live.trial and live.trial.busy:
+            return Busy.on(live.trial.busy)
+        if live.trial and live.trial.claim and live.trial.claim.target != goal.model_id:
+            return self.end_trial(live)
+        return self._send(live, self.next_trial_change(live, goal))
+
+    def _test(self, live: SomeLive, address: Json, tested: Callable[[SomeLive], object]) -> None:
+        """A verdict counts only if what was tested did not change meanwhile, or it might be about another package."""
+        if self._smoke_test is None:
+            return
+        try:
+            self._smoke_test(address)
+        except DeploymentError:
+            if tested(self.look()) == tested(live):
+                raise
+            raise LookAgain from None
+        if tested(self.look()) != tested(live):
+            raise LookAgain
+
+    def _pass(self) -> NoReturn:
         self.record.passed = True
         self.save()
         raise LookAgain
 
+    def _switch(self, live: SomeLive, goal: Release) -> Busy | None:
+        """The trial goes first, since the update needs its room."""
+        self.check_wanted()
+        if live.ledger and (tags := self._tags_before_switch(live, live.ledger, goal)):
+            self.tag(live, tags)
+            raise LookAgain
+        trial = live.trial and live.trial.claim
+        if trial and trial.target == goal.model_id and trial.switched_to != goal.id:
+            self.tag_trial(live, ledger.switch_tags(goal.id))
+            raise LookAgain
+        if wait := self._delete_trial(live):
+            return wait
+        if live.ledger is None and not self.record.made:
+            self.record.made = True
+            self.save()
+        return self._move(live, goal)
+
+    def _tags_before_switch(self, live: SomeLive, book: Ledger, goal: Release) -> dict[str, str]:
+        """The way back leads to what serves now, with any edits that people have made since the last deployment."""
+        tags: dict[str, str] = {}
+        if not book.switching or (not book.passed and book.switched_to != goal.id and not self._made(live)):
+            served = self.as_served(live)
+            if served and served not in (book.last_passed, goal):
+                tags = ledger.passed_tags(served, _next_time(live, book))
+        if (tags or book.last_passed != goal) and book.switched_to != goal.id:
+            tags |= ledger.switch_tags(goal.id)
+        return tags
+
+    def _commit(self, live: SomeLive, goal: Release) -> Json:
+        if (book := live.ledger) and (book.last_passed != goal or book.switching):
+            tags = ledger.passed_tags(goal, _next_time(live, book)) | ledger.passed_by_tags(self.record.run)
+            self.tag(live, tags | ({} if book.switched_to == goal.id else ledger.switch_tags(goal.id)))
+        self._tidy_up()
+        self.serving = goal.package
+        return self.result(goal)
+
+    # The way back.
+
     def go_back(self, seen: SomeLive) -> Busy | str:
         if self.record.release is None:
             return self.unfinished
-        earlier = seen.ledger.last_passed if seen.ledger else None
-        if seen.ledger and not seen.ledger.settled:
-            if seen.ledger.target != self.target or self.record.withdrawn:
-                return f"{self.name} is left to the run {seen.ledger.run}."
+        if wait := self.end_trial(seen):
+            return wait
+        book, name = seen.ledger, self.record.address
+        if book and not book.settled:
+            if book.target != self.target or self.record.withdrawn:
+                return f"{name} is left to the run {book.run}."
             self.tag(seen, ledger.withdrawal_tags())
             self.record.withdrawn = True
             self.save()
             raise LookAgain
-        if wait := self._move(seen, earlier):
+        if wait := self._restore(seen):
             return wait
         self._tidy_up()
-        if earlier is None:
+        served = book and (book.last_passed if seen.busy else self.as_served(seen))
+        if book is None:
             self.arn = None
-            return f"Nothing served on {self.name} before, so it is gone and nothing of it bills."
-        self.serving = earlier.package
-        if earlier == self.record.release:
-            return f"{self.name} served this package before, and still does."
-        if seen.ledger and seen.ledger.target == earlier.id and seen.ledger.since > self.record.started_at:
-            return f"{self.name} serves a later run's package, {earlier.package}."
-        return f"{self.name} serves the earlier package, {earlier.package}."
+            return self.nothing_serves(seen)
+        if served is None:
+            return f"{name} served nothing before, and is left as it is. It bills until it is deleted."
+        self.serving = served.package
+        if served.package == self.record.release.package:
+            return f"{name} served this package before, and still does."
+        if book.target == served.id and self._is_later(book):
+            return f"{name} serves a later run's package, {served.package}."
+        return f"{name} serves the earlier package, {served.package}."
 
-    def _move(self, live: SomeLive, goal: Release | None) -> Busy | None:
+    def _restore(self, live: SomeLive) -> Busy | None:
+        """Undoes a switch that has begun. After a failed trial there is none, and the deployment is not touched."""
+        if (book := live.ledger) is None:
+            return self._move(live, None)
+        if not book.switching and not (book.switched_to is None and self.record.withdrawn):
+            return None
         if live.busy:
             return Busy.on(live.busy)
-        if (change := self.next_change(live, goal)) is None:
+        if not book.passed and not self._made(live) and self.as_served(live):
+            return None  # A run that died put it there, and callers may rely on it.
+        if wait := self._move(live, book.last_passed):
+            return wait
+        self.tag(live, ledger.switch_tags(ledger.LAST_PASSED))
+        raise LookAgain
+
+    def _made(self, live: SomeLive) -> bool:
+        made = self.record.made
+        return live.created_at >= self.record.started_at if made is None else made
+
+    # Single steps.
+
+    def end_trial(self, live: SomeLive) -> Busy | None:
+        """Deletes the trial, unless it is a later run's."""
+        claim = live.trial and live.trial.claim
+        return None if claim and self._is_later(claim) else self._delete_trial(live)
+
+    def _delete_trial(self, live: SomeLive) -> Busy | None:
+        if live.trial is None:
+            return None
+        if live.trial.busy:
+            return Busy.on(live.trial.busy)
+        change = self.next_trial_change(live, None)
+        # One task may delete several trials of one name: a stale one, its own, and one that another run made again.
+        return self._send(live, change and replace(change, clears_failure=False, tries=SHARED_TRIES))
+
+    def _move(self, live: SomeLive, goal: Release | None) -> Busy | None:
+        return Busy.on(live.busy) if live.busy else self._send(live, self.next_change(live, goal))
+
+    def _send(self, live: SomeLive, change: Change | None) -> Busy | None:
+        if change is None:
             return None
         if change.is_undone(self.record.requested):
             raise self.explain(live, change)
         change.send()
         self.note_request(change.key)
+        if change.instant:
+            raise LookAgain
         return Busy(change.kind, change.name, f"{change.verb} {change.name}.")
-
-    def _test(self, live: SomeLive, goal: Release) -> None:
-        """A verdict counts only if the deployment did not change meanwhile, or it might be about another package."""
-        if self._smoke_test is None:
-            return
-        try:
-            self._smoke_test(self.result(goal))
-        except DeploymentError:
-            if self.look() == live:
-                raise
-            raise LookAgain from None
-        if self.look() != live:
-            raise LookAgain
-
-    def _commit(self, live: SomeLive, goal: Release) -> Json:
-        if live.ledger is None or live.busy or self.next_change(live, goal):
-            self.record.passed = False
-            raise LookAgain
-        if live.ledger.last_passed != goal:
-            self.tag(live, ledger.passed_tags(goal, live.changed_at))
-        self._tidy_up()
-        self.serving = goal.package
-        return self.result(goal)
 
     def _tidy_up(self) -> None:
         try:
@@ -189,3 +386,8 @@ class Rollout(Procedure[SomeLive]):
             # What is left holds no instance, so it must not change the task's outcome.
             level = logging.INFO if is_transient(error) else logging.WARNING
             log.log(level, "Could not prune the old models of %s. The next deployment will: %s", self.name, error)
+
+
+def _next_time(live: Live, book: Ledger) -> float:
+    """Orders a release after those in the ledger, even if AWS has changed nothing since."""
+    return max(live.changed_at, book.passed_at + 0.001)
