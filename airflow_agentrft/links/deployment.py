@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import abstractmethod
 from typing import TYPE_CHECKING
 
@@ -49,8 +50,9 @@ class ContainerLogLink(_DeploymentLink):
     def url(self, status: DeploymentStatus, arn: Arn) -> str:
         if status.kind != "endpoint" or not status.model_package_arn:
             return ""
-        # A base sorts before its adapter, which has no log of its own.
-        return log_group_url(arn, log_group(status.name, min(status.components, default=None)))
+        # An adapter has no log of its own, and writes to its base's.
+        host = min(status.components, key=lambda name: not re.search(r"-base-[0-9a-f]{8}$", name), default=None)
+        return log_group_url(arn, log_group(status.name, host))
 
 
 DEPLOYMENT_LINKS = (DeploymentLink(), ContainerLogLink())

@@ -14,14 +14,16 @@ from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout
 
 from airflow_agentrft import rendered
 from airflow_agentrft.aws.arns import check_arn
+from airflow_agentrft.aws.errors import error_message, is_absent
 from airflow_agentrft.aws.retry import retry_transient
-from airflow_agentrft.errors import DeploymentError, InvalidInputError
+from airflow_agentrft.errors import DeploymentError, DeploymentFailedError, InvalidInputError
 from airflow_agentrft.jobs.outcome import without_log
 from airflow_agentrft.jobs.progress_log import duration
 from airflow_agentrft.jobs.submission.events import TryState, WaitEvent, WaitOutcome
 from airflow_agentrft.links.deployment import DEPLOYMENT_LINKS
 from airflow_agentrft.operators.deferring import DeferringOperator
-from airflow_agentrft.registry.packages import model_in_use
+from airflow_agentrft.registry import deployments
+from airflow_agentrft.registry.packages import describe_package, group_of, model_in_use
 from airflow_agentrft.registry.verdict import LOOKUP_KEY, Lookup
 from airflow_agentrft.runtime import comparison, reporting
 from airflow_agentrft.runtime.compat.task_sdk import identify, redact
@@ -45,6 +47,7 @@ class DeploymentOperator(DeferringOperator):
     :param wait_timeout: How long any one change may take. After that the task goes back, and fails.
     """
 
+    task_kind = TaskKind.DEPLOYMENT
     template_fields: Sequence[str] = (*DeferringOperator.template_fields, "wait_timeout")
     ui_color = "#dff5e1"
     operator_extra_links = DEPLOYMENT_LINKS
@@ -53,14 +56,32 @@ class DeploymentOperator(DeferringOperator):
         super().__init__(**kwargs)
         self.wait_timeout = wait_timeout
 
+    def as_teardown(self, *, setups: Any = None, on_failure_fail_dagrun: bool | None = None) -> Any:
+        """Also adds the empty task `<task_id>_succeeded`, so that a deletion which fails makes its run fail.
+
+        A run's state ignores teardowns. Airflow's own `on_failure_fail_dagrun=True` would count this one, but then
+        ignore the tasks before it.
+        """
+        from airflow.providers.standard.operators.empty import EmptyOperator
+
+        if on_failure_fail_dagrun is None and not self.is_teardown and self.has_dag():
+            self >> EmptyOperator(
+                task_id=f"{self.label}_succeeded",
+                dag=self.dag,
+                task_group=self.task_group,
+                trigger_rule="none_failed",
+                outlets=[],
+            )
+        return super().as_teardown(setups=setups, on_failure_fail_dagrun=on_failure_fail_dagrun)
+
     # What subclasses provide.
 
     def _arguments(self) -> Json:
         """What the user asked for, checked. If it differs between tries, the deployment is planned anew."""
         raise NotImplementedError
 
-    def _before_plan(self, context: Context, arguments: Json) -> None:
-        """Not called when a retry goes on with an earlier try's plan."""
+    def _check_still_in_use(self, context: Context, arguments: Json) -> None:
+        """Called at the start of every try."""
 
     def _plan(self, arguments: Json) -> DeploymentRecord:
         """Look up and check everything. Changes nothing."""
@@ -69,8 +90,14 @@ class DeploymentOperator(DeferringOperator):
     def _procedure(self, record: DeploymentRecord, save: Callable[[DeploymentRecord], None]) -> Procedure[Any]:
         raise NotImplementedError
 
+    def _check_not_rejected(self, record: DeploymentRecord) -> None:
+        """Called before each step that gives callers the model."""
+
     def _before_start(self, context: Context, procedure: Procedure[Any]) -> None:
         """The last chance to refuse."""
+
+    def _record_finding(self, procedure: Procedure[Any]) -> None:
+        """Called after a success, and after a failed smoke test."""
 
     def _deliver(self, context: Context, procedure: Procedure[Any], result: Json) -> Any:
         raise NotImplementedError
@@ -82,11 +109,12 @@ class DeploymentOperator(DeferringOperator):
         record = (
             DeploymentRecord.from_json(store.get(STATE_KEY)) if event else self._begin(context, store.get(STATE_KEY))
         )
-        procedure = self._procedure(record, lambda changed: store.set(STATE_KEY, changed.to_json()))
+        procedure = self._procedure(record, lambda changed: store.set(STATE_KEY, changed.without_secrets().to_json()))
         if event is None:
             self._before_start(context, procedure)
             procedure.save()
         self._if_killed = procedure.unfinished
+        procedure.check_wanted = partial(self._check_not_rejected, record)
         try:
             try:
                 result = self._run_to_result(context, procedure, state.deadline, event)
@@ -101,7 +129,15 @@ class DeploymentOperator(DeferringOperator):
                 error.add_note(procedure.unfinished)
                 self.log.error("%s", procedure.unfinished)
             self._show(context, procedure, failed_state(procedure, error), note)
+            if record.failure and record.failure[0] == "smoke_test":
+                self._record_finding(procedure)
+            if procedure.ended:
+                record.at_work = False
+                procedure.save()
             raise
+        record.at_work = False
+        procedure.save()
+        self._record_finding(procedure)
         return self._deliver(context, procedure, result)
 
     def _begin(self, context: Context, stored: Any) -> DeploymentRecord:
@@ -110,13 +146,26 @@ class DeploymentOperator(DeferringOperator):
         self._wait_seconds()
         arguments, region, counters = self._arguments(), self.hook.settings()["region_name"], self._counters(context)
         earlier = DeploymentRecord.from_json(stored) if stored else None
-        if earlier and earlier.is_for(arguments, region, counters):
-            return earlier.taken_up(arguments, region, counters)
-        retry_transient(lambda: self._before_plan(context, arguments), self._retry_seconds())
-        record = retry_transient(lambda: self._plan(arguments), self._retry_seconds())
-        if earlier and earlier.name != record.name:
-            self.log.warning("An earlier try worked on %s, which is left as it is and may bill.", earlier.name)
-        record = replace(record, started_at=time.time(), run=f"{self.dag_id}/{context['ti'].run_id}")
+        resumed = earlier is not None and earlier.is_for(arguments, region, counters)
+        # Taken before the check, so that of two runs the one that saw the registry last prevails.
+        started_at = time.time()
+        try:
+            if not (earlier and resumed and earlier.failure):
+                retry_transient(lambda: self._check_still_in_use(context, arguments), self._retry_seconds())
+            if earlier and resumed:
+                return replace(earlier, at_work=True).taken_up(arguments, region, counters)
+            record = retry_transient(lambda: self._plan(arguments), self._retry_seconds())
+        except InvalidInputError as refusal:
+            # Release 0.2 did not record whether its try had ended.
+            if not (earlier and earlier.release and earlier.at_work and (resumed or earlier.made is not None)):
+                raise
+            # An earlier try was cut off, and its trial must not be left to bill.
+            failed = replace(earlier, failure=("lasting", str(refusal)), requested=[])
+            return failed.taken_up(arguments, region, counters)
+        if earlier and earlier.at_work and earlier.address != record.address:
+            self.log.warning("An earlier try worked on %s, which is left with its trial and may bill.", earlier.address)
+        run, take_over = f"{self.dag_id}/{context['ti'].run_id}", record.take_over or "take_over" in arguments
+        record = replace(record, started_at=started_at, run=run, made=False, take_over=take_over)
         return record.taken_up(arguments, region, counters)
 
     def _run_to_result(
@@ -191,14 +240,15 @@ class DeployOperator(DeploymentOperator):
     :param role: The IAM role with which AWS reads the weights.
     :param smoke_test: Prompts, each of which must get an answer. Or a function that is given `chat`, which takes text
         or messages and returns text, and that raises or returns False to refuse.
+    :param take_over: Let a name that serves one package group serve another.
     :param plan_only: Push the requests as the XCom ``plan``, change nothing, and skip.
     """
 
-    template_fields: Sequence[str] = (*DeploymentOperator.template_fields, "model", "role", "smoke_test", "plan_only")
+    template_fields: Sequence[str] = (*DeploymentOperator.template_fields, "model", "role", "smoke_test", "take_over", "plan_only")
     _deployed_arn: str | None = None
 
     def __init__(
-        self, *, model: Any, role: Any, smoke_test: Any = None, plan_only: bool | str = False, **kwargs: Any
+        self, *, model: Any, role: Any, smoke_test: Any = None, take_over: bool | str = False, plan_only: bool | str = False, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         self.model = model
@@ -206,6 +256,7 @@ class DeployOperator(DeploymentOperator):
         # Airflow would call a function that it finds in a template field.
         self.smoke_test = None if callable(smoke_test) else smoke_test
         self._smoke_function: Check | None = smoke_test if callable(smoke_test) else None
+        self.take_over = take_over
         self.plan_only = plan_only
 
     def _checked(self, **own: Callable[[], Any]) -> Json:
@@ -222,6 +273,9 @@ class DeployOperator(DeploymentOperator):
                 arguments[name] = check()
         with problems.collect():
             prompts_check(self.smoke_test)
+        with problems.collect():
+            # Left out at its default, so that a retry still finds the record that release 0.2 stored.
+            arguments |= {"take_over": True} if rendered.flag("take_over", self.take_over) else {}
         problems.raise_any()
         return arguments
 
@@ -237,14 +291,15 @@ class DeployOperator(DeploymentOperator):
             error.args = (redact(str(error)),)
             raise
 
-    def _before_plan(self, context: Context, arguments: Json) -> None:
+    def _check_still_in_use(self, context: Context, arguments: Json) -> None:
         """A task that starts late, or is cleared in an old run, would serve what was in use at its run's lookup."""
         for lookup in comparison.producers(self, "model", TaskKind.LOOKUP):
             instance = RunReader(context).sole(lookup)
             stored = instance and instance.pull(LOOKUP_KEY)
             if not stored or (found := Lookup.from_json(stored)).package != arguments["model"]:
                 continue
-            if (in_use := model_in_use(self.hook.client("sagemaker"), str(found.group))) != found.package:
+            in_use = model_in_use(self.hook.client("sagemaker"), str(found.group), retrying=found.package)
+            if in_use != found.package:
                 raise InvalidInputError(
                     f"{lookup.task_id} found {found.package}, but {in_use or 'nothing'} is in use now. "
                     f"Clear {lookup.task_id} and what is downstream of it."
@@ -254,17 +309,56 @@ class DeployOperator(DeploymentOperator):
         record = procedure.record
         assert record.release
         hold_back_if_rejected(context, record.release.package)
+        record.approval = record.approval or self._approval(record.release.package)
         if not rendered.flag("plan_only", self.plan_only):
             return
         retry_transient(procedure.look, self._retry_seconds())  # Refuses a name that is not ours, as a real run would.
-        plan = record.requests | ({"components": record.release.components} if record.release.components else {})
+        plan = self._shown_plan(record)
         context["ti"].xcom_push("plan", plan)
         self.log.info("The requests would be:\n%s", json.dumps(plan, indent=2))
         self._show(context, procedure, "planned", "plan_only is set, so nothing was changed.")
         raise AirflowSkipException("plan_only is set, so nothing was changed.")
 
+    def _shown_plan(self, record: DeploymentRecord) -> Json:
+        return dict(record.requests)
+
+    def _approval(self, package: str) -> str | None:
+        if not group_of(package):
+            return None
+        describe = partial(describe_package, self.hook.client("sagemaker"), package)
+        try:
+            return str(retry_transient(describe, self._retry_seconds()).get("ModelApprovalStatus"))
+        except Exception as error:
+            if is_absent(error):
+                return "Deleted"
+            raise
+
+    def _check_not_rejected(self, record: DeploymentRecord) -> None:
+        """A package that was rejected when the task began was named on purpose, as for a closer look."""
+        assert record.release
+        package = record.release.package
+        if (now := self._approval(package)) in {"Rejected", "Deleted"} and now != record.approval:
+            raise DeploymentFailedError(f"{package} was {now.lower()} while this task deployed it.")
+
+    def _record_finding(self, procedure: Procedure[Any]) -> None:
+        """Callers are not affected if this fails, so it does not change the task's outcome."""
+        record, sagemaker = procedure.record, self.hook.client("sagemaker")
+        if not record.release or not group_of(package := record.release.package):
+            return
+        where = deployments.place(record.kind, "/".join(filter(None, [record.name, record.adapter])))
+        write = partial(deployments.record_failure, serving=procedure.serving) if record.failure else deployments.record_pass
+        try:
+            retry_transient(lambda: write(sagemaker, package, where), self._retry_seconds())
+        except Exception as error:
+            self.log.warning(
+                "Could not record the result on %s, so rollbacks and baselines will not know of it. Allow "
+                "sagemaker:UpdateModelPackage, and clear this task. %s",
+                package,
+                error_message(error),
+            )
+
     def _deliver(self, context: Context, procedure: Procedure[Any], result: Json) -> Json:
-        note = f"{procedure.record.name} serves {result['model_package_arn']}."
+        note = f"{procedure.record.address} serves {result['model_package_arn']}."
         self.log.info("%s", note)
         self._show(context, procedure, "serving", note)
         for key, value in result.items():

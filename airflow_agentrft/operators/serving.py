@@ -2,37 +2,52 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow_agentrft import rendered
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.jobs.cost.prices import NoPriceError
-from airflow_agentrft.jobs.cost.products import HOUR
+from airflow_agentrft.jobs.cost.prices import NoPriceError, dollars
+from airflow_agentrft.jobs.requests.arguments import Arguments
+from airflow_agentrft.jobs.requests.step_args import read_tags
 from airflow_agentrft.operators.deployment import DeploymentOperator, DeployOperator
+from airflow_agentrft.runtime.compat.task_sdk import redact
 from airflow_agentrft.serving import names
-from airflow_agentrft.serving.calls import Json, SageMakerCalls
-from airflow_agentrft.serving.endpoint import EndpointRollout
-from airflow_agentrft.serving.endpoint_plan import MAX_INSTANCE_TYPES, EndpointPlan
-from airflow_agentrft.serving.endpoint_state import look_at_endpoint
-from airflow_agentrft.serving.packages import TrainedModel
+from airflow_agentrft.serving.calls import Json
+from airflow_agentrft.serving.endpoint_deployment import plan_deletion, plan_deployment, rollout_of
+from airflow_agentrft.serving.endpoint_settings import EndpointSettings
+from airflow_agentrft.serving.packages import package_or_base
 from airflow_agentrft.serving.procedure import DeploymentRecord, Procedure
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
 MAX_ALARMS = 10
+MAX_INSTANCE_TYPES = 5
+#: A resource holds 50 tags, and the record of what has passed needs the rest.
+MAX_TAGS = 20
+_HOURS_A_MONTH = 730
 
 
 class DeployEndpointOperator(DeployOperator):
     """Make a SageMaker endpoint serve a package: create it, update it in place, or find that it does already.
 
-    Returns `model_package_arn`, `endpoint_name` and `inference_component_name`, which is None for Nova. If AWS rolls
-    back or the smoke test fails, the task puts the earlier package back and then fails.
+    The smoke test runs on a private trial, so callers get the package only once it has passed. Each setting that is
+    None keeps what the endpoint has. Returns `model_package_arn`, `endpoint_name` and `inference_component_name`, which
+    is None for Nova.
 
+    :param model: A package's ARN, or the hub's id of a base model.
     :param endpoint_name: The name that callers use.
-    :param instance_type: One of those in the hub's hosting configs, or a list for AWS to try in order. By default the
-        endpoint keeps its own, and a new one gets the hub's default.
+    :param adapter_name: Serve the package as one of many adapters on the endpoint's base model.
+    :param instance_type: One of those in the hub's hosting configs, or a list for AWS to try in order. A new endpoint
+        gets the hub's default.
+    :param copies: How many copies of the model run. Each takes an instance.
+    :param networking: ``{"security_group_ids": [...], "subnets": [...]}``.
+    :param kms_key_id: Encrypts the instances' volumes.
+    :param tags: Added to the endpoint, or to the adapter.
+    :param environment: Set in the model's container. None removes a variable.
+    :param request_overrides: Merged into CreateEndpointConfig. Its key ``Specification`` goes to the component.
     :param alarms: CloudWatch alarms on which AWS rolls an update back.
     :param allow_downtime: Replace the inference component when AWS cannot update it in place.
     """
@@ -40,7 +55,14 @@ class DeployEndpointOperator(DeployOperator):
     template_fields: Sequence[str] = (
         *DeployOperator.template_fields,
         "endpoint_name",
+        "adapter_name",
         "instance_type",
+        "copies",
+        "networking",
+        "kms_key_id",
+        "tags",
+        "environment",
+        "request_overrides",
         "alarms",
         "allow_downtime",
     )
@@ -49,83 +71,177 @@ class DeployEndpointOperator(DeployOperator):
         self,
         *,
         endpoint_name: Any,
+        adapter_name: Any = None,
         instance_type: Any = None,
+        copies: Any = None,
+        networking: Any = None,
+        kms_key_id: Any = None,
+        tags: Any = None,
+        environment: Any = None,
+        request_overrides: Any = None,
         alarms: Any = None,
         allow_downtime: bool | str = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.endpoint_name = endpoint_name
+        self.adapter_name = adapter_name
+        # A template that renders to None must not come to mean the whole endpoint.
+        self._names_an_adapter = adapter_name is not None
         self.instance_type = instance_type
+        self.copies = copies
+        self.networking = networking
+        self.kms_key_id = kms_key_id
+        self.tags = tags
+        self.environment = environment
+        self.request_overrides = request_overrides
         self.alarms = alarms
         self.allow_downtime = allow_downtime
 
     def _arguments(self) -> Json:
-        return self._checked(
+        optional: dict[str, Callable[[], Any]] = {
+            "adapter_name": lambda: self._names_an_adapter and names.adapter_name(self.adapter_name),
+            "copies": lambda: None if rendered.is_empty(self.copies) else rendered.whole_number("copies", self.copies),
+            "networking": self._vpc,
+            "kms_key_id": lambda: rendered.text("kms_key_id", self.kms_key_id),
+            "tags": lambda: _tags(self.tags),
+            "environment": lambda: _environment(self.environment),
+            "request_overrides": lambda: _overrides(self.request_overrides),
+        }
+        arguments = self._checked(
+            model=lambda: package_or_base(self.model, self.hook.aws.region),
             name=lambda: names.endpoint_name(self.endpoint_name),
             instance_types=lambda: _at_most(MAX_INSTANCE_TYPES, "instance_type", rendered.names(self.instance_type)),
             has_alarms=lambda: bool(self._alarm_names()),
             allow_downtime=lambda: rendered.flag("allow_downtime", self.allow_downtime),
+            **optional,
         )
+        # Left out at their defaults, so that a retry still finds the record that release 0.2 stored.
+        return {name: value for name, value in arguments.items() if value or name not in optional}
 
     def _plan(self, arguments: Json) -> DeploymentRecord:
-        aws, name = self.hook.aws, arguments["name"]
-        resolved: Json = arguments | {"model": TrainedModel.read(aws, arguments["model"])}
-        release, requests = EndpointPlan(**resolved).build(look_at_endpoint(SageMakerCalls(aws), name))
-        return DeploymentRecord(
-            "endpoint", name, release, requests, usd_per_hour=self._log_prices(release.instance_types)
-        )
+        record = plan_deployment(self.hook.aws, EndpointSettings(**arguments))
+        record.usd_per_hour, notes = self._costs(record)
+        for note in notes.values():
+            self.log.info("%s", note)
+        return record
 
     def _procedure(self, record: DeploymentRecord, save: Callable[[DeploymentRecord], None]) -> Procedure[Any]:
-        return EndpointRollout(self.hook.aws, record, save, self._smoke_test(), self._alarm_names())
+        settings = EndpointSettings(**self._arguments())
+        return rollout_of(self.hook.aws, record, save, self._smoke_test(), settings=settings, alarms=self._alarm_names())
+
+    def _shown_plan(self, record: DeploymentRecord) -> Json:
+        assert record.release
+        base = record.hosting and record.hosting.base
+        components = (base.components if base else {}) | record.release.components
+        return redact(record.requests | ({"components": components} if components else {}) | self._costs(record)[1])
+
+    def _vpc(self) -> Json | None:
+        arguments = Arguments({"networking": self.networking}, self.hook.aws.region)
+        vpc = arguments.networking()
+        arguments.problems.raise_any()
+        return vpc
 
     def _alarm_names(self) -> list[str]:
         # An alarm's name may hold commas, so text is one name unless it spells a list.
         alarms = rendered.literal(self.alarms)
         return _at_most(MAX_ALARMS, "alarms", rendered.names(alarms if isinstance(alarms, list | tuple) else [alarms]))
 
-    def _log_prices(self, instance_types: list[str]) -> float | None:
-        """Returns the dearest, since AWS chooses among the types. None if one has no price."""
-        hourly = []
-        for instance in instance_types:
-            try:
-                price = self.hook.price_list.of_hosting(instance)
-            except NoPriceError as error:
-                self.log.info("The price of an hour of %s is unknown. %s", instance, error)
-            else:
-                self.log.info("%s costs an estimated %s until the endpoint is deleted.", instance, price)
-                hourly.append(price.usd_per[HOUR])
-        return max(hourly, default=None) if len(hourly) == len(instance_types) else None
+    def _costs(self, record: DeploymentRecord) -> tuple[float | None, dict[str, str]]:
+        """The endpoint's price an hour, and a sentence each on the endpoint's cost and on the trial's."""
+        hosting = record.hosting
+        hosted = hosting and (hosting.base or record.release)
+        assert hosting
+        assert hosted
+        instances, types = hosting.first_copies, " or ".join(hosted.instance_types)
+        try:
+            # The dearest, since AWS chooses among the types.
+            hourly = max(self.hook.price_list.of_hosting(each).hourly or 0 for each in hosted.instance_types)
+        except NoPriceError as error:
+            total, each_hour = None, "an unknown price"
+            cost = f"The endpoint's price is unknown ({error}). It is billed"
+        else:
+            total, each_hour = hourly * instances, f"about {dollars(hourly)} an hour"
+            cost = f"The endpoint costs about {dollars(total)} an hour ({dollars(total * _HOURS_A_MONTH)} a month)"
+        trial = f"A new model is tested on a private endpoint of one {types}, at {each_hour} until its test ends."
+        if self._smoke_test() is None:
+            trial = "There is no smoke_test, so there is no trial."
+        if record.adapter or (len(hosted.components) > 1 and hosted.components.keys() <= hosting.found_components.keys()):
+            trial = "The trial is one more adapter on the base, which needs no instance." if self._smoke_test() else trial
+        else:
+            spare = hosting.found_config is not None
+            trial += f" The quota for {types} endpoints must have room for {instances + spare}."
+        return total, {"cost": f"{cost} until it is deleted. max_cost and max_run_cost do not cover endpoints.", "trial": trial}
 
 
 class DeleteEndpointOperator(DeploymentOperator):
-    """Delete an endpoint that `DeployEndpointOperator` made, with its components, configs and models.
+    """Delete an endpoint that `DeployEndpointOperator` made, with its components, trial, configs and models.
 
     It waits until the endpoint is gone, and succeeds if it is gone already.
 
     :param endpoint_name: The endpoint's name.
+    :param adapter_name: Delete only this adapter. The endpoint stays, and bills.
     """
 
-    template_fields: Sequence[str] = (*DeploymentOperator.template_fields, "endpoint_name")
+    template_fields: Sequence[str] = (*DeploymentOperator.template_fields, "endpoint_name", "adapter_name")
 
-    def __init__(self, *, endpoint_name: Any, **kwargs: Any) -> None:
+    def __init__(self, *, endpoint_name: Any, adapter_name: Any = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.endpoint_name = endpoint_name
+        self.adapter_name = adapter_name
+        # A template that renders to None must not come to mean the whole endpoint.
+        self._names_an_adapter = adapter_name is not None
 
     def _arguments(self) -> Json:
-        return {"name": names.endpoint_name(self.endpoint_name)}
+        adapter = {"adapter_name": names.adapter_name(self.adapter_name)} if self._names_an_adapter else {}
+        return {"name": names.endpoint_name(self.endpoint_name), **adapter}
 
     def _plan(self, arguments: Json) -> DeploymentRecord:
-        look_at_endpoint(SageMakerCalls(self.hook.aws), arguments["name"])  # Refuses one that is not ours.
-        return DeploymentRecord("endpoint", arguments["name"], release=None)
+        return plan_deletion(self.hook.aws, **arguments)
 
     def _procedure(self, record: DeploymentRecord, save: Callable[[DeploymentRecord], None]) -> Procedure[Any]:
-        return EndpointRollout(self.hook.aws, record, save)
+        return rollout_of(self.hook.aws, record, save)
 
     def _deliver(self, context: Context, procedure: Procedure[Any], result: Json) -> None:
-        note = f"The endpoint {procedure.record.name} is gone."
+        record = procedure.record
+        note = f"{record.address} is gone." if record.adapter else f"The endpoint {record.name} is gone."
         self.log.info("%s", note)
         self._show(context, procedure, "deleted", note)
+
+
+def _tags(value: Any) -> dict[str, str]:
+    tags = {tag["Key"]: tag["Value"] for tag in read_tags(value)}
+    _at_most(MAX_TAGS, "tags", list(tags))
+    if own := [key for key in tags if key.startswith("agentrft:")]:
+        raise InvalidInputError(f"Tag {own[0]!r}: the prefix 'agentrft:' is reserved. Choose another key.")
+    return tags
+
+
+def _with_removals(argument: str, value: Any) -> Json:
+    """A mapping in which None, as opposed to a template that rendered empty, asks to remove a setting."""
+    given = rendered.mapping(argument, value)
+    return given | {key: None for key, entry in dict(rendered.literal(value) or {}).items() if entry is None}
+
+
+def _environment(value: Any) -> dict[str, str | None]:
+    # Containers read "true", and Python would write "True".
+    return {
+        key: entry if entry is None or isinstance(entry, str) else json.dumps(entry)
+        for key, entry in _with_removals("environment", value).items()
+    }
+
+
+def _overrides(value: Any) -> Json:
+    overrides = _with_removals("request_overrides", value)
+    variants = overrides.get("ProductionVariants", [{}])
+    if not (isinstance(variants, list) and len(variants) == 1 and isinstance(variants[0], dict)):
+        raise InvalidInputError("request_overrides: ProductionVariants must be a list of one dict, for the one variant.")
+    if not isinstance(specification := overrides.get("Specification", {}), dict):
+        raise InvalidInputError("request_overrides: Specification must be a dict.")
+    reserved = {"EndpointConfigName", "Tags", "VariantName", "ModelName", "InstanceType", "InstancePools"}
+    if named := sorted(reserved & {*overrides, *variants[0], *specification}):
+        raise InvalidInputError(f"request_overrides cannot set {named[0]}, which comes from the task's other arguments.")
+    return overrides
 
 
 def _at_most(limit: int, argument: str, values: list[str]) -> list[str]:

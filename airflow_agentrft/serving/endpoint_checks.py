@@ -27,6 +27,12 @@ class EndpointChecks:
     live: LiveEndpoint
     current: Current
 
+    @property
+    def takes_over(self) -> bool:
+        """A base model may replace a rejected package, as a lookup's `fallback` does when none is approved."""
+        trained = self.current.trained
+        return self.settings.take_over or (self.model.is_base and trained is not None and trained.rejected)
+
     def before_plan(self) -> None:
         """That the task is meant for this endpoint."""
         name, adapter, live, served = self.settings.name, self.settings.adapter_name, self.live, self.current.served
@@ -43,16 +49,26 @@ class EndpointChecks:
                 f"{name} has an adapter for {adapter}, which the base model cannot replace under the same name. "
                 "Deploy a package, or remove the adapter with DeleteEndpointOperator."
             )
-        if not self.settings.take_over:
+        if not self.takes_over:
             for each in (earlier, live.ledger and live.ledger.last_passed):
                 address = f"{name}'s adapter {adapter}" if adapter else name
                 ledger.check_group(address, each.package if each else None, self.model.arn)
+        if self.model.is_base and self.model.hub_document.get("HostingEulaUri") and not self._licence_accepted:
+            raise InvalidInputError(
+                f"{self.model.base} has a licence, which this task cannot accept for you. Deploy a package that was "
+                "trained from it first."
+            )
         if self.current.config and ("ModelName" in self.current.variant) != self.model.nova:
             raise InvalidInputError(
                 f"{name} serves {earlier.package if earlier else 'another kind of model'}, and AWS cannot switch an "
                 "endpoint between Nova and open weights: only one of them is called by a component's name. Use another "
                 "endpoint_name, or delete this endpoint first."
             )
+
+    @property
+    def _licence_accepted(self) -> bool:
+        trained = self.current.trained
+        return bool(self.live.shared) or (trained is not None and trained.base == self.model.base)
 
     def after_plan(self, release: Release, config: Json) -> None:
         """That every step can succeed, and can be undone."""

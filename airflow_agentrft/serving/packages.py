@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from airflow_agentrft.serving.calls import Calls, Json
 #: Under the package's prefix, in the order of the search.
 _WHOLE_MODEL_FOLDERS = ("checkpoints/hf_merged/", "checkpoints/hf/", "")
 _ADAPTER_FOLDERS = ("checkpoints/hf/", "")
+_HUB_ID = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9-]{0,62}")
 
 
 def package_arn(model: Any, region: str) -> str:
@@ -34,9 +36,20 @@ def package_arn(model: Any, region: str) -> str:
     return str(arn)
 
 
+def package_or_base(model: Any, region: str) -> str:
+    given = text("model", model) or ""
+    return given if _HUB_ID.fullmatch(given) else package_arn(model, region)
+
+
+def hub_weights(document: Json) -> str | None:
+    """Where AWS keeps a base model's weights."""
+    return f"{document['HostingArtifactUri'].rstrip('/')}/" if "HostingArtifactUri" in document else None
+
+
 @dataclass
 class TrainedModel:
     aws: AwsClients
+    #: For a base model, the hub's id.
     arn: str
     #: The hub's id and version of the model that it was trained from.
     base: str
@@ -45,9 +58,12 @@ class TrainedModel:
     #: Ends in a slash. Empty if the weights are in AWS's own storage.
     prefix: str
     restricted: bool
+    rejected: bool = False
 
     @classmethod
     def read(cls, aws: AwsClients, arn: str) -> TrainedModel:
+        if not arn.startswith("arn:"):
+            return cls._of_hub(aws, arn)
         with _looking_up(f"The model package {arn}", "sagemaker:DescribeModelPackage"):
             package = Calls(aws, "sagemaker")("describe_model_package", ModelPackageName=arn)
         container = (package.get("InferenceSpecification", {}).get("Containers") or [{}])[0]
@@ -65,7 +81,19 @@ class TrainedModel:
             base.get("RecipeName", ""),
             uri and f"{uri.rstrip('/')}/",
             restricted=package.get("ManagedStorageType") == "Restricted",
+            rejected=package.get("ModelApprovalStatus") == "Rejected",
         )
+
+    @classmethod
+    def _of_hub(cls, aws: AwsClients, hub_id: str) -> TrainedModel:
+        model = cls(aws, hub_id, hub_id, None, "", "", restricted=False)
+        if not _HUB_ID.fullmatch(hub_id) or model.nova or not model.whole_model:
+            raise InvalidInputError(f"The hub has no open weights of {hub_id} to serve. Use a package's ARN.")
+        return model
+
+    @property
+    def is_base(self) -> bool:
+        return self.arn == self.base
 
     @property
     def nova(self) -> bool:
@@ -83,6 +111,8 @@ class TrainedModel:
     @cached_property
     def whole_model(self) -> str | None:
         """The folder of the merged or fully tuned weights."""
+        if self.is_base:
+            return hub_weights(self.hub_document)
         return self._folder_with("config.json", _WHOLE_MODEL_FOLDERS)
 
     @cached_property

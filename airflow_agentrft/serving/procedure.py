@@ -96,6 +96,12 @@ class DeploymentRecord(Stored):
     #: Whether this task created what callers name, and so may delete it. Release 0.2 did not record it.
     made: bool | None = None
     hosting: Hosting | None = None
+    #: False once a try has left AWS in a known state. Until then there may be a trial to delete.
+    at_work: bool = True
+
+    def without_secrets(self) -> DeploymentRecord:
+        """As it is stored. A SageMaker model's environment may hold secrets, and its request can be planned again."""
+        return replace(self, requests={key: each for key, each in self.requests.items() if key != "create_model"})
 
     @property
     def address(self) -> str:

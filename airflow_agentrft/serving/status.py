@@ -38,6 +38,7 @@ class DeploymentStatus(Stored):
     instance_types: list[str] = field(default_factory=list)
     components: list[str] = field(default_factory=list)
     usd_per_hour: float | None = None
+    adapter_name: str | None = None
 
     def __post_init__(self) -> None:
         check_times(self.updated_at)
@@ -55,6 +56,7 @@ def failed_state(procedure: Procedure[Any], error: BaseException) -> State:
 
 def status_of(procedure: Procedure[Any], aws_settings: Json, state: State, note: str) -> DeploymentStatus:
     record, release = procedure.record, procedure.record.release
+    hosted = (record.hosting and record.hosting.base) or release
     return DeploymentStatus(
         kind="endpoint" if record.kind == "endpoint" else "bedrock",
         name=record.name,
@@ -64,8 +66,9 @@ def status_of(procedure: Procedure[Any], aws_settings: Json, state: State, note:
         arn=procedure.arn,
         model_package_arn=release.package if release else None,
         serving_package_arn=procedure.serving,
-        instance_types=release.instance_types if release else [],
-        components=list(release.components) if release else [],
+        instance_types=hosted.instance_types if hosted else [],
+        components=list(hosted.components | release.components) if hosted and release else [],
+        adapter_name=record.adapter,
         usd_per_hour=record.usd_per_hour,
         updated_at=datetime.now(UTC),
     )

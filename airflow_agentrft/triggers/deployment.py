@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,16 +18,17 @@ from airflow_agentrft.jobs.task_instance import ENDED_STATES, TaskInstanceId
 from airflow_agentrft.runtime import task_states
 from airflow_agentrft.runtime.compat.task_sdk import push_xcom
 from airflow_agentrft.serving.bedrock_nova import NovaRollout
-from airflow_agentrft.serving.endpoint import EndpointRollout
+from airflow_agentrft.serving.endpoint_deployment import rollout_of
 from airflow_agentrft.serving.procedure import Busy, DeploymentRecord
+from airflow_agentrft.serving.rollout import Rollout
 from airflow_agentrft.serving.status import STATUS_KEY, DeploymentStatus, failed_state, status_of
 from airflow_agentrft.triggers.job import JobTrigger, outlast_cancellation
 
 log = logging.getLogger(__name__)
 
-#: A cleared task goes on with its deployment, and a mark of success says to leave it as it is.
+#: A cleared task goes on with its deployment, and a mark of success says to leave what serves as it is.
 _GIVEN_UP = ENDED_STATES - {"success"}
-_ROLLOUTS: dict[str, type[EndpointRollout | NovaRollout]] = {"endpoint": EndpointRollout, "nova": NovaRollout}
+_ROLLOUTS: dict[str, Callable[..., Rollout[Any]]] = {"endpoint": rollout_of, "nova": NovaRollout}
 
 
 @dataclass(kw_only=True)
@@ -67,7 +69,7 @@ class DeploymentTrigger(JobTrigger):
         task = TaskInstanceId.from_json(self.wait.carry.task)
         record = DeploymentRecord.from_json(self.wait.carry.progress)
         # Airflow also cancels a trigger after a failover.
-        if await asyncio.to_thread(task_states.read_state, task) not in _GIVEN_UP:
+        if (state := await asyncio.to_thread(task_states.read_state, task)) not in ENDED_STATES:
             return
         if record.kind not in _ROLLOUTS or record.release is None:
             log.warning("The task was marked while it waited for %s, which AWS cannot stop.", self.wait.job["name"])
@@ -75,6 +77,9 @@ class DeploymentTrigger(JobTrigger):
         rollout = await asyncio.to_thread(
             lambda: _ROLLOUTS[record.kind](CustomizationHook.from_settings(self.wait.aws).aws, record, lambda _: None)
         )
+        if state not in _GIVEN_UP:
+            await self._end_trial(rollout)
+            return
         if not record.failure:
             rollout.fail(DeploymentFailedError(f"The task was marked while it deployed to {record.name}."))
         try:
@@ -82,16 +87,26 @@ class DeploymentTrigger(JobTrigger):
                 wait := await asyncio.to_thread(retry_transient, rollout.advance, self.wait.outage_limit), Busy
             ):
                 await asyncio.to_thread(_show, task, status_of(rollout, self.wait.aws, "going_back", wait.note))
-                limits: dict[str, Any] = {
-                    "poll_interval": self.wait.poll_interval,
-                    "outage_limit": self.wait.outage_limit,
-                }
-                await anext(JobTrigger(aws=self.wait.aws, job=outline(wait), **limits).run())
+                await self._wait_for(wait)
         except Exception as error:
             note = str(error) if isinstance(error, DeploymentError) else repr(error)
             note = note if rollout.ended else f"{note}\n{rollout.unfinished}"
             log.warning("%s", note)
             await asyncio.to_thread(_show, task, status_of(rollout, self.wait.aws, failed_state(rollout, error), note))
+
+    async def _end_trial(self, rollout: Rollout[Any]) -> None:
+        def step() -> Busy | None:
+            return retry_transient(lambda: rollout.end_trial(rollout.look()), self.wait.outage_limit)
+
+        try:
+            while wait := await asyncio.to_thread(step):
+                await self._wait_for(wait)
+        except Exception as error:
+            log.warning("Could not delete the trial (%r). %s", error, rollout.unfinished)
+
+    async def _wait_for(self, wait: Busy) -> None:
+        limits: dict[str, Any] = {"poll_interval": self.wait.poll_interval, "outage_limit": self.wait.outage_limit}
+        await anext(JobTrigger(aws=self.wait.aws, job=outline(wait), **limits).run())
 
 
 def _show(task: TaskInstanceId, status: DeploymentStatus) -> None:

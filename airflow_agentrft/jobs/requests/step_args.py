@@ -99,7 +99,7 @@ class StepArgs:
         if "JobConfigDocument" in overrides and "JobConfigDocument" in request:
             request["JobConfigDocument"] = json.loads(request["JobConfigDocument"])
             overrides["JobConfigDocument"] = mapping("JobConfigDocument", overrides["JobConfigDocument"])
-        return StepArgs.from_json({"operation": self.operation, "request": _merged(request, overrides)})
+        return StepArgs.from_json({"operation": self.operation, "request": merged(request, overrides)})
 
     def wire_request(self, name: str, tags: Mapping[str, str], checkpoint: str | None = None) -> dict[str, Any]:
         """The request as it is sent."""
@@ -187,11 +187,12 @@ def _pair(tag: Mapping[str, Any]) -> tuple[Any, Any]:
     return lowered["key"], lowered["value"]
 
 
-def _merged(base: Any, changes: Any) -> Any:
+def merged(base: Any, changes: Any) -> Any:
+    """Dict by dict. None removes a key."""
     if not (isinstance(base, Mapping) and isinstance(changes, Mapping)):
         return changes
-    merged = {**base, **{key: _merged(base.get(key), change) for key, change in changes.items()}}
-    return {key: value for key, value in merged.items() if value is not None}
+    both = {**base, **{key: merged(base.get(key), change) for key, change in changes.items()}}
+    return {key: value for key, value in both.items() if value is not None}
 
 
 def _coerced(value: Any, shape: Any) -> Any:

@@ -14,6 +14,7 @@ from airflow_agentrft.local.service.apis.quotas import Quotas
 from airflow_agentrft.local.service.apis.tags import Tags
 from airflow_agentrft.local.service.apis.training_jobs import TrainingApi
 from airflow_agentrft.local.service.catalog.judges import FoundationModels
+from airflow_agentrft.local.service.serving.autoscaling import AutoScaling
 from airflow_agentrft.local.service.serving.bedrock import BedrockTags
 from airflow_agentrft.local.service.serving.components import Components
 from airflow_agentrft.local.service.serving.custom_models import CustomModels
@@ -54,6 +55,7 @@ class Apis(ABC):
     _tags = Served(Tags)
     _models = Served(Models)
     _components = Served(Components)
+    _autoscaling = Served(AutoScaling)
     _bedrock_tags = Served(BedrockTags)
     _runtime = Served(Runtime)
     _serving_quotas = Served(ServingQuotas)

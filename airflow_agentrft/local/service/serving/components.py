@@ -3,16 +3,19 @@
 Guess: a rolled-back component is `InService` with its old specification, as an endpoint is; and most messages.
 """
 
+import math
+
 from airflow_agentrft.local.service.account import operation
 from airflow_agentrft.local.service.errors import invalid
 from airflow_agentrft.local.service.http.paging import page_of_summaries
 from airflow_agentrft.local.service.http.wire import Json, present
-from airflow_agentrft.local.service.serving.catalog import INSTANCES
+from airflow_agentrft.local.service.serving.autoscaling import AutoScaling
 from airflow_agentrft.local.service.serving.endpoints import (
     Component,
     Endpoint,
     Endpoints,
     HostingApi,
+    driver_mismatch,
     gpus_of,
     misfit,
 )
@@ -45,25 +48,38 @@ class Components(HostingApi):
 
     @operation("sagemaker")
     def update_inference_component(self, params: Json) -> Json:
-        (endpoint, component), specifications = self._find(params), _specifications(params)
+        endpoint, component = self._find(params)
         if component.status != "InService":
             raise invalid(f'Cannot update inference component "{component.arn}", which is {component.status}.')
+        only_scales = params.keys() == {"InferenceComponentName", "RuntimeConfig"}
+        specifications = component.specifications if only_scales else _specifications(params)
         if component.base:
-            if "DeploymentConfig" in params or specifications[0].keys() != {"Container"}:
+            if params.keys() & {"DeploymentConfig", "RuntimeConfig"} or specifications[0].keys() != {"Container"}:
                 raise invalid("An adapter's update takes only its Container.")
             specifications = [component.specifications[0] | specifications[0]]
         elif policy := params.get("DeploymentConfig", {}).get("RollingUpdatePolicy"):
-            batch = policy["MaximumBatchSize"]
-            if not 5 <= batch["Value"] * (100 if batch["Type"] == "COPY_COUNT" else 1) <= 50:
-                raise invalid("MaximumBatchSize must be between 5% and 50% of the copy count, which is 1.")
+            batch, copies = policy["MaximumBatchSize"], component.copies or 0
+            # A batch is whole copies, so half of one copy is all of it.
+            size = batch["Value"] if batch["Type"] == "COPY_COUNT" else math.ceil(copies * batch["Value"] / 100)
+            if not copies * 0.05 <= size <= copies * 0.5:
+                raise invalid(f"MaximumBatchSize must be between 5% and 50% of the copy count, which is {copies}.")
         self._start(endpoint, component, specifications, params, "Updating")
         return {"InferenceComponentArn": component.arn}
+
+    @operation("sagemaker")
+    def update_inference_component_runtime_config(self, params: Json) -> Json:
+        name = params["InferenceComponentName"]
+        return self.update_inference_component(
+            {"InferenceComponentName": name, "RuntimeConfig": params["DesiredRuntimeConfig"]}
+        )
 
     @operation("sagemaker")
     def describe_inference_component(self, params: Json) -> Json:
         endpoint, component = self._find(params)
         first, *others = component.specifications
-        held = {"Specifications": component.specifications} if others else {"Specification": first}
+        held: Json = {"Specifications": component.specifications} if others else {"Specification": first}
+        if component.copies is not None:
+            held["RuntimeConfig"] = dict.fromkeys(("DesiredCopyCount", "CurrentCopyCount"), component.copies)
         return _summary(endpoint, component) | held | present({"FailureReason": component.failure_reason})
 
     @operation("sagemaker")
@@ -83,6 +99,8 @@ class Components(HostingApi):
             raise invalid(f'Cannot delete inference component "{component.arn}" while it is in progress.')
         if any(each.base is component for each in endpoint.components.values()):
             raise invalid(f"{component.name} is a base inference component for one or more associated adapters.")
+
+        self.account.api(AutoScaling).refuse_if_registered(f"inference-component/{component.name}")
 
         def end(_: DeploymentOutcome) -> None:
             del endpoint.components[component.name], self.account.tags[component.arn]
@@ -107,8 +125,12 @@ class Components(HostingApi):
         if endpoint.status != "InService":
             raise invalid(f"The endpoint {endpoint.name} is {endpoint.status}, and must be InService.")
         model = None if component.base else self._model(endpoint, specifications)
-        if model and status == "Updating":
-            self.account.api(Endpoints).check_spare_instance()
+        copies = request.get("RuntimeConfig", {}).get("CopyCount", component.copies)
+        # The old copies run until a new one is up. Guess: with no policy AWS replaces them one at a time.
+        more = (copies or 0) - (component.copies or 0) + (status == "Updating" and "RuntimeConfig" not in request)
+        needed = endpoint.instances_for(more * (gpus_of(specifications, endpoint.instance_type) or 0))
+        self.account.api(Endpoints).check_spare_instances(min(needed, endpoint.max_instances) - endpoint.instances)
+        component.copies = copies if status == "Creating" else component.copies
         self.account.tag(component.arn, request.get("Tags", []))
         endpoint.components[component.name] = component
 
@@ -118,8 +140,12 @@ class Components(HostingApi):
             if component.base:
                 reason = reason or self._adapter_defect(component.base, adapter)
             else:
-                reason = reason or _lack_of_room(endpoint, component, specifications)
+                reason = reason or misfit(specifications, endpoint.instance_type)
+                reason = reason or driver_mismatch(model, endpoint.variant)
+                if needed > endpoint.max_instances:
+                    reason = reason or f"The endpoint has no free GPUs for {component.name}, and cannot scale out."
             if not reason:
+                component.copies = copies
                 component.specifications, component.model = specifications, model
                 component.adapter = package_at(self.account, adapter)
             self.set_status(component, "Failed" if reason and status == "Creating" else "InService", reason)
@@ -153,17 +179,6 @@ def _specifications(params: Json) -> list[Json]:
     if specifications[1:] and not all("InstanceType" in each for each in specifications):
         raise invalid("Each of several Specifications needs an InstanceType.")
     return specifications
-
-
-def _lack_of_room(endpoint: Endpoint, component: Component, specifications: list[Json]) -> str | None:
-    """The old copy runs until the new one is up, so a full instance must be able to scale out."""
-    instance = endpoint.instance_type
-    running = [each for each in endpoint.components.values() if each.model]
-    needed = sum(gpus_of(each, instance) or 0 for each in (specifications, *(each.specifications for each in running)))
-    instances = endpoint.variant.get("ManagedInstanceScaling", {}).get("MaxInstanceCount", 1)
-    if needed > instances * INSTANCES.get(instance, (0, 0))[0]:
-        return f"The endpoint has no free GPUs for a copy of {component.name}, and cannot scale out."
-    return misfit(specifications, instance)
 
 
 def _summary(endpoint: Endpoint, component: Component) -> Json:

@@ -1,5 +1,6 @@
 """SageMaker's endpoints. A rolled-back update leaves one `InService`, with its old config and a `FailureReason`."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -10,11 +11,14 @@ from airflow_agentrft.local.service.apis.quotas import Quotas
 from airflow_agentrft.local.service.errors import ApiError, invalid
 from airflow_agentrft.local.service.http.paging import page_of_summaries
 from airflow_agentrft.local.service.http.wire import Json, present
+from airflow_agentrft.local.service.serving.autoscaling import AutoScaling
 from airflow_agentrft.local.service.serving.catalog import INSTANCES
 from airflow_agentrft.local.service.serving.models import HostedModel, Models, instance_types
 from airflow_agentrft.local.service.serving.outcomes import DeploymentOutcome
 from airflow_agentrft.local.service.serving.resources import SlowApi
 
+_COUNTS = ("CurrentInstanceCount", "DesiredInstanceCount")
+_NEW_DRIVER = "al2023-ami-sagemaker-inference-gpu-4-1"
 _UNHEALTHY = "The primary container did not pass the ping health check. Please check CloudWatch logs."
 
 
@@ -45,6 +49,8 @@ class Component(Hosted):
     specifications: list[Json]
     base: "Component | None" = None
     adapter: Package | None = None
+    #: None for an adapter.
+    copies: int | None = None
 
     @property
     def package(self) -> Package | None:
@@ -63,6 +69,27 @@ class Endpoint(Hosted):
     @property
     def instance_type(self) -> str:
         return instance_types(self.variant)[0]
+
+    @property
+    def scaling_id(self) -> str:
+        return f"endpoint/{self.name}/variant/{self.variant['VariantName']}"
+
+    @property
+    def instances(self) -> int:
+        """SageMaker adds instances for the copies, within the variant's limits."""
+        least = self.variant.get("ManagedInstanceScaling", {}).get("MinInstanceCount", 0)
+        return max(least, self.variant.get("InitialInstanceCount", 1), min(self.instances_for(), self.max_instances))
+
+    @property
+    def max_instances(self) -> int:
+        scaling, initial = self.variant.get("ManagedInstanceScaling", {}), self.variant.get("InitialInstanceCount", 1)
+        return int(scaling.get("MaxInstanceCount", initial) if scaling.get("Status") == "ENABLED" else initial)
+
+    def instances_for(self, more_gpus: float = 0) -> int:
+        """How many the running copies fill, with this many GPUs more."""
+        running = [each for each in self.components.values() if each.model]
+        gpus = sum((gpus_of(each.specifications, self.instance_type) or 0) * (each.copies or 0) for each in running)
+        return math.ceil((gpus + more_gpus) / INSTANCES.get(self.instance_type, (1, 0))[0])
 
     @property
     def serves(self) -> list[str]:
@@ -115,14 +142,15 @@ class Endpoints(HostingApi):
             raise invalid(f'Could not find endpoint "{name}".')
         return self.by_name[name.lower()]
 
-    def check_spare_instance(self) -> None:
-        """An update needs one too, since the new instance starts before the old one ends."""
-        limit, used = self.account.api(Quotas).limit("endpoint instances"), len(self.by_name)
-        if used >= limit:
+    def check_spare_instances(self, more: int) -> None:
+        """An update needs them too, since the new instances start before the old ones end."""
+        limit = self.account.api(Quotas).limit("endpoint instances")
+        used = sum(each.instances for each in self.by_name.values() if each.status != "Failed")
+        if more > 0 and used + more > limit:
             raise ApiError(
                 "ResourceLimitExceeded",
                 f"The account-level service limit 'instances for endpoint usage' is {limit} Instances, with current "
-                f"utilization of {used} Instances and a request delta of 1 Instances.",
+                f"utilization of {used} Instances and a request delta of {more} Instances.",
             )
 
     @operation("sagemaker")
@@ -131,7 +159,7 @@ class Endpoints(HostingApi):
         arn = self.account.arn(f"endpoint/{name.lower()}")
         if name.lower() in self.by_name:
             raise invalid(f'Cannot create already existing endpoint "{arn}".')
-        config = self.account.api(Models).config(params["EndpointConfigName"])
+        config = self.account.api(Models).visible_config(params["EndpointConfigName"])
         endpoint = Endpoint(name=name, arn=arn, created_at=self.account.now(), config=config)
         self._start(endpoint, config, params, "Creating")
         return {"EndpointArn": arn}
@@ -149,13 +177,15 @@ class Endpoints(HostingApi):
             raise invalid("An update must keep the name of the variant.")
         if ("ModelName" in variant) != ("ModelName" in endpoint.variant):
             raise invalid("An endpoint cannot switch between models and inference components.")
+        if instance_types(variant) != instance_types(endpoint.variant):
+            self.account.api(AutoScaling).refuse_if_registered(endpoint.scaling_id)
         self._start(endpoint, config, params, "Updating")
         return {"EndpointArn": endpoint.arn}
 
     @operation("sagemaker")
     def describe_endpoint(self, params: Json) -> Json:
         endpoint = self[params["EndpointName"]]
-        variant = {"VariantName": endpoint.variant["VariantName"], "CurrentInstanceCount": 1}
+        variant = {"VariantName": endpoint.variant["VariantName"], **dict.fromkeys(_COUNTS, endpoint.instances)}
         details = {
             "EndpointConfigName": endpoint.config["EndpointConfigName"],
             "FailureReason": endpoint.failure_reason,
@@ -188,12 +218,13 @@ class Endpoints(HostingApi):
     def _start(self, endpoint: Endpoint, config: Json, request: Json, status: str) -> None:
         variant = config["ProductionVariants"][0]
         model = self.account.api(Models).model(variant["ModelName"]) if "ModelName" in variant else None
-        self.check_spare_instance()
+        self.check_spare_instances(max(variant.get("InitialInstanceCount", 1), endpoint.instances))
         self.account.tag(endpoint.arn, request.get("Tags", []))
         self.by_name[endpoint.name.lower()] = endpoint
 
         def end(outcome: DeploymentOutcome) -> None:
             reason = self.failure(outcome, request, model, f"/aws/sagemaker/Endpoints/{endpoint.name}")
+            reason = reason or driver_mismatch(model, variant)
             for each in endpoint.components.values():
                 reason = reason or (None if each.base else misfit(each.specifications, instance_types(variant)[0]))
             if not reason:
@@ -202,6 +233,13 @@ class Endpoints(HostingApi):
 
         self.set_status(endpoint, status)
         self.begin("endpoint", endpoint.name, status, end)
+
+
+def driver_mismatch(model: HostedModel | None, variant: Json) -> str | None:
+    """CUDA 13 starts only on the newest driver. Guess: the wording."""
+    if model and "cu130" in model.description["Containers"][0]["Image"]:
+        return None if variant.get("InferenceAmiVersion") == _NEW_DRIVER else "CannotStartContainerError."
+    return None
 
 
 def misfit(specifications: list[Json], instance_type: str) -> str | None:

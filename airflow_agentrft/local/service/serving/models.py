@@ -36,6 +36,8 @@ class Models(Api):
         super().__init__(account)
         self.models: dict[str, HostedModel] = {}
         self.configs: dict[str, Json] = {}
+        #: How many of the next CreateEndpoint calls do not see their config yet, as AWS warns that they may not.
+        self.stale_reads = 0
 
     def model(self, name: str) -> HostedModel:
         if name not in self.models:
@@ -47,6 +49,12 @@ class Models(Api):
             raise invalid(f'Could not find endpoint configuration "{name}".')
         return self.configs[name]
 
+    def visible_config(self, name: str) -> Json:
+        if self.stale_reads > 0:
+            self.stale_reads -= 1
+            raise invalid(f'Could not find endpoint configuration "{name}".')
+        return self.config(name)
+
     @operation("sagemaker")
     def create_model(self, params: Json) -> Json:
         name = params["ModelName"]
@@ -54,6 +62,8 @@ class Models(Api):
         if name in self.models:
             raise invalid(f'Cannot create already existing model "{arn}".')
         check_role(self.account, params.get("ExecutionRoleArn", ""), "sagemaker.amazonaws.com")
+        if "PrimaryContainer" in params and "Containers" not in params:
+            params["Containers"] = [params.pop("PrimaryContainer")]
         if len(params.get("Containers", ())) != 1:
             raise invalid("The local service hosts models with one entry in Containers.")
         package, defect = self._weights(params["Containers"][0])
