@@ -244,11 +244,25 @@ class DeployOperator(DeploymentOperator):
     :param plan_only: Push the requests as the XCom ``plan``, change nothing, and skip.
     """
 
-    template_fields: Sequence[str] = (*DeploymentOperator.template_fields, "model", "role", "smoke_test", "take_over", "plan_only")
+    template_fields: Sequence[str] = (
+        *DeploymentOperator.template_fields,
+        "model",
+        "role",
+        "smoke_test",
+        "take_over",
+        "plan_only",
+    )
     _deployed_arn: str | None = None
 
     def __init__(
-        self, *, model: Any, role: Any, smoke_test: Any = None, take_over: bool | str = False, plan_only: bool | str = False, **kwargs: Any
+        self,
+        *,
+        model: Any,
+        role: Any,
+        smoke_test: Any = None,
+        take_over: bool | str = False,
+        plan_only: bool | str = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.model = model
@@ -346,7 +360,11 @@ class DeployOperator(DeploymentOperator):
         if not record.release or not group_of(package := record.release.package):
             return
         where = deployments.place(record.kind, "/".join(filter(None, [record.name, record.adapter])))
-        write = partial(deployments.record_failure, serving=procedure.serving) if record.failure else deployments.record_pass
+        write = (
+            partial(deployments.record_failure, serving=procedure.serving)
+            if record.failure
+            else deployments.record_pass
+        )
         try:
             retry_transient(lambda: write(sagemaker, package, where), self._retry_seconds())
         except Exception as error:

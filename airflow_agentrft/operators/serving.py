@@ -128,7 +128,9 @@ class DeployEndpointOperator(DeployOperator):
 
     def _procedure(self, record: DeploymentRecord, save: Callable[[DeploymentRecord], None]) -> Procedure[Any]:
         settings = EndpointSettings(**self._arguments())
-        return rollout_of(self.hook.aws, record, save, self._smoke_test(), settings=settings, alarms=self._alarm_names())
+        return rollout_of(
+            self.hook.aws, record, save, self._smoke_test(), settings=settings, alarms=self._alarm_names()
+        )
 
     def _shown_plan(self, record: DeploymentRecord) -> Json:
         assert record.release
@@ -166,12 +168,19 @@ class DeployEndpointOperator(DeployOperator):
         trial = f"A new model is tested on a private endpoint of one {types}, at {each_hour} until its test ends."
         if self._smoke_test() is None:
             trial = "There is no smoke_test, so there is no trial."
-        if record.adapter or (len(hosted.components) > 1 and hosted.components.keys() <= hosting.found_components.keys()):
-            trial = "The trial is one more adapter on the base, which needs no instance." if self._smoke_test() else trial
+        if record.adapter or (
+            len(hosted.components) > 1 and hosted.components.keys() <= hosting.found_components.keys()
+        ):
+            trial = (
+                "The trial is one more adapter on the base, which needs no instance." if self._smoke_test() else trial
+            )
         else:
             spare = hosting.found_config is not None
             trial += f" The quota for {types} endpoints must have room for {instances + spare}."
-        return total, {"cost": f"{cost} until it is deleted. max_cost and max_run_cost do not cover endpoints.", "trial": trial}
+        return total, {
+            "cost": f"{cost} until it is deleted. max_cost and max_run_cost do not cover endpoints.",
+            "trial": trial,
+        }
 
 
 class DeleteEndpointOperator(DeploymentOperator):
@@ -235,12 +244,16 @@ def _overrides(value: Any) -> Json:
     overrides = _with_removals("request_overrides", value)
     variants = overrides.get("ProductionVariants", [{}])
     if not (isinstance(variants, list) and len(variants) == 1 and isinstance(variants[0], dict)):
-        raise InvalidInputError("request_overrides: ProductionVariants must be a list of one dict, for the one variant.")
+        raise InvalidInputError(
+            "request_overrides: ProductionVariants must be a list of one dict, for the one variant."
+        )
     if not isinstance(specification := overrides.get("Specification", {}), dict):
         raise InvalidInputError("request_overrides: Specification must be a dict.")
     reserved = {"EndpointConfigName", "Tags", "VariantName", "ModelName", "InstanceType", "InstancePools"}
     if named := sorted(reserved & {*overrides, *variants[0], *specification}):
-        raise InvalidInputError(f"request_overrides cannot set {named[0]}, which comes from the task's other arguments.")
+        raise InvalidInputError(
+            f"request_overrides cannot set {named[0]}, which comes from the task's other arguments."
+        )
     return overrides
 
 

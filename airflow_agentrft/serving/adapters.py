@@ -61,7 +61,9 @@ class AdapterRollout(EndpointRollout):
     def nothing_serves(self, live: LiveEndpoint) -> str:
         if not live.resources:
             return super().nothing_serves(live)
-        return f"{self.record.address} served nothing before, and is gone. The endpoint stays for the others, and bills."
+        return (
+            f"{self.record.address} served nothing before, and is gone. The endpoint stays for the others, and bills."
+        )
 
     def go_forward(self, seen: LiveEndpoint) -> Busy | Json:
         whole = Ledger.read(seen.tags) if seen.tags else Ledger()

@@ -241,7 +241,7 @@ class EndpointRollout(Rollout[LiveEndpoint]):
         tags = users_tags(live.tags) | self._hosting.tags | ledger.owner_tags(self.name)
         if isinstance(live.trial, TrialEndpoint) or not (live.trial or self._runs_base_of(live, goal)):
             private = live.trial.endpoint if isinstance(live.trial, TrialEndpoint) else LiveEndpoint()
-            changes = EndpointChanges(self._aws, self._trial, self._ensure_config, tags | self.trial_claim, tags)
+            changes = EndpointChanges(self._aws, self._trial, self._ensure_config, tags | self.trial_claim, tags, scaled=False)
             if goal is None:
                 return changes.removal(private)
             assert self._hosting.trial

@@ -43,6 +43,8 @@ class EndpointChanges:
     #: None keeps the copies that there are.
     copies: int | None = None
     first_copies: int = 1
+    #: Whether a removal deregisters scaling targets. A trial has none.
+    scaled: bool = True
 
     @cached_property
     def _calls(self) -> SageMakerCalls:
@@ -70,7 +72,8 @@ class EndpointChanges:
             return change
 
         def send() -> None:
-            autoscaling.deregister(self.aws, autoscaling.of_variant(self.name, VARIANT))
+            if self.scaled:
+                autoscaling.deregister(self.aws, autoscaling.of_variant(self.name, VARIANT))
             self._calls("delete_endpoint", EndpointName=self.name)
 
         return Change("Deleting", ENDPOINTS.kind, self.name, send, clears_failure=True)
@@ -118,7 +121,7 @@ class EndpointChanges:
         }
         if adapters := [name for name, each in live.components.items() if each.base and {name, each.base} & doomed]:
             return self.delete_components(adapters)
-        return self.delete_components([min(doomed)], scaled=goal is None) if doomed else None
+        return self.delete_components([min(doomed)], scaled=self.scaled and goal is None) if doomed else None
 
     def _update_endpoint(self, live: LiveEndpoint, goal: Release) -> Change | None:
         if live.config == goal.config and live.resources[0].status == "Completed":

@@ -154,7 +154,10 @@ class EndpointChecks:
         missing += [
             folder
             for folder in dict.fromkeys(folders)
-            if folder and folder.endswith("/") and not folder.startswith(_AWS_BUCKETS) and not self.model.files_in(folder)
+            if folder
+            and folder.endswith("/")
+            and not folder.startswith(_AWS_BUCKETS)
+            and not self.model.files_in(folder)
         ]
         if missing:
             way_out = "delete the endpoint first" if required else "set allow_downtime=True to go on without one"

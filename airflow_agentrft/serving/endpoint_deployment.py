@@ -59,7 +59,9 @@ def plan_deployment(aws: AwsClients, settings: EndpointSettings, model: TrainedM
 def plan_deletion(aws: AwsClients, name: str, adapter_name: str | None = None) -> DeploymentRecord:
     live = _look(aws, name, adapter_name)
     if adapter_name and live.tags and not live.shared:
-        raise InvalidInputError(f"{name} serves one model, and has no named adapters. Remove adapter_name to delete it.")
+        raise InvalidInputError(
+            f"{name} serves one model, and has no named adapters. Remove adapter_name to delete it."
+        )
     check_nothing_foreign(names.adapter(name, adapter_name) if adapter_name else name, live)
     return DeploymentRecord("endpoint", name, release=None, adapter=adapter_name)
 

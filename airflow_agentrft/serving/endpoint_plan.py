@@ -26,7 +26,7 @@ _STARTUP = {"ModelDataDownloadTimeoutInSeconds": 1800, "ContainerStartupHealthCh
 #: CUDA 13 needs this AMI's driver, on which a CUDA 12 image has been seen to hang.
 _CUDA_13_AMI = "al2023-ami-sagemaker-inference-gpu-4-1"
 #: A component takes all of its instance's GPUs, and an update starts the new copy before it ends the old.
-_DEFAULT_SCALING = {"Status": "ENABLED", "MinInstanceCount": 1, "MaxInstanceCount": 2}
+_DEFAULT_SCALING: Json = {"Status": "ENABLED", "MinInstanceCount": 1, "MaxInstanceCount": 2}
 _WEIGHT_FIELDS = {"ModelDataSource", "ModelDataUrl", "ModelPackageName"}
 #: A trial's calls must not end up among the callers' records, and it answers at once.
 _NOT_FOR_A_TRIAL = {"DataCaptureConfig", "ShadowProductionVariants", "AsyncInferenceConfig"}
@@ -266,5 +266,6 @@ class EndpointPlan:
         return dict(merged(specification, self.settings.request_overrides.get("Specification", {})))
 
 
-def _location(container: Json) -> str | None:
-    return container.get("ModelPackageName") or container.get("ModelDataSource", {}).get("S3DataSource", {}).get("S3Uri")
+def _location(container: Json) -> object:
+    source = container.get("ModelDataSource", {}).get("S3DataSource", {})
+    return container.get("ModelPackageName") or source.get("S3Uri")

@@ -130,7 +130,8 @@ def look_at_endpoint(calls: SageMakerCalls, name: str, expected: Iterable[str] =
     if not private.resources:
         return _with_trial_adapter(live, trial_name)
     private = _with_components(calls, private, name, [names.component(trial_name)], listed=True)
-    return replace(_with_trial_adapter(live, trial_name), trial=TrialEndpoint(private.resources, private.ledger, private))
+    trial = TrialEndpoint(private.resources, private.ledger, private)
+    return replace(_with_trial_adapter(live, trial_name), trial=trial)
 
 
 def look_at_adapter(calls: SageMakerCalls, name: str, adapter_name: str) -> LiveEndpoint:
@@ -224,19 +225,19 @@ def models_by_instance(live: LiveEndpoint, variant: Json) -> dict[str, str]:
 
 
 def served_release(calls: SageMakerCalls, live: LiveEndpoint, component: str) -> Release | None:
-    """What callers of the endpoint, or of its `component`, get now. It differs from the ledger after an edit by hand."""
+    """What callers of the endpoint, or of its `component`, get now. After an edit by hand the ledger differs."""
     if live.ledger is None or live.resources[0].secondary_status == "Failed":
         return None
     passed, own = live.ledger.passed, live.components.get(component)
-    if passed and live.runs(last := passed[0]):
-        if all(live.components[name].matches(wanted) for name, wanted in last.components.items()):
-            return last
+    last = live.ledger.last_passed
+    if last and live.runs(last) and all(live.components[name].matches(each) for name, each in last.components.items()):
+        return last
     if own and own.failed:
         return None
     known = next((each.package for each in passed if each.components and live.holds(each)), None)
     folder = own and own.base and own.specifications[0]["Container"]["ArtifactUrl"]
     if live.shared:
-        return own and Release(known or str(folder), [], components={component: own.specifications})
+        return Release(known or str(folder), [], components={component: own.specifications}) if own else None
     config = calls.if_exists("describe_endpoint_config", EndpointConfigName=live.config)
     variant = config["ProductionVariants"][0] if config else {}
     if own is None and "ModelName" not in variant:

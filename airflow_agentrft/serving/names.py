@@ -76,7 +76,7 @@ def adapter(name: str, adapter_name: str) -> str:
 
 
 def trial(name: str, adapter_name: str | None = None) -> str:
-    """Where a model is tested before callers get it. The name is fixed, so any later run finds a trial that was left."""
+    """Where a model is tested before callers get it. The name is fixed, so a later run finds one that was left."""
     return f"{stem(name)}-trial-{digest([name.lower(), adapter_name])[:10]}"
 
 

@@ -317,11 +317,10 @@ class Rollout(Procedure[SomeLive]):
         if wait := self._restore(seen):
             return wait
         self._tidy_up()
-        served = book and (book.last_passed if seen.busy else self.as_served(seen))
         if book is None:
             self.arn = None
             return self.nothing_serves(seen)
-        if served is None:
+        if (served := book.last_passed if seen.busy else self.as_served(seen)) is None:
             return f"{name} served nothing before, and is left as it is. It bills until it is deleted."
         self.serving = served.package
         if served.package == self.record.release.package:

@@ -81,6 +81,12 @@ class Task:
                 return self.output
         raise AssertionError(f"It still waits: {self.status['note']}")
 
+    def until(self, note):
+        """Steps it to the wait whose note starts like this."""
+        while not (self.step().trigger and self.status["note"].startswith(note)):
+            assert self.trigger, "It ended first."
+        return self
+
     def clear(self):
         self.trigger, self.max_tries = None, self.max_tries + 3
         return self
@@ -101,8 +107,8 @@ class Tasks:
         usual = {"name": "support", "role": self.service.role_arn, "smoke_test": ["Hello?"]}
         return self.task(DeployBedrockOperator, model=model, **usual | arguments)
 
-    def delete(self, name="support"):
-        return self.task(DeleteEndpointOperator, endpoint_name=name)
+    def delete(self, name="support", **arguments):
+        return self.task(DeleteEndpointOperator, endpoint_name=name, **arguments)
 
     def serving(self, **package):
         """Deploys a new package to the endpoint, forgets the calls, and returns the package."""
@@ -118,6 +124,30 @@ def silent(row):
 
 def changes(service):
     return [call.operation for call in service.calls if call.operation.startswith(CHANGES)]
+
+
+def public_changes(service):
+    """Those to an endpoint or a component that callers name."""
+    hosting = [call for call in service.calls if call.operation.endswith(("Endpoint", "Component"))]
+    named = [(call, call.params.get("InferenceComponentName") or call.params["EndpointName"]) for call in hosting]
+    return [call.operation for call, name in named if call.operation.startswith(CHANGES) and "-trial-" not in name]
+
+
+def trials(service):
+    endpoints = service.endpoints.by_name.values()
+    return [name for each in endpoints for name in (each.name, *each.components) if "-trial-" in name]
+
+
+def config_of(service, name="support"):
+    return service.endpoints[name].config
+
+
+def edit_config(service, name, variant=(), **settings):
+    """As a person would: copy the live config, change it, and update the endpoint."""
+    config = {key: value for key, value in config_of(service).items() if key not in {"EndpointConfigArn", "CreationTime"}}
+    config |= {"EndpointConfigName": name, "ProductionVariants": [config["ProductionVariants"][0] | dict(variant)]}
+    service.client().create_endpoint_config(**config | settings)
+    service.client().update_endpoint(EndpointName="support", EndpointConfigName=name)
 
 
 def leftovers(service):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from airflow.sdk.exceptions import AirflowSkipException
 from botocore import xform_name
@@ -5,7 +7,7 @@ from botocore import xform_name
 from airflow_agentrft import errors
 from airflow_agentrft.jobs.submission.events import WaitOutcome
 from airflow_agentrft.local.service import DeploymentOutcome
-from tests.serving.tasks import NOVA, QWEN, changes, leftovers, modelled, silent
+from tests.serving.tasks import NOVA, QWEN, changes, leftovers, modelled, public_changes, silent, trials
 
 LAYOUTS = {"merged": {}, "adapter": {"merged": False}, "nova": {"model": NOVA}}
 every_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
@@ -24,7 +26,7 @@ def test_each_package_is_served_under_the_same_names(service, tasks, hook, layou
     names = {"endpoint_name": "support", "inference_component_name": component}
     assert results == [{"model_package_arn": package, **names} for package in packages]
     assert modelled(service) == ([] if "merged" in layout else packages[1:])
-    assert not {"DeleteEndpoint", "DeleteInferenceComponent"} & set(changes(service))
+    assert not {"DeleteEndpoint", "DeleteInferenceComponent"} & set(public_changes(service))
 
 
 @every_layout
@@ -37,7 +39,7 @@ def test_a_package_that_is_served_already_changes_nothing(service, tasks, layout
 
 
 @every_layout
-def test_a_failed_smoke_test_puts_the_earlier_package_back(service, tasks, layout):
+def test_a_failed_smoke_test_leaves_the_earlier_package_untouched(service, tasks, layout):
     earlier, bad = tasks.serving(**layout), service.add_package(**layout, answers=silent)
     task = tasks.endpoint(bad)
 
@@ -46,14 +48,15 @@ def test_a_failed_smoke_test_puts_the_earlier_package_back(service, tasks, layou
 
     assert service.endpoints["support"].serves == [earlier]
     assert bad not in modelled(service)
+    assert public_changes(service) == trials(service) == []
     assert (task.status["state"], task.status["serving_package_arn"]) == ("smoke_test_failed", earlier)
 
 
-def test_the_way_back_needs_neither_the_registry_nor_the_run_that_left_an_untested_package(service, tasks):
+def test_the_way_back_needs_neither_the_registry_nor_the_run_that_was_cut_off(service, tasks):
     earlier = tasks.serving()
     service.client().delete_model_package(ModelPackageName=earlier)
-    tasks.endpoint(untested := service.add_package()).step()
-    assert service.endpoints["support"].serves == [untested]
+    tasks.endpoint(abandoned := service.add_package()).until("Updating support-model")
+    assert service.endpoints["support"].serves == [abandoned]
 
     with pytest.raises(errors.SmokeTestError):
         tasks.endpoint(service.add_package(answers=silent)).run()
@@ -83,21 +86,22 @@ def test_a_first_deployment_that_fails_leaves_nothing(service, tasks, layout, ca
 @pytest.mark.parametrize("layout", [{}, {"model": NOVA}], ids=["component", "variant"])
 def test_a_rollback_by_an_alarm_is_a_failure_with_the_reason_and_the_log(service, tasks, layout):
     earlier = tasks.serving(**layout)
-    service.script_deployment(DeploymentOutcome(alarm=True))
+    service.script_deployment(*[DeploymentOutcome(alarm=True)] * 5)
 
     with pytest.raises(errors.DeploymentFailedError, match=r"(?s)rolled the update.*5xx, all went off.*log:\n  Loaded"):
         tasks.endpoint(service.add_package(**layout), alarms="5xx, all").run()
 
     assert service.endpoints["support"].serves == [earlier]
-    assert len(service.calls_to("Update*")) == 1
+    assert [each.copies for each in service.endpoints["support"].components.values()] == ([] if layout else [1])
 
 
 def test_the_alarms_do_not_undo_the_way_back(service, tasks):
     earlier = tasks.serving()
-    service.script_deployment(DeploymentOutcome(), DeploymentOutcome(alarm=True))
+    task = tasks.endpoint(service.add_package(), alarms=["5xx"]).until("Updating support-model")
+    service.script_deployment(DeploymentOutcome(alarm=True))
 
-    with pytest.raises(errors.SmokeTestError):
-        tasks.endpoint(service.add_package(answers=silent), alarms=["5xx"]).run()
+    with pytest.raises(errors.DeploymentError, match="wait_timeout"):
+        task.step(WaitOutcome.DEADLINE).run()
 
     assert service.endpoints["support"].serves == [earlier]
 
@@ -143,8 +147,10 @@ def test_several_instance_types_become_pools_and_stay_for_the_next_package(servi
 def test_the_instance_grows_and_goes_back_in_place(service, tasks):
     earlier = tasks.serving()
 
-    with pytest.raises(errors.SmokeTestError):
-        tasks.endpoint(service.add_package(answers=silent), instance_type="ml.p5.48xlarge").run()
+    task = tasks.endpoint(service.add_package(), instance_type="ml.p5.48xlarge").until("Updating support-model")
+
+    with pytest.raises(errors.DeploymentError, match="wait_timeout"):
+        task.step(WaitOutcome.DEADLINE).run()
 
     updates = [call.operation.removeprefix("Update") for call in service.calls_to("Update*")]
     assert updates == ["Endpoint", "InferenceComponent", "InferenceComponent", "Endpoint"]
@@ -158,7 +164,8 @@ def test_an_endpoint_that_runs_the_base_takes_the_adapter_of_a_merged_package(se
     tasks.endpoint(package := service.add_package()).run()
 
     assert service.endpoints["support"].serves == [package]
-    assert [each for each in changes(service) if "Tags" not in each] == ["UpdateInferenceComponent"]
+    assert public_changes(service) == ["UpdateInferenceComponent"]
+    assert not service.calls_to("CreateEndpoint")
 
 
 @pytest.mark.parametrize(
@@ -178,6 +185,7 @@ def test_a_component_is_replaced_only_if_downtime_is_allowed(service, tasks, hoo
     with pytest.raises(errors.SmokeTestError):
         tasks.endpoint(package, allow_downtime=True, smoke_test=lambda chat: False).run()
     assert earlier in hook.chat("support", "Hello?")
+    assert public_changes(service) == []
 
     tasks.endpoint(package, allow_downtime=True).run()
     assert package in hook.chat("support", "Hello?")
@@ -232,7 +240,7 @@ def test_two_runs_of_one_package_both_succeed_with_one_endpoint(service, tasks):
     first, second = tasks.endpoint(package).step(), tasks.endpoint(package).step()
 
     assert first.run() == second.run()
-    assert [changes(service).count(each) for each in ("CreateEndpoint", "CreateInferenceComponent")] == [1, 1]
+    assert [public_changes(service).count(each) for each in ("CreateEndpoint", "CreateInferenceComponent")] == [1, 1]
 
 
 @pytest.mark.parametrize("instances", [["ml.g6e.12xlarge"], ["ml.g6e.12xlarge", "ml.p5.48xlarge"]])
@@ -280,6 +288,9 @@ def test_plan_only_shows_the_requests_and_changes_nothing(service, tasks):
         task.run()
 
     assert task.xcom["plan"]["create_endpoint_config"][0]["ProductionVariants"][0]["InstanceType"] == "ml.g6e.12xlarge"
+    assert "an hour" in task.xcom["plan"]["cost"]
+    assert "max_run_cost do not cover endpoints" in task.xcom["plan"]["cost"]
+    assert re.search(r"one ml.g6e.12xlarge, at about \$.*must have room for 1", task.xcom["plan"]["trial"])
     assert changes(service) == []
 
 
@@ -306,7 +317,15 @@ def test_long_names_that_start_alike_stay_apart(service, tasks):
 @pytest.mark.parametrize(
     ("package", "arguments", "message"),
     [
-        ({}, {"model": "openai-reasoning-gpt-oss-20b"}, "must be a model package's ARN"),
+        ({}, {"model": "s3://acme/weights/"}, "must be a model package's ARN"),
+        ({}, {"model": "no-such-model"}, "was not found"),
+        ({}, {"model": "meta-textgeneration-llama-3-2-1b-instruct"}, "has a licence"),
+        ({}, {"copies": 0}, "copies must be a whole number"),
+        ({}, {"adapter_name": "None"}, "adapter_name must be"),
+        ({}, {"tags": {"agentrft:target": "x"}}, "is reserved"),
+        ({}, {"networking": {"subnets": ["subnet-1"]}}, "networking must be"),
+        ({}, {"request_overrides": {"StoppingCondition": {}}}, "(?s)StoppingCondition.*request_overrides=None"),
+        ({}, {"request_overrides": {"ProductionVariants": [{"InstanceType": "x"}]}}, "cannot set InstanceType"),
         ({}, {"model": "arn:aws:sagemaker:us-west-2:123456789012:model-package/none/1"}, "was not found"),
         ({}, {"model": "arn:aws:sagemaker:eu-west-1:123456789012:model-package/far/1"}, "Set region_name"),
         ({}, {"endpoint_name": "my_endpoint", "role": "admin"}, r"(?s)2 problems.*role.*endpoint_name"),
@@ -348,7 +367,7 @@ def test_deleting_removes_everything_and_can_be_repeated(service, tasks, layout)
 def test_deleting_waits_for_a_deployment_which_then_gives_way(service, tasks):
     service.script_deployment(DeploymentOutcome(hold=True))
     deploy, delete = tasks.endpoint(service.add_package()).step(), tasks.delete().step()
-    assert delete.status["note"] == "Waiting for support, which is Creating."
+    assert delete.status["note"] == f"Waiting for {trials(service)[0]}, which is Creating."
 
     service.pending_changes[0].finish()
     delete.run()

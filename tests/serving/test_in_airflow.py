@@ -46,7 +46,7 @@ def test_a_trained_model_is_served_and_torn_down(service, run_dag, deferrable):
     names = {"endpoint_name": "support", "inference_component_name": "support-model"}
     assert deployed.output == deployed.asset_events[0] == {"model_package_arn": package, **names}
     assert answers == [f"A simulated answer from {package}."]
-    assert len(deployed.deferrals) == (2 if deferrable else 0)
+    assert len(deployed.deferrals) == (6 if deferrable else 0)
     assert deployed.xcom["_link_DeploymentLink"].endswith("sagemaker/home?region=us-west-2#/endpoints/support")
     assert deployed.xcom["_link_ContainerLogLink"].endswith("InferenceComponents$252Fsupport-model")
     assert leftovers(service) == []

@@ -10,7 +10,7 @@ from airflow_agentrft import errors
 from airflow_agentrft.jobs.submission.events import WaitOutcome
 from airflow_agentrft.local.service import DeploymentOutcome
 from airflow_agentrft.triggers.deployment import DeploymentTrigger
-from tests.serving.tasks import CHANGES, NOVA, QWEN, changes, leftovers, silent
+from tests.serving.tasks import CHANGES, NOVA, QWEN, changes, leftovers, silent, trials
 from tests.support.stepped_airflow import in_a_triggerer
 
 
@@ -32,7 +32,7 @@ def test_a_crash_after_every_change_makes_nothing_twice(service, tasks, hook, ki
     def run(task):
         with pytest.raises(Crash):
             task.run()
-        for _ in range(20):
+        for _ in range(40):
             with suppress(Crash):
                 return task.run()
         raise AssertionError("It never ends.")
@@ -48,6 +48,8 @@ def test_a_crash_after_every_change_makes_nothing_twice(service, tasks, hook, ki
 
     assert better in hook.chat(result, "Hello?")
     creates = [str(call.params) for call in service.calls_to("Create*", service="*")]
+    # Every trial endpoint has the same component, and the same config, which is pruned in between.
+    creates = [each for each in creates if "-base-" not in each and "'ProductionVariants'" not in each]
     assert len(creates) == len(set(creates)) > 2
     assert len(service.imports.jobs) == 3 * (shape == {"model": QWEN})
     if kind == "endpoint":
@@ -79,7 +81,7 @@ def test_the_triggerer_goes_back_for_a_task_that_is_marked_failed(service, tasks
     assert bool(leftovers(service)) != first
 
 
-@pytest.mark.parametrize("state", [None, "deferred", "success"], ids=["cleared", "failover", "marked success"])
+@pytest.mark.parametrize("state", [None, "deferred"], ids=["cleared", "failover"])
 def test_any_other_cancelled_trigger_changes_nothing(service, tasks, cancel, state):
     task = tasks.endpoint(service.add_package()).step()
     service.calls.clear()
@@ -87,6 +89,43 @@ def test_any_other_cancelled_trigger_changes_nothing(service, tasks, cancel, sta
     cancel(task, state)
 
     assert changes(service) == []
+
+
+def test_a_mark_of_success_deletes_the_trial_and_nothing_else(service, tasks, cancel):
+    earlier = tasks.serving()
+    task = tasks.endpoint(service.add_package(), poll_interval=0.01).step().step()
+
+    cancel(task, "success")
+
+    assert [each.serves for each in service.endpoints.by_name.values()] == [[earlier]]
+
+
+@pytest.mark.parametrize("how", ["retry", "clear", "clear with another package"])
+def test_a_trial_that_a_killed_worker_left_is_taken_up_or_deleted(service, tasks, how):
+    def die(chat):
+        raise Crash
+
+    tasks.serving()
+    task = tasks.endpoint(service.add_package(), smoke_test=die)
+    with pytest.raises(Crash):
+        task.run()
+    assert trials(service)
+
+    task.arguments |= {"smoke_test": ["Hello?"]} | ({"model": service.add_package()} if "another" in how else {})
+    (task if how == "retry" else task.clear()).run()
+
+    assert [each.serves for each in service.endpoints.by_name.values()] == [[task.arguments["model"]]]
+
+
+def test_a_cleared_task_that_is_then_refused_deletes_its_trial(service, tasks):
+    earlier = tasks.serving()
+    task = tasks.endpoint(service.add_package()).step().step()
+    task.arguments["instance_type"] = "ml.t2.medium"
+
+    with pytest.raises(errors.DeploymentFailedError, match="no hosting config"):
+        task.clear().run()
+
+    assert [each.serves for each in service.endpoints.by_name.values()] == [[earlier]]
 
 
 def test_the_way_back_is_taken_even_after_execution_timeout(service, tasks):

@@ -57,6 +57,8 @@ def _load(service: str, _data_path: str | None) -> Any:
 
 @cache
 def _pattern(source: str) -> Any:
+    # Java spells the characters above U+FFFF as pairs.
+    source = source.replace(r"\uD800\uDC00-\uDBFF\uDFFF", r"\U00010000-\U0010FFFF")
     # A few patterns put a count after the end anchor, which only Java accepts.
     return regex.compile(regex.sub(r"\$\{\d+,\d+\}$", "", source), regex.DOTALL)
 
