@@ -64,7 +64,7 @@ class DeploymentOperator(DeferringOperator):
         """
         from airflow.providers.standard.operators.empty import EmptyOperator
 
-        if on_failure_fail_dagrun is None and not self.is_teardown and self.has_dag():
+        if on_failure_fail_dagrun is None and not self.is_teardown and self.get_dag():
             self >> EmptyOperator(
                 task_id=f"{self.label}_succeeded",
                 dag=self.dag,

@@ -140,7 +140,9 @@ class EndpointRollout(Rollout[LiveEndpoint]):
         except InvalidInputError as error:
             raise DeploymentFailedError(str(error)) from error
         record, old = self.record, self._hosting
-        assert fresh.release and fresh.hosting and record.release
+        assert fresh.release
+        assert fresh.hosting
+        assert record.release
         if fresh.release.model_id != record.release.model_id:
             record.passed, record.requested = False, []
         if edited := old.found_config not in {None, fresh.hosting.found_config}:
@@ -211,7 +213,7 @@ class EndpointRollout(Rollout[LiveEndpoint]):
         if goal is None:
             return changes.removal(live)
         if self.record.failure:
-            return changes.towards(live, self._with_edits_kept(live, goal))
+            return changes.towards(live, self._with_edits_kept(live, goal), undoing=True)
         return changes.towards(live, goal) or changes.add_tags(live.resources[0].arn, live.tags, self._hosting.tags)
 
     def _with_edits_kept(self, live: LiveEndpoint, earlier: Release) -> Release:
@@ -241,7 +243,9 @@ class EndpointRollout(Rollout[LiveEndpoint]):
         tags = users_tags(live.tags) | self._hosting.tags | ledger.owner_tags(self.name)
         if isinstance(live.trial, TrialEndpoint) or not (live.trial or self._runs_base_of(live, goal)):
             private = live.trial.endpoint if isinstance(live.trial, TrialEndpoint) else LiveEndpoint()
-            changes = EndpointChanges(self._aws, self._trial, self._ensure_config, tags | self.trial_claim, tags, scaled=False)
+            changes = EndpointChanges(
+                self._aws, self._trial, self._ensure_config, tags | self.trial_claim, tags, scaled=False
+            )
             if goal is None:
                 return changes.removal(private)
             assert self._hosting.trial

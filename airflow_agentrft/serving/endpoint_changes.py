@@ -50,7 +50,7 @@ class EndpointChanges:
     def _calls(self) -> SageMakerCalls:
         return SageMakerCalls(self.aws)
 
-    def towards(self, live: LiveEndpoint, goal: Release) -> Change | None:
+    def towards(self, live: LiveEndpoint, goal: Release, *, undoing: bool = False) -> Change | None:
         if not live.resources:
             tags = self._calls.tag_list(self.endpoint_tags)
             return self._with_config("Creating", "create_endpoint", goal, Tags=tags)
@@ -60,7 +60,9 @@ class EndpointChanges:
             return change
         changes = [self._update_endpoint(live, goal), self.set_components(live, goal)]
         # A component must fit its instance at every step, so it shrinks before the instance does.
-        if _size(goal.components) < _size({name: each.specifications for name, each in live.components.items()}):
+        # On the way back it also goes first, while the config still has the room that the way there needed.
+        wanted, now = _size(goal.components), _size({name: each.specifications for name, each in live.components.items()})
+        if wanted < now or (undoing and wanted == now):
             changes.reverse()
         return next(filter(None, changes), None) or self._set_copies(live)
 

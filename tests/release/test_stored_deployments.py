@@ -9,7 +9,7 @@ from botocore import xform_name
 from airflow_agentrft import CustomizationHook, errors
 from airflow_agentrft.serving.status import STATUS_KEY, DeploymentStatus
 from airflow_agentrft.triggers.deployment import DeploymentTrigger
-from tests.serving.tasks import QWEN, Tasks, changes
+from tests.serving.tasks import QWEN, Tasks, changes, public_changes
 
 
 @pytest.fixture
@@ -31,6 +31,8 @@ def replay(service, calls):
     for client, operation, request in calls:
         if "resourceARN" in request:  # Bedrock makes up its ARNs.
             request["resourceARN"] = service.imports.models[0].arn
+        # The service now refuses 0.2's rolling policy for one copy. The sample stands for an account that took it.
+        request.pop("DeploymentConfig", None)
         getattr(service.client(client), xform_name(operation))(**request)
     service.calls.clear()
 
@@ -55,6 +57,23 @@ def test_stored_tags_lead_the_way_back(service, sample, packages, tasks):
         tasks.endpoint(packages[1], smoke_test=lambda chat: False).run()
 
     assert service.endpoints["support"].serves == [packages[0]]
+
+
+@pytest.mark.parametrize("calls", [1, 3, 4, 5], ids=["model", "endpoint", "untested", "passed"])
+def test_an_endpoint_that_the_release_made_is_taken_over_with_no_outage(service, sample, packages, tasks, calls):
+    """Wherever its first deployment stopped."""
+    replay(service, sample["endpoint_calls"][:calls])
+    serves = [packages[0]] if calls > 3 else []
+
+    with pytest.raises(errors.SmokeTestError):
+        tasks.endpoint(packages[1], smoke_test=lambda chat: False).run()
+    assert [arn for each in service.endpoints.by_name.values() for arn in each.serves] == serves
+    tasks.endpoint(packages[0]).run()
+    assert public_changes(service) == [] or not serves
+    tasks.endpoint(packages[1]).run()
+
+    assert service.endpoints["support"].serves == [packages[1]]
+    assert public_changes(service) == ["UpdateInferenceComponent"] or not serves
 
 
 def test_a_stored_import_is_found_again(service, sample, packages, tasks):

@@ -123,7 +123,9 @@ def silent(row):
 
 
 def changes(service):
-    return [call.operation for call in service.calls if call.operation.startswith(CHANGES)]
+    """To deployments. What a task notes on the package is none."""
+    operations = [call.operation for call in service.calls if call.operation != "UpdateModelPackage"]
+    return [operation for operation in operations if operation.startswith(CHANGES)]
 
 
 def public_changes(service):
@@ -144,7 +146,9 @@ def config_of(service, name="support"):
 
 def edit_config(service, name, variant=(), **settings):
     """As a person would: copy the live config, change it, and update the endpoint."""
-    config = {key: value for key, value in config_of(service).items() if key not in {"EndpointConfigArn", "CreationTime"}}
+    config = {
+        key: value for key, value in config_of(service).items() if key not in {"EndpointConfigArn", "CreationTime"}
+    }
     config |= {"EndpointConfigName": name, "ProductionVariants": [config["ProductionVariants"][0] | dict(variant)]}
     service.client().create_endpoint_config(**config | settings)
     service.client().update_endpoint(EndpointName="support", EndpointConfigName=name)
