@@ -61,7 +61,10 @@ class EndpointChanges:
         changes = [self._update_endpoint(live, goal), self.set_components(live, goal)]
         # A component must fit its instance at every step, so it shrinks before the instance does.
         # On the way back it also goes first, while the config still has the room that the way there needed.
-        wanted, now = _size(goal.components), _size({name: each.specifications for name, each in live.components.items()})
+        wanted, now = (
+            _size(goal.components),
+            _size({name: each.specifications for name, each in live.components.items()}),
+        )
         if wanted < now or (undoing and wanted == now):
             changes.reverse()
         return next(filter(None, changes), None) or self._set_copies(live)
