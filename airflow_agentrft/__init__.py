@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from airflow_agentrft.hooks.customization import CustomizationHook
     from airflow_agentrft.hooks.sandbox import SandboxHook
     from airflow_agentrft.jobs.job import Job
-    from airflow_agentrft.operators.bedrock import DeployBedrockOperator
+    from airflow_agentrft.operators.bedrock import DeleteBedrockOperator, DeployBedrockOperator
     from airflow_agentrft.operators.best_model import BestModelOperator
     from airflow_agentrft.operators.dataset import ValidateDatasetOperator
     from airflow_agentrft.operators.evaluation import AgentEvaluationOperator, ModelEvaluationOperator
@@ -59,6 +59,7 @@ _MODULES = {
     "BestModelOperator": "operators.best_model",
     "CustomizationHook": "hooks.customization",
     "DPOOperator": "operators.training",
+    "DeleteBedrockOperator": "operators.bedrock",
     "DeleteEndpointOperator": "operators.serving",
     "DeployBedrockOperator": "operators.bedrock",
     "DeployEndpointOperator": "operators.serving",
@@ -106,6 +107,7 @@ __all__ = [
     "BestModelOperator",
     "CustomizationHook",
     "DPOOperator",
+    "DeleteBedrockOperator",
     "DeleteEndpointOperator",
     "DeployBedrockOperator",
     "DeployEndpointOperator",

@@ -12,7 +12,19 @@ from airflow_agentrft import __version__
 from airflow_agentrft.cli.mistakes import ExitCode, explain
 from airflow_agentrft.cli.terminal import note
 
-_COMMANDS = ("demo", "validate", "prepare", "jobs", "models", "cost", "doctor", "reward", "agent", "bridge")
+_COMMANDS = (
+    "demo",
+    "validate",
+    "prepare",
+    "jobs",
+    "models",
+    "endpoints",
+    "cost",
+    "doctor",
+    "reward",
+    "agent",
+    "bridge",
+)
 
 
 def _print_version(wanted: bool) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from datetime import timedelta
 from enum import StrEnum
 from itertools import islice
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from airflow_agentrft.cli.account import Profile, Region, connect
-from airflow_agentrft.cli.terminal import AsJson, note, print_json, print_lines
+from airflow_agentrft.cli.terminal import AsJson, Yes, confirm, note, print_json, print_lines
 from airflow_agentrft.errors import InvalidInputError, JobFailedError, LostContactError
 
 if TYPE_CHECKING:
@@ -48,7 +47,6 @@ _Job = Annotated[str, typer.Argument(metavar="JOB", help="The job's name or ARN.
 _Kind = Annotated[str | None, typer.Option(help="TrainingJob, or a category such as AgentRFT. By default, any.")]
 _Interval = Annotated[float | None, typer.Option(parser=_seconds, metavar="TIME", help="Between polls. 5s by default.")]
 _Timeout = Annotated[float | None, typer.Option(parser=_seconds, metavar="TIME", help="Give up waiting after this.")]
-_Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask. Only a terminal is ever asked.")]
 
 
 def _attach(job: str, kind: str | None, profile: str | None, region: str | None) -> tuple[AwsClients, JobClient, Job]:
@@ -57,11 +55,6 @@ def _attach(job: str, kind: str | None, profile: str | None, region: str | None)
     aws = connect(profile, region, job)
     api = JobClient(aws.client)
     return aws, api, api.attach(job, kind)
-
-
-def _confirm(question: str, yes: bool) -> None:
-    if not yes and sys.stdin.isatty():
-        typer.confirm(question, abort=True, err=True)
 
 
 @app.command("list")
@@ -220,7 +213,7 @@ def stop(
     wait: Annotated[bool, typer.Option("--wait", help="Wait until it has stopped.")] = False,
     interval: _Interval = None,
     timeout: _Timeout = None,
-    yes: _Yes = False,
+    yes: Yes = False,
     as_json: AsJson = False,
     profile: Profile = None,
     region: Region = None,
@@ -230,7 +223,7 @@ def stop(
 
     _, api, found = _attach(job, kind, profile, region)
     if found.status == "InProgress":
-        _confirm(f"Stop job {found.name}?", yes)
+        confirm(f"Stop job {found.name}?", yes)
         api.stop(found.name, found.kind)
         found = api.describe(found.name, found.kind)
     else:
@@ -267,7 +260,7 @@ def orphans(
     grace: Annotated[
         str, typer.Option(metavar="TIME", help="With --stop, wait this long and look again first. 0 does not wait.")
     ] = "10m",
-    yes: _Yes = False,
+    yes: Yes = False,
     as_json: AsJson = False,
     profile: Profile = None,
     region: Region = None,
@@ -279,7 +272,7 @@ def orphans(
     sweep = sweep_by_database(connect(profile, region))
     found = sweep.find()
     if stop and (certain := [orphan.job.name for orphan in found if orphan.is_certain]):
-        _confirm(f"Stop {', '.join(certain)}?", yes)
+        confirm(f"Stop {', '.join(certain)}?", yes)
         note(f"Stopping those that are older than {grace}, and still orphans after {grace}.")
         found = sweep.stop(found, wait)
     if as_json:
@@ -294,7 +287,7 @@ def orphans(
 def delete(
     job: _Job,
     kind: _Kind = None,
-    yes: _Yes = False,
+    yes: Yes = False,
     as_json: AsJson = False,
     profile: Profile = None,
     region: Region = None,
@@ -303,7 +296,7 @@ def delete(
     _, api, found = _attach(job, kind, profile, region)
     if not found.finished:
         raise InvalidInputError(f"Job {found.name} is {found.status}. Run `agentrft jobs stop --wait` on it first.")
-    _confirm(f"Delete the record of job {found.name}?", yes)
+    confirm(f"Delete the record of job {found.name}?", yes)
     api.delete(found.name, found.kind)
     left = api.find(found.name, found.kind)
     if left and left.status == "DeleteFailed":

@@ -23,6 +23,7 @@ class ExitCode(IntEnum):
 _OWN_ERRORS = {
     errors.JobFailedError: ExitCode.FAILED,
     errors.JobStoppedError: ExitCode.FAILED,
+    errors.DeploymentError: ExitCode.FAILED,
     errors.JobNotFoundError: ExitCode.NO_SUCH_JOB,
     errors.LostContactError: ExitCode.UNREACHABLE,
     errors.JobTimeoutError: ExitCode.TIMED_OUT,

@@ -7,11 +7,14 @@ from typing import Annotated, Any
 
 import typer
 
+from airflow_agentrft.aws.clients import AwsClients
+from airflow_agentrft.aws.errors import error_message, is_denied
 from airflow_agentrft.cli.account import Prices, Profile, Region, connect
+from airflow_agentrft.cli.rollback import rollback
 from airflow_agentrft.cli.terminal import AsJson, note, print_json, print_lines, print_table
 from airflow_agentrft.errors import InvalidInputError
 
-app = typer.Typer(name="models", help="List a group's models, and show what made one.", no_args_is_help=True)
+app = typer.Typer(name="models", help="List a group's models, show what made one, and go back.", no_args_is_help=True)
 
 _SCORES_LISTED = 3
 _SOURCES_SHOWN = 10
@@ -29,15 +32,22 @@ def list_models(
     from airflow_agentrft.registry import packages
     from airflow_agentrft.registry.origin.lineage import recorded
 
-    sagemaker = connect(profile, region, group).client("sagemaker")
+    aws = connect(profile, region, group)
+    sagemaker = aws.client("sagemaker")
     in_use = packages.latest_approved(sagemaker, group.strip())
     arns = [summary["ModelPackageArn"] for summary in packages.list_packages(sagemaker, group.strip())]
-    shown = [arn for position, arn in enumerate(arns) if not limit or position < limit or arn == in_use]
-    models = [recorded(packages.describe_package(sagemaker, arn)) | {"in_use": arn == in_use} for arn in shown]
+    serving = _serving(aws) if arns else {}
+    always = {in_use, *(serving or ())}
+    shown = [arn for position, arn in enumerate(arns) if not limit or position < limit or arn in always]
+    models = [
+        recorded(packages.describe_package(sagemaker, arn))
+        | {"in_use": arn == in_use, "serving": None if serving is None else serving.get(arn, [])}
+        for arn in shown
+    ]
     if as_json:
         print_json(models)
     elif models:
-        print_table(map(_row, models), ("Version", "Status", "Created", "Reviewer", "Scores"))
+        print_table(map(_row, models), ("Version", "Status", "Serving", "Created", "Reviewer", "Scores"))
     if not arns:
         note(f"{group} has no packages.")
     elif len(shown) < len(arns):
@@ -71,6 +81,26 @@ def show(
         print_lines(["", "Not known:", *(f"  {gap}" for gap in found["unknown"])])
 
 
+app.command()(rollback)
+
+
+def _serving(aws: AwsClients) -> dict[str, list[str]] | None:
+    """The addresses at which each package answers. None if the deployments may not be listed."""
+    from airflow_agentrft.serving.inventory import deployments
+
+    addresses: dict[str, list[str]] = {}
+    try:
+        for each in deployments(aws):
+            if each.package:
+                addresses.setdefault(each.package, []).append(each.address)
+    except Exception as error:
+        if not is_denied(error):
+            raise
+        note(f"warning: It is unknown what serves: {error_message(error)}")
+        return None
+    return addresses
+
+
 def _package(sagemaker: Any, model: str) -> str:
     from airflow_agentrft.aws.arns import parse_arn
     from airflow_agentrft.registry import packages
@@ -93,6 +123,7 @@ def _row(model: Mapping[str, Any]) -> tuple[str, ...]:
     return (
         model["package"].rpartition("/")[2],
         _status(model),
+        "unknown" if model["serving"] is None else ", ".join(model["serving"]),
         model["created_at"][:16].replace("T", " "),
         (model["review"] or {}).get("reviewer") or "",
         ", ".join(scores[:_SCORES_LISTED]) + more,
@@ -100,7 +131,8 @@ def _row(model: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def _status(model: Mapping[str, Any]) -> str:
-    return (model["approval_status"] or "Undecided") + (", in use" if model.get("in_use") else "")
+    failed = ", failed its smoke test" if model["failed_on"] else ""
+    return (model["approval_status"] or "Undecided") + failed + (", in use" if model.get("in_use") else "")
 
 
 def _scores(model: Mapping[str, Any]) -> list[str]:
@@ -114,6 +146,7 @@ def _facts(model: Mapping[str, Any], title: str) -> list[tuple[str, object]]:
         facts += [
             ("Status", _status(model)),
             *(("Deployment", f"{each['arn']} ({each['state']})") for each in model.get("deployments") or ()),
+            ("Failed on", ", ".join(model["failed_on"])),
             ("Note", model["description"]),
             ("Created", model["created_at"]),
             ("Base model", model["base_model"]),

@@ -11,8 +11,8 @@ from airflow_agentrft.cli.findings import Verdict
 from airflow_agentrft.serving import names
 from airflow_agentrft.serving.bedrock_import import MODELS_QUOTA
 from airflow_agentrft.serving.bedrock_plan import IMPORT_REGIONS, NOVA_REGION
-from airflow_agentrft.serving.calls import BedrockCalls, Calls, Json, SageMakerCalls
-from airflow_agentrft.serving.endpoint_state import look_at_endpoint
+from airflow_agentrft.serving.calls import BedrockCalls, Calls, Json
+from airflow_agentrft.serving.inventory import on_endpoint
 
 
 @dataclass
@@ -35,18 +35,21 @@ class ServingCheckup:
             yield "Bedrock", self._bedrock
 
     def _endpoint(self, name: str) -> Verdict:
-        live = look_at_endpoint(SageMakerCalls(self.aws), names.endpoint_name(name))
-        if not live.resources:
+        found = list(on_endpoint(self.aws, names.endpoint_name(name)))
+        if not found:
             return "ok", "The name is free."
-        if live.busy:
-            return "warn", f"{live.busy.name} is {live.busy.secondary_status}. Run this again when that has ended."
-        assert live.ledger
         fix = "It bills. Deploy to it again, or remove it with DeleteEndpointOperator."
-        if broken := next((each for each in live.resources if each.status == "Failed"), None):
-            return "fail", f"{broken.name} is {broken.secondary_status}. {fix}"
-        if (release := live.ledger.last_passed) and live.runs(release):
-            return "ok", f"It serves {release.package}."
-        return "warn", f"It is half-made or untested, unless the run {live.ledger.run} is still at work. {fix}"
+        states = {each.state: each for each in reversed(found)}
+        if each := states.get("changing"):
+            return "warn", f"AWS is changing {each.address}. Run this again when that has ended."
+        if each := states.get("failed"):
+            return "fail", f"{each.address} is out of service. {fix}"
+        if each := states.get("trial"):
+            return "warn", f"The trial {each.name} was left behind, unless a run is still at work. {fix}"
+        if each := states.get("untested"):
+            run = f"the run {each.pending_run}" if each.pending_run else "a run"
+            return "warn", f"{each.address} is half-made or untested, unless {run} is still at work. {fix}"
+        return "ok", f"It serves {f'{len(found) - 1} named adapters' if 'shared' in states else found[0].package}."
 
     def _instance_quota(self, instance_type: str) -> Verdict:
         name = f"{instance_type} for endpoint usage"
@@ -58,7 +61,7 @@ class ServingCheckup:
             "aws service-quotas request-service-quota-increase --service-code sagemaker "
             f"--quota-code {quota['QuotaCode']} --desired-value 2"
         )
-        message = f"It is {quota['Value']:.0f}. An endpoint needs 1, and 2 during an update. Run: {fix}"
+        message = f"It is {quota['Value']:.0f}. An endpoint needs 1, and 2 during a trial or an update. Run: {fix}"
         return "warn" if quota["Value"] else "fail", message
 
     def _bedrock(self) -> Verdict:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from rich.text import Text
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask. Only a terminal is ever asked.")]
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 # Control characters, the marks that reorder text, and lone surrogates, which no encoding can write.
@@ -42,6 +43,11 @@ def one_line(text: str) -> str:
 def note(text: str) -> None:
     """One line on standard error, which leaves standard output to the result."""
     print(one_line(text), file=sys.stderr, flush=True)
+
+
+def confirm(question: str, yes: bool) -> None:
+    if not yes and sys.stdin.isatty():
+        typer.confirm(question, abort=True, err=True)
 
 
 def print_lines(lines: Iterable[str]) -> None:

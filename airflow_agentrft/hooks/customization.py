@@ -261,7 +261,7 @@ class CustomizationHook(BaseHook):
         `options` are those of OpenAI's chat API, such as `max_tokens`, `temperature` and `tools`. The answer is text,
         or with `tools` the whole message: `role`, `content` and `tool_calls`.
 
-        `deployment` is what a deploying task returned, an endpoint's name, or the ARN of a model in Bedrock.
+        `deployment` is what a deploying task returned, an endpoint's name, "endpoint/adapter", or an ARN in Bedrock.
         """
         from airflow_agentrft.serving.chat import chat
 

@@ -1,56 +1,152 @@
-"""Serves a model package from Bedrock."""
+"""Serves a model package from Bedrock, and deletes what serves there."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow_agentrft import rendered
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.operators.deployment import DeployOperator
+from airflow_agentrft.jobs.requests.arguments import Arguments
+from airflow_agentrft.jobs.requests.lookups import resolve_kms_arn
+from airflow_agentrft.operators.deployment import DeploymentOperator, DeployOperator, own_tags, vpc_config
 from airflow_agentrft.serving import names
+from airflow_agentrft.serving.bedrock_deletion import BedrockDeletion
 from airflow_agentrft.serving.bedrock_import import Import
 from airflow_agentrft.serving.bedrock_nova import NovaRollout
-from airflow_agentrft.serving.bedrock_plan import plan_import, plan_nova
+from airflow_agentrft.serving.bedrock_plan import IMPORT_REGIONS, BedrockSettings, plan_bedrock
 from airflow_agentrft.serving.calls import Json
-from airflow_agentrft.serving.packages import TrainedModel
+from airflow_agentrft.serving.packages import package_or_base
 from airflow_agentrft.serving.procedure import DeploymentRecord, Procedure
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
 
 #: Each Nova model that is kept takes two of its deployment's 50 tags.
 MAX_KEEP = 10
+
+_TRIALS = {
+    "import": "The model is tested before its ARN is returned. That needs room for one more imported model, and "
+    "bills its units for at least five minutes.",
+    "nova": "The model is tested behind a second, private deployment. That needs room for one more deployment, and "
+    "bills only the test's tokens.",
+}
 
 
 class DeployBedrockOperator(DeployOperator):
     """Serve a package from Bedrock: import its open weights, or deploy it if it is a Nova model.
 
     Returns `model_package_arn` and `model_id`, the ARN to invoke. A Nova deployment keeps its ARN, and each imported
-    model has its own.
+    model has its own. The new model gets the key, network and tags of the one that serves, unless you name others.
 
     :param name: Names the Nova deployment, and starts the name of each model.
     :param keep: How many models to keep under this name, counting the one that serves.
+    :param kms_key_id: Encrypts the model.
+    :param networking: `{"security_group_ids": [...], "subnets": [...]}` for an import job. Nova has no such setting.
+    :param tags: Added to the model, and to a Nova deployment.
     """
 
-    template_fields: Sequence[str] = (*DeployOperator.template_fields, "name", "keep")
+    template_fields: Sequence[str] = (
+        *DeployOperator.template_fields,
+        "name",
+        "keep",
+        "kms_key_id",
+        "networking",
+        "tags",
+    )
 
-    def __init__(self, *, name: Any, keep: int | str = 2, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        name: Any,
+        keep: int | str = 2,
+        kms_key_id: Any = None,
+        networking: Any = None,
+        tags: Any = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         self.name = name
         self.keep = keep
+        self.kms_key_id = kms_key_id
+        self.networking = networking
+        self.tags = tags
 
     def _arguments(self) -> Json:
-        return self._checked(name=lambda: names.bedrock_name(self.name), keep=self._keep)
+        region = self.hook.aws.region
+        optional: dict[str, Callable[[], Any]] = {
+            "kms_key_id": self._key_arn,
+            "networking": lambda: vpc_config(self.networking, region),
+            "tags": lambda: own_tags(self.tags),
+        }
+        arguments = self._checked(
+            model=lambda: package_or_base(self.model, region),
+            name=lambda: names.bedrock_name(self.name),
+            keep=self._keep,
+            **optional,
+        )
+        # Left out at their defaults, so that a retry still finds the record that release 0.2 stored.
+        return {name: value for name, value in arguments.items() if value or name not in optional}
 
     def _plan(self, arguments: Json) -> DeploymentRecord:
-        name, model = arguments["name"], TrainedModel.read(self.hook.aws, arguments["model"])
-        release, requests = (plan_nova if model.nova else plan_import)(name, model, arguments["role"])
-        return DeploymentRecord("nova" if model.nova else "import", name, release, requests)
+        settings = BedrockSettings(**{name: value for name, value in arguments.items() if name != "keep"})
+        record = plan_bedrock(self.hook.aws, settings)
+        if record.kind == "nova" and settings.networking:
+            self.log.warning("Bedrock has no network setting for a Nova model, so networking does not apply.")
+        self.log.info("%s", self._trial(record))
+        return record
+
+    def _shown_plan(self, record: DeploymentRecord) -> Json:
+        return {**record.requests, "trial": self._trial(record)}
 
     def _procedure(self, record: DeploymentRecord, save: Callable[[DeploymentRecord], None]) -> Procedure[Any]:
         kind = NovaRollout if record.kind == "nova" else Import
-        return kind(self.hook.aws, record, save, self._smoke_test(), self._keep())
+        return kind(self.hook.aws, record, save, self._smoke_test(), self._keep(), own_tags(self.tags))
+
+    def _trial(self, record: DeploymentRecord) -> str:
+        return _TRIALS[record.kind] if self._smoke_test() else "There is no smoke_test, so there is no trial."
 
     def _keep(self) -> int:
         keep = rendered.literal(self.keep)
         if type(keep) is not int or not 1 <= keep <= MAX_KEEP:
             raise InvalidInputError(f"keep must be a whole number from 1 to {MAX_KEEP}, not {self.keep!r}.")
         return keep
+
+    def _key_arn(self) -> str | None:
+        arguments = Arguments({"kms_key_id": self.kms_key_id}, self.hook.aws.region)
+        arn = resolve_kms_arn(self.hook.aws, arguments)
+        arguments.problems.raise_any()
+        return arn
+
+
+class DeleteBedrockOperator(DeploymentOperator):
+    """Delete all that `DeployBedrockOperator` made under a name: imported models, or a Nova deployment and its models.
+
+    It waits for an import that is under way, since AWS cannot stop one. It succeeds if all is gone already.
+
+    :param name: The name that the deploying task was given.
+    """
+
+    template_fields: Sequence[str] = (*DeploymentOperator.template_fields, "name")
+
+    def __init__(self, *, name: Any, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.name = name
+
+    def _arguments(self) -> Json:
+        return {"name": names.bedrock_name(self.name)}
+
+    def _plan(self, arguments: Json) -> DeploymentRecord:
+        if (region := self.hook.aws.region) not in IMPORT_REGIONS:
+            raise InvalidInputError(
+                f"Bedrock holds no such models in {region}. Set region_name to one of {', '.join(IMPORT_REGIONS)}."
+            )
+        return DeploymentRecord("nova", arguments["name"], release=None)
+
+    def _procedure(self, record: DeploymentRecord, save: Callable[[DeploymentRecord], None]) -> Procedure[Any]:
+        return BedrockDeletion(self.hook.aws, record, save)
+
+    def _deliver(self, context: Context, procedure: Procedure[Any], result: Json) -> None:
+        note = f"Bedrock holds nothing of ours under the name {procedure.record.name}."
+        self.log.info("%s", note)
+        self._show(context, procedure, "deleted", note)

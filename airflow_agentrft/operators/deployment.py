@@ -19,6 +19,8 @@ from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import DeploymentError, DeploymentFailedError, InvalidInputError
 from airflow_agentrft.jobs.outcome import without_log
 from airflow_agentrft.jobs.progress_log import duration
+from airflow_agentrft.jobs.requests.arguments import Arguments
+from airflow_agentrft.jobs.requests.step_args import read_tags
 from airflow_agentrft.jobs.submission.events import TryState, WaitEvent, WaitOutcome
 from airflow_agentrft.links.deployment import DEPLOYMENT_LINKS
 from airflow_agentrft.operators.deferring import DeferringOperator
@@ -39,6 +41,9 @@ from airflow_agentrft.triggers.deployment import DeploymentTrigger, DeploymentTr
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
+
+#: A resource holds 50 tags, and the record of what has passed needs the rest.
+MAX_TAGS = 20
 
 
 class DeploymentOperator(DeferringOperator):
@@ -387,3 +392,22 @@ class DeployOperator(DeploymentOperator):
 
     def _lineage_outputs(self) -> list[Any]:
         return [self._deployed_arn]
+
+
+def own_tags(value: Any) -> dict[str, str]:
+    """The argument `tags`, checked."""
+    tags = {tag["Key"]: tag["Value"] for tag in read_tags(value)}
+    if len(tags) > MAX_TAGS:
+        raise InvalidInputError(
+            f"tags has {len(tags)} entries, and a deployment takes at most {MAX_TAGS}. Remove some."
+        )
+    if reserved := [key for key in tags if key.startswith("agentrft:")]:
+        raise InvalidInputError(f"Tag {reserved[0]!r}: the prefix 'agentrft:' is reserved. Choose another key.")
+    return tags
+
+
+def vpc_config(networking: Any, region: str) -> Json | None:
+    arguments = Arguments({"networking": networking}, region)
+    vpc = arguments.networking()
+    arguments.problems.raise_any()
+    return vpc

@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, Any
 from airflow_agentrft import rendered
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.cost.prices import NoPriceError, dollars
-from airflow_agentrft.jobs.requests.arguments import Arguments
-from airflow_agentrft.jobs.requests.step_args import read_tags
-from airflow_agentrft.operators.deployment import DeploymentOperator, DeployOperator
+from airflow_agentrft.operators.deployment import DeploymentOperator, DeployOperator, own_tags, vpc_config
 from airflow_agentrft.runtime.compat.task_sdk import redact
 from airflow_agentrft.serving import names
 from airflow_agentrft.serving.calls import Json
@@ -25,8 +23,6 @@ if TYPE_CHECKING:
 
 MAX_ALARMS = 10
 MAX_INSTANCE_TYPES = 5
-#: A resource holds 50 tags, and the record of what has passed needs the rest.
-MAX_TAGS = 20
 _HOURS_A_MONTH = 730
 
 
@@ -102,9 +98,9 @@ class DeployEndpointOperator(DeployOperator):
         optional: dict[str, Callable[[], Any]] = {
             "adapter_name": lambda: self._names_an_adapter and names.adapter_name(self.adapter_name),
             "copies": lambda: None if rendered.is_empty(self.copies) else rendered.whole_number("copies", self.copies),
-            "networking": self._vpc,
+            "networking": lambda: vpc_config(self.networking, self.hook.aws.region),
             "kms_key_id": lambda: rendered.text("kms_key_id", self.kms_key_id),
-            "tags": lambda: _tags(self.tags),
+            "tags": lambda: own_tags(self.tags),
             "environment": lambda: _environment(self.environment),
             "request_overrides": lambda: _overrides(self.request_overrides),
         }
@@ -137,12 +133,6 @@ class DeployEndpointOperator(DeployOperator):
         base = record.hosting and record.hosting.base
         components = (base.components if base else {}) | record.release.components
         return redact(record.requests | ({"components": components} if components else {}) | self._costs(record)[1])
-
-    def _vpc(self) -> Json | None:
-        arguments = Arguments({"networking": self.networking}, self.hook.aws.region)
-        vpc = arguments.networking()
-        arguments.problems.raise_any()
-        return vpc
 
     def _alarm_names(self) -> list[str]:
         # An alarm's name may hold commas, so text is one name unless it spells a list.
@@ -216,14 +206,6 @@ class DeleteEndpointOperator(DeploymentOperator):
         note = f"{record.address} is gone." if record.adapter else f"The endpoint {record.name} is gone."
         self.log.info("%s", note)
         self._show(context, procedure, "deleted", note)
-
-
-def _tags(value: Any) -> dict[str, str]:
-    tags = {tag["Key"]: tag["Value"] for tag in read_tags(value)}
-    _at_most(MAX_TAGS, "tags", list(tags))
-    if own := [key for key in tags if key.startswith("agentrft:")]:
-        raise InvalidInputError(f"Tag {own[0]!r}: the prefix 'agentrft:' is reserved. Choose another key.")
-    return tags
 
 
 def _with_removals(argument: str, value: Any) -> Json:

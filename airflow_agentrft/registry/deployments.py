@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 def place(kind: str, address: str) -> str:
     """How a package's metadata names a deployment: `endpoint:support`, `endpoint:shared/acme` or `bedrock:support`."""
-    return f"{'endpoint' if kind == 'endpoint' else 'bedrock'}:{address.lower()}"
+    return f"{'endpoint' if kind == 'endpoint' else 'bedrock'}:{address.lower().replace(' ', '_')}"
 
 
 def record_pass(sagemaker: Any, package_arn: str, where: str) -> None:

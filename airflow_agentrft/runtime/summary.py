@@ -18,6 +18,7 @@ from airflow_agentrft.registry.verdict import DECISION_KEY, GATE_KEY, REVIEW_KEY
 from airflow_agentrft.runtime.cost import recorded_costs
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.upstream import Instance, RunReader
+from airflow_agentrft.serving.status import STATUS_KEY, DeploymentStatus
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -25,13 +26,14 @@ if TYPE_CHECKING:
 Json = dict[str, Any]
 
 _METRICS_SHOWN = 5
+_DEPLOYMENT_FIELDS = ("kind", "name", "adapter_name", "state", "model_package_arn", "serving_package_arn", "changed")
 
 
 def run_summary(context: Context) -> Json:
     """What the run has done so far. Call it from a task, or from a task's callback or notifier.
 
     Returns plain JSON. `markdown` holds the rest as a message, and `outcome` is one of "failed", "rejected",
-    "rolled back", "promoted" and "unchanged".
+    "rolled back", "promoted", "deployed", "deleted" and "unchanged".
     """
     run = _Run(context)
     gates = {name: Verdict.from_json(value) for name, value in run.xcoms(TaskKind.GATE, GATE_KEY).items()}
@@ -41,6 +43,7 @@ def run_summary(context: Context) -> Json:
         for kind in (TaskKind.PROMOTION, TaskKind.ROLLBACK)
         for value in run.xcoms(kind, DECISION_KEY).values()
     ]
+    deployments = [DeploymentStatus.from_json(value) for value in run.xcoms(TaskKind.DEPLOYMENT, STATUS_KEY).values()]
     rejecting = {name for name, gate in gates.items() if gate.failed_task}
     rejecting |= {name for name, review in reviews.items() if not review.approved}
     failed = [each.label for each in run.instances if each.state == "failed" and each.label not in rejecting]
@@ -50,7 +53,7 @@ def run_summary(context: Context) -> Json:
     summary = {
         "dag_id": context["ti"].dag_id,
         "run_id": context["ti"].run_id,
-        "outcome": _outcome(failed, is_rejected, decisions),
+        "outcome": _outcome(failed, is_rejected, decisions, deployments),
         "failed_tasks": failed,
         "models": run.xcoms(TaskKind.JOB, "output_model_package_arn"),
         "scores": run.xcoms(TaskKind.EVALUATION, "return_value"),
@@ -60,6 +63,7 @@ def run_summary(context: Context) -> Json:
         },
         "reviews": [asdict(review) for review in reviews.values()],
         "decisions": [decision.as_event() for decision in decisions],
+        "deployments": [{key: getattr(each, key) for key in _DEPLOYMENT_FIELDS} for each in deployments],
         "cost": run.cost(),
         "links": run.links(),
     }
@@ -106,14 +110,20 @@ class _Run:
         return links | {name: url for name, url in self.xcoms(TaskKind.JOB, "_link_ConsoleLink").items() if url}
 
 
-def _outcome(failed: list[str], is_rejected: bool, decisions: list[Decision]) -> str:
+def _outcome(
+    failed: list[str], is_rejected: bool, decisions: list[Decision], deployments: list[DeploymentStatus]
+) -> str:
     if failed:
         return "failed"
     if any(decision.rolled_back for decision in decisions):
         return "rolled back"
     if any(each.approval_status == APPROVED and each.rolled_back is None for each in decisions):
         return "promoted"
-    return "rejected" if is_rejected or any(each.approval_status == REJECTED for each in decisions) else "unchanged"
+    if is_rejected or any(each.approval_status == REJECTED for each in decisions):
+        return "rejected"
+    if any(each.state == "serving" and each.changed for each in deployments):
+        return "deployed"
+    return "deleted" if any(each.state == "deleted" for each in deployments) else "unchanged"
 
 
 def _paragraphs(summary: Json) -> Iterator[str]:
@@ -141,8 +151,22 @@ def _facts(summary: Json) -> Iterator[str]:
     for decision in summary["decisions"]:
         if "model_in_use" in decision:
             yield f"In use: {short_name(decision['model_in_use'] or 'nothing')}"
+    yield from map(_deployment_fact, summary["deployments"])
     cost = summary["cost"]
     if unpriced := [name for name, usd in cost["by_task"].items() if usd is None]:
         yield f"Cost: unknown, since that of {escaped(', '.join(unpriced))} is not known"
     elif cost["by_task"]:
         yield f"Cost: about {dollars(cost['usd'])}, estimated without judges, Lambda functions and agents"
+
+
+def _deployment_fact(deployment: Json) -> str:
+    address = "/".join(filter(None, [deployment["name"], deployment["adapter_name"]]))
+    where = escaped(f"{'The endpoint' if deployment['kind'] == 'endpoint' else 'In Bedrock,'} {address}")
+    state, package, serving = (deployment[key] for key in ("state", "model_package_arn", "serving_package_arn"))
+    if state == "serving":
+        return f"{where} {'now' if deployment['changed'] else 'still'} serves {short_name(package)}"
+    if state == "deleted":
+        return f"{where} is deleted"
+    wanted = short_name(package) if package else "its deletion"
+    fact = f"{where}, for {wanted}: {state.replace('_', ' ')}"
+    return f"{fact}. It serves {short_name(serving)}" if serving else fact

@@ -1,14 +1,17 @@
-"""Imports open weights into Bedrock. An import cannot be updated, so each package gets an ARN of its own."""
+"""Imports open weights into Bedrock. An import cannot be updated, so each package gets an ARN of its own.
+
+Callers learn that ARN only from a task that succeeds, so the model is tested in private.
+"""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_code, error_message
-from airflow_agentrft.errors import DeploymentFailedError
+from airflow_agentrft.errors import DeploymentError, DeploymentFailedError, InvalidInputError
 from airflow_agentrft.jobs.apis.serving import IMPORTS
 from airflow_agentrft.rendered import digest
 from airflow_agentrft.serving import ledger, names
@@ -30,6 +33,7 @@ class ImportedModel:
     package: str | None
     created_at: float
     passed_at: float | None
+    tags: dict[str, str]
 
 
 def imported_models(calls: BedrockCalls, name: str) -> list[ImportedModel]:
@@ -40,8 +44,24 @@ def imported_models(calls: BedrockCalls, name: str) -> list[ImportedModel]:
         if tags and ledger.is_ours(tags, name):
             passed_at = float(tags[PASSED_TAG]) if PASSED_TAG in tags else None
             package, created_at = tags.get(ledger.SOURCE_TAG), each["creationTime"].timestamp()
-            models.append(ImportedModel(each["modelName"], each["modelArn"], package, created_at, passed_at))
+            models.append(ImportedModel(each["modelName"], each["modelArn"], package, created_at, passed_at, tags))
     return sorted(models, key=lambda model: (model.passed_at or 0, model.created_at), reverse=True)
+
+
+def running_imports(calls: BedrockCalls, name: str) -> list[Json]:
+    """The summaries of the jobs that are importing a model under this name."""
+    filters = {"nameContains": names.stem(name), "statusEquals": "InProgress"}
+    jobs = calls.listing("list_model_import_jobs", "modelImportJobSummaries", **filters)
+    return [job for job in jobs if names.is_derived(name, job["jobName"].rpartition("-")[0])]
+
+
+def wait_to_delete(job: Json) -> Busy:
+    return Busy(IMPORTS.kind, job["jobName"], f"The import {job['jobName']} cannot be stopped. Waiting to delete it.")
+
+
+def delete_imported(calls: BedrockCalls, model: ImportedModel) -> None:
+    log.info("Deleting the imported model %s, of %s.", model.name, model.package)
+    calls.if_exists("delete_imported_model", modelIdentifier=model.arn)
 
 
 class Import(Procedure[list[ImportedModel]]):
@@ -50,19 +70,21 @@ class Import(Procedure[list[ImportedModel]]):
         aws: AwsClients,
         record: DeploymentRecord,
         save: Callable[[DeploymentRecord], None],
-        smoke_test: Callable[[Json], None] | None,
-        keep: int,
+        smoke_test: Callable[[Json], None] | None = None,
+        keep: int = 2,
+        tags: Mapping[str, str] | None = None,
     ) -> None:
+        """`tags` are those that the task asks for."""
         super().__init__(record, save)
         assert record.release
-        self._calls, self._smoke_test, self._keep = BedrockCalls(aws), smoke_test, keep
+        self._calls, self._smoke_test, self._keep, self._tags = BedrockCalls(aws), smoke_test, keep, dict(tags or {})
         self._package, (self._model_name,) = record.release.package, record.release.models
 
     @property
     def unfinished(self) -> str:
         return (
             f"An import cannot be stopped, so the model {self._model_name} may still appear, untested. Clear this "
-            "task to go on with it. A later deployment prunes it."
+            "task to go on with it. A later deployment, or DeleteBedrockOperator, deletes it."
         )
 
     def look(self) -> list[ImportedModel]:
@@ -72,6 +94,8 @@ class Import(Procedure[list[ImportedModel]]):
         model, started_at = self._own(seen), self.record.started_at
         if seen and model is not seen[0] and (seen[0].passed_at or 0) >= started_at:
             raise DeploymentFailedError(f"A later run has taken {self.record.name} over.")
+        if seen and seen[0].passed_at and not self.record.take_over:
+            self._check_group(seen[0])
         if model is None:
             return self._import(seen)
         self.arn = model.arn
@@ -82,9 +106,11 @@ class Import(Procedure[list[ImportedModel]]):
             self.record.passed = True
             self.save()
         if model is not seen[0] or model.passed_at is None:
-            tags = self._calls.tag_list({PASSED_TAG: repr(started_at)})
-            self._calls("tag_resource", resourceARN=model.arn, tags=tags)
+            self.check_wanted()
+            self._tag(model, {PASSED_TAG: repr(started_at)} | ledger.passed_by_tags(self.record.run))
             raise LookAgain
+        if not self._tags.items() <= model.tags.items():
+            self._tag(model, self._tags)
         try:
             self._prune(seen, self._keep, untested_before=model.created_at)
         except Exception as error:
@@ -92,17 +118,29 @@ class Import(Procedure[list[ImportedModel]]):
         self.serving = self._package
         return result
 
-    def go_back(self, seen: list[ImportedModel]) -> str:
-        """Callers only learn an ARN from a task that succeeds, so the earlier model has served all along."""
-        assert self.record.failure
-        model = self._own(seen)
-        # After a passing fault it is kept, to spare the retry another import.
-        if model and model.passed_at is None and self.record.failure[0] != "passing":
-            self._delete(model)
+    def go_back(self, seen: list[ImportedModel]) -> Busy | str:
+        """Deletes the untested model. The earlier one has served all along."""
+        for job in running_imports(self._calls, self.record.name):
+            if job["jobName"].startswith(self._model_name):
+                return wait_to_delete(job)
+        if self.look() != seen:  # The import ended between the two listings.
+            raise LookAgain
+        if (model := self._own(seen)) and model.passed_at is None:
+            delete_imported(self._calls, model)
             self.arn = None
         earlier = next((each for each in seen if each.passed_at), None)
         self.serving = earlier.package if earlier else None
         return f"{earlier.arn} still serves {earlier.package}." if earlier else "No model serves under this name."
+
+    def _check_group(self, serving: ImportedModel) -> None:
+        """The plan has checked this too, but another run may have deployed since."""
+        try:
+            ledger.check_group(self.record.name, serving.package, self._package)
+        except InvalidInputError as error:
+            raise DeploymentFailedError(str(error)) from None
+
+    def _tag(self, model: ImportedModel, tags: Mapping[str, str]) -> None:
+        self._calls("tag_resource", resourceARN=model.arn, tags=self._calls.tag_list(tags))
 
     def _own(self, seen: list[ImportedModel]) -> ImportedModel | None:
         return next((model for model in seen if model.name == self._model_name), None)
@@ -116,7 +154,7 @@ class Import(Procedure[list[ImportedModel]]):
                 raise failure_from_aws(f"The import {name} failed", job.failure_reason)
             if self.look() != seen:
                 raise LookAgain
-            raise DeploymentFailedError(f"The model of the import {name} was deleted before it could be tested.")
+            raise DeploymentError(f"The model of the import {name} was deleted before it could be tested.")
         jobs = self._jobs(nameContains=self._model_name)
         if running := next((job["jobName"] for job in jobs if job["status"] == "InProgress"), None):
             self.note_request(running)
@@ -155,9 +193,5 @@ class Import(Procedure[list[ImportedModel]]):
         doomed = [model for model in seen if model.passed_at][keep:]
         doomed += [model for model in seen if not model.passed_at and model.created_at < untested_before]
         for model in doomed:
-            self._delete(model)
+            delete_imported(self._calls, model)
         return bool(doomed)
-
-    def _delete(self, model: ImportedModel) -> None:
-        log.info("Deleting the imported model %s, of %s.", model.name, model.package)
-        self._calls.if_exists("delete_imported_model", modelIdentifier=model.arn)

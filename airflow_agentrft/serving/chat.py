@@ -98,12 +98,17 @@ def _address(aws: AwsClients, deployment: Any) -> Json:
         return {"model_id": deployment}
     if arn or not isinstance(deployment, str):
         raise InvalidInputError(
-            "deployment must be what a deploying task returned, an endpoint's name, or the ARN of a model in Bedrock, "
-            f"not {deployment!r}."
+            "deployment must be what a deploying task returned, an endpoint's name, ENDPOINT/ADAPTER, or the ARN of "
+            f"a model in Bedrock, not {deployment!r}."
         )
-    name = names.endpoint_name(deployment)
-    has_component = COMPONENTS.find(Calls(aws, "sagemaker"), names.component(name))
-    return {"endpoint_name": name} | ({"inference_component_name": names.component(name)} if has_component else {})
+    endpoint, is_adapter, adapter = deployment.partition("/")
+    name = names.endpoint_name(endpoint)
+    component = names.adapter(name, names.adapter_name(adapter)) if is_adapter else names.component(name)
+    if COMPONENTS.find(Calls(aws, "sagemaker"), component):
+        return {"endpoint_name": name, "inference_component_name": component}
+    if is_adapter:
+        raise InvalidInputError(f"{name} has no adapter {adapter}. See `agentrft endpoints show {name}`.")
+    return {"endpoint_name": name}
 
 
 def _ask_endpoint(aws: AwsClients, address: Json, request: Json) -> Reply:

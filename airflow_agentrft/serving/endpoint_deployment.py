@@ -52,7 +52,15 @@ def plan_deployment(aws: AwsClients, settings: EndpointSettings, model: TrainedM
         hosting.trial, trial_config = plan.trial(release, config)
         requests["create_endpoint_config"].append(trial_config)
     return DeploymentRecord(
-        "endpoint", name, release, requests, adapter=adapter, take_over=checks.takes_over, made=False, hosting=hosting
+        "endpoint",
+        name,
+        release,
+        requests,
+        adapter=adapter,
+        take_over=checks.takes_over,
+        made=False,
+        hosting=hosting,
+        served_before=current.served.package if current.served else None,
     )
 
 

@@ -96,6 +96,8 @@ class DeploymentRecord(Stored):
     #: Whether this task created what callers name, and so may delete it. Release 0.2 did not record it.
     made: bool | None = None
     hosting: Hosting | None = None
+    #: The package that served when the plan was made.
+    served_before: str | None = None
     #: False once a try has left AWS in a known state. Until then there may be a trial to delete.
     at_work: bool = True
 

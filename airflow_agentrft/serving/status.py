@@ -39,6 +39,8 @@ class DeploymentStatus(Stored):
     components: list[str] = field(default_factory=list)
     usd_per_hour: float | None = None
     adapter_name: str | None = None
+    #: False if the task found its package serving already.
+    changed: bool = True
 
     def __post_init__(self) -> None:
         check_times(self.updated_at)
@@ -70,5 +72,6 @@ def status_of(procedure: Procedure[Any], aws_settings: Json, state: State, note:
         components=list(hosted.components | release.components) if hosted and release else [],
         adapter_name=record.adapter,
         usd_per_hour=record.usd_per_hour,
+        changed=not release or record.served_before != release.package,
         updated_at=datetime.now(UTC),
     )

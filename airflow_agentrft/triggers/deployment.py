@@ -17,9 +17,10 @@ from airflow_agentrft.jobs.submission.events import TryState, Wait
 from airflow_agentrft.jobs.task_instance import ENDED_STATES, TaskInstanceId
 from airflow_agentrft.runtime import task_states
 from airflow_agentrft.runtime.compat.task_sdk import push_xcom
+from airflow_agentrft.serving.bedrock_import import Import
 from airflow_agentrft.serving.bedrock_nova import NovaRollout
 from airflow_agentrft.serving.endpoint_deployment import rollout_of
-from airflow_agentrft.serving.procedure import Busy, DeploymentRecord
+from airflow_agentrft.serving.procedure import Busy, DeploymentRecord, Procedure
 from airflow_agentrft.serving.rollout import Rollout
 from airflow_agentrft.serving.status import STATUS_KEY, DeploymentStatus, failed_state, status_of
 from airflow_agentrft.triggers.job import JobTrigger, outlast_cancellation
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 #: A cleared task goes on with its deployment, and a mark of success says to leave what serves as it is.
 _GIVEN_UP = ENDED_STATES - {"success"}
-_ROLLOUTS: dict[str, Callable[..., Rollout[Any]]] = {"endpoint": rollout_of, "nova": NovaRollout}
+_PROCEDURES: dict[str, Callable[..., Procedure[Any]]] = {"endpoint": rollout_of, "nova": NovaRollout, "import": Import}
 
 
 @dataclass(kw_only=True)
@@ -71,14 +72,15 @@ class DeploymentTrigger(JobTrigger):
         # Airflow also cancels a trigger after a failover.
         if (state := await asyncio.to_thread(task_states.read_state, task)) not in ENDED_STATES:
             return
-        if record.kind not in _ROLLOUTS or record.release is None:
+        if record.release is None:
             log.warning("The task was marked while it waited for %s, which AWS cannot stop.", self.wait.job["name"])
             return
         rollout = await asyncio.to_thread(
-            lambda: _ROLLOUTS[record.kind](CustomizationHook.from_settings(self.wait.aws).aws, record, lambda _: None)
+            lambda: _PROCEDURES[record.kind](CustomizationHook.from_settings(self.wait.aws).aws, record, lambda _: None)
         )
         if state not in _GIVEN_UP:
-            await self._end_trial(rollout)
+            if isinstance(rollout, Rollout):
+                await self._end_trial(rollout)
             return
         if not record.failure:
             rollout.fail(DeploymentFailedError(f"The task was marked while it deployed to {record.name}."))

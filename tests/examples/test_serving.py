@@ -6,7 +6,7 @@ from airflow_agentrft.local.service import DeploymentOutcome
 from airflow_agentrft.registry.packages import latest_approved
 from tests.serving.tasks import silent
 
-SOURCE = (Path(__file__).parents[2] / "dags/on_new_model.py").read_text()
+DAGS = Path(__file__).parents[2] / "dags"
 
 pytestmark = pytest.mark.usefixtures("unpaced")
 
@@ -18,42 +18,57 @@ def service(local_sagemaker):
 
 
 @pytest.fixture
-def serve(run_dag, service, tmp_path):
-    (file := tmp_path / "on_new_model.py").write_text(SOURCE.replace('"retries": 2', '"poll_interval": 0.02'))
+def example(run_dag, service, tmp_path):
     variables = {"agentrft_role_arn": service.role_arn, "agentrft_model_package_group": service.group}
-    return lambda: run_dag(file, variables=variables)
+
+    def run(name):
+        source = (DAGS / f"{name}.py").read_text()
+        (file := tmp_path / f"{name}.py").write_text(source.replace('"retries": 2', '"poll_interval": 0.02'))
+        return run_dag(file, variables=variables)
+
+    return run
 
 
 def in_use_and_served(service):
     return latest_approved(service.client(), service.group), *service.endpoints["approved-model"].serves
 
 
-def test_a_model_that_fails_its_smoke_test_is_rejected_and_the_endpoint_follows_the_registry(serve, service):
+def test_the_registry_and_the_endpoint_agree_after_a_failed_smoke_test_and_a_rollback(example, service):
     first = service.add_package(approval="Approved")
-    assert serve().check()["reject"].state == "skipped"
-    passed_over, bad = (
-        service.add_package(approval="Approved"),
-        service.add_package(approval="Approved", answers=silent),
-    )
+    example("on_new_model").check()
+    service.add_package(approval="Approved", answers=silent)
 
-    run = serve()
+    assert example("on_new_model").state == "failed"
+    assert in_use_and_served(service) == (first, first)
 
-    assert (run.state, run["reject"].output) == ("failed", bad)
-    assert run["reject"].asset_events[0]["model_in_use"] == passed_over
-    assert in_use_and_served(service) == (passed_over, first)
+    third = service.add_package(approval="Approved")
+    example("on_new_model").check()
+    assert in_use_and_served(service) == (third, third)
 
-    serve().check()
-    assert in_use_and_served(service) == (passed_over, passed_over)
+    assert example("roll_back").check()["back"].asset_events[0]["model_in_use"] == first
+    example("on_new_model").check()
+    assert in_use_and_served(service) == (first, first)
 
 
-def test_no_model_is_rejected_for_a_lack_of_gpus_or_after_it_has_served(serve, service):
+def test_no_model_goes_out_of_use_for_a_lack_of_gpus_or_while_it_serves(example, service):
     package = service.add_package(approval="Approved")
     service.script_deployment(DeploymentOutcome(failure=DeploymentOutcome.NO_CAPACITY))
-    without_gpus = serve()
-    serve().check()
+    assert example("on_new_model").state == "failed"
+    example("on_new_model").check()
     service.packages()[0].answers = silent
 
-    gone_silent = serve()
-
-    assert [(run.state, run["reject"].state) for run in (without_gpus, gone_silent)] == [("failed", "skipped")] * 2
+    assert example("on_new_model").state == "failed"
     assert in_use_and_served(service) == (package, package)
+
+
+def test_a_run_fails_only_while_a_rejected_package_serves(example, service):
+    service.add_package(approval="Rejected")
+    assert example("on_new_model").check()["deploy"].state == "skipped"
+    package = service.add_package(approval="Approved")
+    example("on_new_model").check()
+    service.client().update_model_package(ModelPackageArn=package, ModelApprovalStatus="Rejected")
+
+    run = example("on_new_model")
+
+    assert run.state == "failed"
+    assert f"{package} is rejected and still serves on approved-model" in str(run["in_use"].error)

@@ -13,7 +13,8 @@ def test_a_reader_promotes_rolls_back_and_hears_of_a_rejection(run_dag, service,
     first = service.add_package(group="support", approval="Approved", quality=0.5)
     service.script(Outcome(steps=1, quality=0.8), kind="SFT")
     monkeypatch.setattr("airflow_agentrft.operators.base.JobOperator._interval", lambda _: 0.05)
-    dags = {dag.dag_id: dag for dag in run_python(ROOT / "docs/retraining.md", monkeypatch)}
+    pages = (ROOT / f"docs/{name}.md" for name in ("retraining", "rollback"))
+    dags = {dag.dag_id: dag for page in pages for dag in run_python(page, monkeypatch)}
 
     promote = run_dag(dags["retrain"], logical_date=pendulum.datetime(2026, 1, 5)).check()["promote"]
     back = run_dag(dags["roll_back"]).check()["back"]

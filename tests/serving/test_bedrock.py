@@ -1,9 +1,11 @@
 import json
+from contextlib import nullcontext
 
 import pytest
 from airflow.sdk.exceptions import AirflowSkipException
 
-from airflow_agentrft import errors
+from airflow_agentrft import DeleteBedrockOperator, errors
+from airflow_agentrft.jobs.submission.events import WaitOutcome
 from airflow_agentrft.local.service import DeploymentOutcome
 from airflow_agentrft.serving import bedrock_plan
 from tests.serving.tasks import NOVA, QWEN, changes, silent
@@ -50,7 +52,7 @@ def test_a_rollback_needs_no_new_model_and_spares_it_from_pruning(service, tasks
     service.calls.clear()
 
     assert tasks.bedrock(old["model_package_arn"]).run() == old
-    assert service.calls_to("Create*") == []
+    assert service.calls_to("CreateCustomModel") == service.calls_to("CreateModelImportJob") == []
 
     new = deployed(service, tasks, model)
     assert held(service) == [old["model_package_arn"], new["model_package_arn"]]
@@ -128,7 +130,7 @@ def test_the_smoke_test_waits_through_a_cold_start(service, tasks):
     assert [call.code for call in service.calls_to("InvokeModel")] == ["ModelNotReadyException", "OK"]
 
 
-def test_a_model_that_never_loads_is_not_blamed_and_is_kept_for_the_retry(service, tasks, monkeypatch):
+def test_a_model_that_never_loads_is_not_blamed_and_is_not_left_behind(service, tasks, monkeypatch):
     monkeypatch.setattr("airflow_agentrft.serving.chat.COLD_START_SECONDS", 0)
     service.script_deployment(DeploymentOutcome(cold_start=1))
     task = tasks.bedrock(service.add_package(model=QWEN))
@@ -137,8 +139,8 @@ def test_a_model_that_never_loads_is_not_blamed_and_is_kept_for_the_retry(servic
         task.run()
 
     assert caught.value.retryable
+    assert held(service) == []
     assert task.run()["model_id"] == service.imports.models[0].arn
-    assert len(service.imports.jobs) == 1
 
 
 def test_a_full_quota_costs_our_spare_model_and_never_one_that_serves(service, tasks):
@@ -200,7 +202,7 @@ def test_gpt_oss_is_planned_from_its_merged_weights(service, tasks):
     [
         ({}, {}, "GPT-OSS imports only in us-east-1, and the package is in us-west-2"),
         ({"model": NOVA}, {}, "only in us-east-1"),
-        ({"model": QWEN, "merged": False}, {}, "merge_weights=True"),
+        ({"model": QWEN, "merged": False}, {}, "imports only whole models"),
         ({"model": QWEN}, {"name": "my--model", "keep": 0}, r"(?s)2 problems.*single hyphens.*keep must be"),
     ],
 )
@@ -250,3 +252,101 @@ def test_the_retry_of_an_import_does_not_displace_a_later_runs_model(service, ta
 
     assert held(service) == [later["model_package_arn"]]
     assert later["model_package_arn"] in hook.chat(later, "Hello?")
+
+
+@in_us_east_1
+@pytest.mark.parametrize("passes", [True, False])
+def test_callers_get_the_earlier_nova_model_until_the_new_one_has_passed(service, tasks, hook, passes):
+    earlier, package, heard = deployed(service, tasks, NOVA), service.add_package(model=NOVA), []
+
+    def smoke_test(chat):
+        heard.extend([chat("Hello?"), hook.chat(earlier, "Hello?")])
+        return passes
+
+    with nullcontext() if passes else pytest.raises(errors.SmokeTestError):
+        tasks.bedrock(package, smoke_test=smoke_test).run()
+
+    assert package in heard[0]
+    assert earlier["model_package_arn"] in heard[1]
+    assert len(service.calls_to("UpdateCustomModelDeployment")) == passes
+    assert [each.name for each in service.custom_models.deployments] == ["support"]
+
+
+@in_us_east_1
+@both_kinds
+@pytest.mark.parametrize("then", ["clear", "deploy another", "delete"])
+def test_a_worker_that_dies_at_any_step_leaves_nothing_for_good(service, tasks, hook, model, then):
+    for steps in range(1, 5 if model == NOVA else 2):
+        deployed(service, tasks, model, keep=1)
+        task = tasks.bedrock(package := service.add_package(model=model), keep=1)
+        for _ in range(steps):
+            assert task.step().trigger
+
+        if then == "delete":
+            tasks.task(DeleteBedrockOperator, name="support").run()
+            assert held(service) == service.custom_models.deployments == []
+            continue
+        if then == "deploy another":
+            task = tasks.bedrock(package := service.add_package(model=model), keep=1)
+        assert package in hook.chat(task.clear().run(), "Hello?")
+        assert held(service) == [package]
+        assert len(service.custom_models.deployments) == (model == NOVA)
+
+
+def test_an_import_that_outlasts_the_timeout_is_deleted_when_it_ends(service, tasks):
+    service.script_deployment(DeploymentOutcome(hold=True))
+    task = tasks.bedrock(service.add_package(model=QWEN)).step().step(WaitOutcome.DEADLINE)
+    service.pending_changes[0].finish()
+
+    with pytest.raises(errors.DeploymentError, match="wait_timeout"):
+        task.run()
+
+    assert held(service) == []
+
+
+@in_us_east_1
+@both_kinds
+def test_deleting_spares_other_names_and_can_be_repeated(service, tasks, model):
+    theirs = deployed(service, tasks, model, name="support-eu")
+    deployed(service, tasks, model)
+    service.script_deployment(DeploymentOutcome(hold=True))
+    tasks.bedrock(service.add_package(model=model)).step()
+
+    deletion = tasks.task(DeleteBedrockOperator, name="support").step()
+    service.pending_changes[0].finish()
+    deletion.run()
+    deletion.clear().run()
+
+    assert held(service) == [theirs["model_package_arn"]]
+
+
+@in_us_east_1
+@pytest.mark.parametrize(("ours", "theirs"), [(QWEN, QWEN), (NOVA, NOVA), (QWEN, NOVA)])
+def test_another_groups_model_needs_take_over(service, tasks, hook, ours, theirs):
+    deployed(service, tasks, ours)
+    other = service.add_package(service.create_group("billing"), model=theirs)
+    service.calls.clear()
+
+    with pytest.raises(errors.InvalidInputError, match="take_over=True"):
+        tasks.bedrock(other).run()
+    assert changes(service) == []
+
+    assert other in hook.chat(tasks.bedrock(other, take_over=True).run(), "Hello?")
+
+
+@in_us_east_1
+@both_kinds
+def test_a_new_model_keeps_the_key_the_network_and_the_tags(service, tasks, model):
+    key = "arn:aws:kms:us-east-1:123456789012:key/1234abcd-12ab-34cd-56ef-1234567890ab"
+    network = {"subnets": ["subnet-1"], "security_group_ids": ["sg-1"]}
+    deployed(service, tasks, model, kms_key_id=key, networking=network, tags={"team": "support", "tier": "1"})
+
+    result = deployed(service, tasks, model, tags={"tier": "2"})
+
+    newest = (service.imports.models + service.custom_models.models)[-1]
+    assert newest.description["modelKmsKeyArn"] == key
+    for arn in (newest.arn, result["model_id"]):
+        assert service.account().tags[arn].items() >= {"team": "support", "tier": "2"}.items()
+    if model == QWEN:
+        vpc = service.imports.jobs[-1].description["vpcConfig"]
+        assert vpc == {"subnetIds": ["subnet-1"], "securityGroupIds": ["sg-1"]}

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -29,13 +30,17 @@ def test_an_endpoint_is_followed_from_a_free_name_to_a_whole_one(service, tasks,
     assert verdict() == "ok: The name is free."
     service.script_deployment(DeploymentOutcome(hold=True))
     task = tasks.endpoint(package := service.add_package()).step()
-    assert verdict().startswith("warn: support is Creating")
+    assert verdict().startswith("warn: The trial support-trial-")
     service.pending_changes[0].finish()
-    assert verdict().startswith("warn: It is half-made or untested, unless the run serve/run1")
+    while "support" not in service.endpoints.by_name:
+        task.step()
+    assert re.match(
+        "warn: (AWS is changing support|support is half-made or untested, unless the run serve/run1)", verdict()
+    )
     task.run()
     assert verdict() == f"ok: It serves {package}."
     service.endpoints["support"].status = "OutOfService"
-    assert verdict().startswith("fail: support is OutOfService")
+    assert verdict().startswith("fail: support is out of service")
     service.account().tags[service.endpoints["support"].arn].clear()
     assert verdict().startswith("fail: The endpoint support exists and lacks the tag")
 
@@ -44,7 +49,7 @@ def test_an_endpoint_is_followed_from_a_free_name_to_a_whole_one(service, tasks,
     ("instance", "quota", "start"),
     [
         ("ml.g6e.12xlarge", 0, "fail: It is 0"),
-        ("ml.g6e.12xlarge", 1, "warn: It is 1. An endpoint needs 1, and 2 during an update"),
+        ("ml.g6e.12xlarge", 1, "warn: It is 1. An endpoint needs 1, and 2 during a trial or an update"),
         ("ml.g6e.12xlarge", 2, "ok"),
         ("g6e.12xlarge", 2, "warn: Service Quotas lists no"),
     ],

@@ -14,8 +14,8 @@ from tests.support.runs import check
 
 pytestmark = [pytest.mark.examples, pytest.mark.timeout(1800)]
 
-# The chain is the demo itself, and the last two run together below.
-ELSEWHERE = {"customization_chain", "weekly_retraining", "on_new_model"}
+# The chain is the demo itself, and the last three run together below.
+ELSEWHERE = {"customization_chain", "weekly_retraining", "on_new_model", "roll_back"}
 
 
 @pytest.fixture(scope="module")
@@ -30,14 +30,20 @@ def test_it_runs_when_triggered_with_nothing_filled_in(stack, dag_id):
     check(stack, stack.trigger(dag_id))
 
 
-def test_the_first_two_weekly_runs_win_and_are_served(stack):
+def test_the_first_two_weekly_runs_win_and_are_served_and_the_second_is_rolled_back(stack):
     stack.unpause("on_new_model")
+    served = []
     for week in range(2):
         promoted = check(stack, stack.trigger("weekly_retraining")).xcom("promote")
         [serving] = stack.processes.wait_for(lambda done=week: stack.admin.runs("on_new_model")[done:], "a deployment")
 
         assert check(stack, serving).xcom("deploy")["model_package_arn"] == promoted
+        served.append(promoted)
     assert len(stack.admin.runs("weekly_retraining")) == 2
+
+    check(stack, stack.trigger("roll_back"))
+    [serving] = stack.processes.wait_for(lambda: stack.admin.runs("on_new_model")[2:], "a deployment")
+    assert check(stack, serving).xcom("deploy")["model_package_arn"] == served[0]
 
 
 def test_eight_quick_runs_and_a_locked_database_end_no_component(stack):

@@ -1,0 +1,52 @@
+"""`agentrft models rollback`: takes a group, and its endpoint, back to the last model that served well."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from airflow_agentrft.cli.account import Profile, Region, connect
+from airflow_agentrft.cli.terminal import Yes, confirm, note, print_lines
+from airflow_agentrft.errors import InvalidInputError
+
+
+def rollback(
+    group: Annotated[str, typer.Argument(metavar="GROUP", help="The model package group's name or ARN.")],
+    to: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="An approved version. By default the last that served well.")
+    ] = None,
+    endpoint: Annotated[str | None, typer.Option(metavar="NAME", help="Then move this endpoint, and wait.")] = None,
+    adapter: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Which adapter of the endpoint, if several serve the group.")
+    ] = None,
+    yes: Yes = False,
+    profile: Profile = None,
+    region: Region = None,
+) -> None:
+    """Reject the model in use, and put the one before it back. A repeat goes back no further."""
+    from airflow_agentrft.registry.endpoint_rollback import PROMPT, GroupRollback
+    from airflow_agentrft.registry.markdown import short_name
+
+    if adapter is not None and endpoint is None:
+        raise InvalidInputError("--adapter names an adapter of an endpoint. Pass --endpoint too.")
+    aws = connect(profile, region, group)
+    plan = GroupRollback.plan(aws, group.strip(), to, endpoint, adapter)
+    target, move = short_name(plan.registry.target), plan.move
+    if plan.registry.reject:
+        note(f"This rejects {', '.join(map(short_name, plan.registry.reject))}, so that {target} is in use.")
+    else:
+        note(f"The registry has gone back to {target} already. To go further, pass --to with an earlier version.")
+    if move:
+        note(f"{move.deployment.address} will serve {target}.")
+        if move.needs_trial:
+            note(f"{target} has not served there. It must first answer {PROMPT!r} on a private trial, which bills.")
+    if plan.registry.reject or move:
+        confirm("Roll back?", yes)
+        caller = aws.client("sts").get_caller_identity()["Arn"].rpartition(":")[2]
+        plan.carry_out(f"agentrft models rollback as {caller}", note)
+    print_lines([f"In use: {plan.registry.target}"])
+    if endpoint is None:
+        note("No endpoint was changed. Repeat this with --endpoint NAME, or run your serving DAG.")
+    else:
+        print_lines([f"{move.deployment.address if move else endpoint} serves it."])
