@@ -86,9 +86,15 @@ def test_deploying_is_allowed_what_it_calls_and_no_more(service, tasks):
         tasks.bedrock(service.add_package(model=model), keep=1, **role).run()
     for instance in (None, None, "ml.p5.48xlarge"):
         tasks.endpoint(service.add_package(), instance_type=instance, **role).run()
-    service.script_deployment(DeploymentOutcome(alarm=True))
+    service.script_deployment(*[DeploymentOutcome(alarm=True)] * 5)
     with pytest.raises(errors.DeploymentFailedError, match="container's log"):
         tasks.endpoint(service.add_package(), alarms=["5xx"], **role).run()
+    service.client("application-autoscaling").register_scalable_target(
+        ServiceNamespace="sagemaker",
+        ResourceId="inference-component/support-model",
+        ScalableDimension="sagemaker:inference-component:DesiredCopyCount",
+    )
+    service.calls.pop()
     tasks.delete().run()
 
     assert_fits(DEPLOY, service.calls)

@@ -1,6 +1,7 @@
 """Deploys in an account with the provider's own procedures, waiting here in place of a triggerer."""
 
 import time
+from dataclasses import replace
 from functools import partial
 
 from airflow_agentrft.aws.retry import retry_transient
@@ -9,8 +10,8 @@ from airflow_agentrft.jobs.cost.prices import NoPriceError, PriceList
 from airflow_agentrft.serving.bedrock_import import Import, imported_models
 from airflow_agentrft.serving.bedrock_plan import plan_import
 from airflow_agentrft.serving.calls import BedrockCalls, Calls, SageMakerCalls
-from airflow_agentrft.serving.endpoint import EndpointRollout
-from airflow_agentrft.serving.endpoint_plan import EndpointPlan
+from airflow_agentrft.serving.endpoint_deployment import plan_deletion, plan_deployment, rollout_of
+from airflow_agentrft.serving.endpoint_settings import EndpointSettings
 from airflow_agentrft.serving.endpoint_state import look_at_endpoint
 from airflow_agentrft.serving.packages import TrainedModel
 from airflow_agentrft.serving.procedure import Busy, DeploymentRecord
@@ -26,26 +27,28 @@ class Deployments:
 
     def offer(self):
         """The instance type, and what the endpoint will cost, in words."""
-        (instance,) = self._plan(self.model())[0].instance_types
+        (instance,) = plan_deployment(self.aws, self._settings()).release.instance_types
         try:
             price = f"an estimated {PriceList(self.aws).of_hosting(instance)}"
         except NoPriceError:
             price = "an unknown price"
-        return instance, f"the endpoint {self.name} on {instance}, at {price}. Its two updates need a second instance"
+        return instance, f"the endpoint {self.name} on {instance}, at {price}. Its trials and updates need a second instance"
 
     def model(self):
         return TrainedModel.read(self.aws, self.package)
 
-    def to_endpoint(self, model):
-        record = DeploymentRecord("endpoint", self.name, *self._plan(model), started_at=time.time())
-        return self._finish(EndpointRollout(self.aws, record, lambda _: None, self.smoke_test))
+    def to_endpoint(self, model=None, *, trial=True, **settings):
+        settings = self._settings(**settings)
+        record = replace(plan_deployment(self.aws, settings, model), started_at=time.time())
+        smoke_test = self.smoke_test if trial else None
+        return self._finish(rollout_of(self.aws, record, lambda _: None, smoke_test, settings=settings))
 
     def look(self):
         return look_at_endpoint(SageMakerCalls(self.aws), self.name)
 
     def delete_endpoint(self):
-        record = DeploymentRecord("endpoint", self.name, None, started_at=time.time())
-        self._finish(EndpointRollout(self.aws, record, lambda _: None))
+        record = replace(plan_deletion(self.aws, self.name), started_at=time.time())
+        self._finish(rollout_of(self.aws, record, lambda _: None))
 
     def to_bedrock(self):
         record = DeploymentRecord(
@@ -61,9 +64,9 @@ class Deployments:
         for model in imported_models(calls, self.name):
             calls("delete_imported_model", modelIdentifier=model.arn)
 
-    def _plan(self, model):
+    def _settings(self, **settings):
         instances = [self.settings["instance_type"]] if "instance_type" in self.settings else []
-        return EndpointPlan(self.name, model, self.settings["role_arn"], instances).build(self.look())
+        return EndpointSettings(self.name, self.package, self.settings["role_arn"], instance_types=instances, **settings)
 
     def _finish(self, procedure):
         while isinstance(step := retry_transient(procedure.advance, 300), Busy):

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import boto3
 import pytest
+from botocore.exceptions import ClientError
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
@@ -336,12 +337,9 @@ def test_a_package_can_be_served_and_recognised(endpoint):
 
 
 def test_a_component_can_be_updated_in_place(endpoint):
-    model, before = endpoint.model(), endpoint.look().ledger.last_passed
-    for holder in (model.hub_document, *model.hub_document["RecipeCollection"]):
-        for entry in holder.get("HostingConfigs", ()):
-            entry.setdefault("Environment", {})["AGENTRFT_CHECK"] = "second"
+    before = endpoint.look().ledger.last_passed
 
-    endpoint.to_endpoint(model)
+    endpoint.to_endpoint(environment={"AGENTRFT_CHECK": "second"})
 
     assert not endpoint.look().runs(before)
 
@@ -351,9 +349,46 @@ def test_an_update_that_cannot_start_is_seen_as_rolled_back(endpoint):
     model.whole_model = f"{endpoint.folder}/"  # It holds datasets, and no model.
 
     with pytest.raises(DeploymentFailedError, match=r"(?s)rolled the update.*container's log"):
-        endpoint.to_endpoint(model)
+        endpoint.to_endpoint(model, trial=False)
 
     assert endpoint.look().runs(before)
+
+
+def test_one_copy_takes_no_rolling_update(endpoint):
+    host = endpoint.look().host
+    policy = {"MaximumBatchSize": {"Type": "CAPACITY_PERCENT", "Value": 50}, "WaitIntervalInSeconds": 0}
+
+    with pytest.raises(ClientError, match="ValidationException"):
+        endpoint.aws.client("sagemaker").update_inference_component(
+            InferenceComponentName=host.state.name,
+            Specification=host.specifications[0],
+            DeploymentConfig={"RollingUpdatePolicy": policy},
+        )
+
+
+def test_a_scaling_target_blocks_a_deletion(endpoint):
+    name = endpoint.look().host.state.name
+    endpoint.aws.client("application-autoscaling").register_scalable_target(
+        ServiceNamespace="sagemaker",
+        ResourceId=f"inference-component/{name}",
+        ScalableDimension="sagemaker:inference-component:DesiredCopyCount",
+        MinCapacity=1,
+        MaxCapacity=1,
+    )
+
+    with pytest.raises(ClientError, match="ValidationException"):
+        endpoint.aws.client("sagemaker").delete_inference_component(InferenceComponentName=name)
+
+
+def test_adapters_share_a_base(endpoint):
+    """It comes last, since it makes the endpoint anew."""
+    endpoint.delete_endpoint()
+
+    results = [endpoint.to_endpoint(adapter_name=name) for name in ("acme", "globex")]
+
+    assert endpoint.look().adapters.keys() == {"acme", "globex"}
+    for result in results:
+        endpoint.smoke_test(result)
 
 
 def test_an_imported_model_answers(deployments):

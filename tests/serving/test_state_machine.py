@@ -1,25 +1,29 @@
-"""A deployment serves the package that its task returned, or the task fails and the earlier package still serves.
+"""Callers reach only models that have passed, no call fails, no setting is lost, and no trial is left.
 
+A caller calls after every step, and a person edits the endpoint and the registry.
 Workers pause on either side of every AWS call and every write of their state, so runs can overlap and crash anywhere.
 What serves is read from the local service, never from a task or a tag.
 """
 
+import json
 import random
 from collections import Counter
 
 import pytest
+from botocore.exceptions import ClientError
 
 from airflow_agentrft import errors
 from airflow_agentrft.jobs.submission.events import WaitOutcome
 from airflow_agentrft.local.service import DeploymentOutcome
 from airflow_agentrft.local.service.serving.models import Models
-from tests.serving.tasks import NOVA, QWEN, leftovers, silent
+from tests.serving.tasks import NOVA, QWEN, config_of, edit_config, leftovers, silent, trials
 from tests.support.stepped_airflow import Table, Worker, pause
 
-SEEDS, STEPS = 3, 60
+SEEDS, STEPS = 3, 120
 LAYOUTS = {
     "merged": ("endpoint", {}),
     "adapter": ("endpoint", {"merged": False}),
+    "named adapter": ("endpoint", {"merged": False}),
     "nova": ("endpoint", {"model": NOVA}),
     "import": ("bedrock", {"model": QWEN}),
     "nova in bedrock": ("bedrock", {"model": NOVA}),
@@ -51,21 +55,83 @@ class World:
         self.service, self.tasks, self.chance, self.seen = service, tasks, random.Random(seed), seen
         self.kind, self.shape = LAYOUTS[layout]
         self.imports = layout == "import"
+        self.arguments = {"adapter_name": "acme"} if layout == "named adapter" else {}
+        self.component = {"named adapter": "support-adapter-acme", "nova": None}.get(layout, "support-model")
         service.reset()
+        service.phase_seconds, self.neighbour = 0, None
+        if self.arguments and seed.endswith(("0", "1")):
+            self.neighbour = service.add_package(service.create_group("globex"), merged=False)
+            tasks.endpoint(self.neighbour, adapter_name="globex").run()
         service.phase_seconds = 3600  # A change ends when `aws_finishes` says so.
+        #: The clients of the caller and of the person, which never pause.
+        self.runtime, self.sagemaker = service.client("sagemaker-runtime"), service.client()
+        #: The KMS key that the person set last, and the config that holds it while AWS may still refuse it.
+        self.key = self.pending_edit = None
+        self.last_state = None
         self.good = [service.add_package(**self.shape) for _ in range(3)]
         self.bad = service.add_package(**self.shape, answers=silent)
         self.runs, self.returned, self.tested = [], [], set()
 
     def serving(self):
+        """What the stable name leads to. An import has none."""
         if self.kind == "endpoint":
-            return {arn for endpoint in self.service.endpoints.by_name.values() for arn in endpoint.serves}
-        active = [each for each in self.service.custom_models.deployments if each.description["status"] == "Active"]
+            endpoint = self.service.endpoints.by_name.get("support")
+            held = endpoint and (endpoint.components.get(self.component) if self.component else endpoint)
+            if not (held and held.answers and endpoint.answers):
+                return set()
+            return {(held.package if self.component else held.model.package).arn}
+        deployments = self.service.custom_models.deployments
+        active = [each for each in deployments if each.name == "support" and each.description["status"] == "Active"]
         return {each.package.arn for each in (*active, *self.service.imports.models)}
 
+    def call(self, component):
+        """The package that answers a caller, or None if the call fails."""
+        try:
+            reply = self.runtime.invoke_endpoint(
+                EndpointName="support",
+                ContentType="application/json",
+                Body=json.dumps({"messages": [{"role": "user", "content": "Hi"}]}),
+                **({"InferenceComponentName": component} if component else {}),
+            )
+        except ClientError:
+            return None
+        self.seen["answered"] += 1
+        return json.load(reply["Body"])["choices"][0]["message"]["content"].rpartition(" ")[2].rstrip(".")
+
+    def caller_calls(self):
+        """Whenever AWS has changed since the last call."""
+        endpoint = self.service.endpoints.by_name.get("support")
+        parts = [endpoint, *endpoint.components.values()] if endpoint else []
+        if (state := [(each.name, each.status, each.modified_at) for each in parts]) == self.last_state:
+            return
+        self.last_state, answer = state, self.call(self.component)
+        assert answer is not None or not self.returned, "A call failed."
+        assert answer is None or answer in self.tested, "A caller reached a model that has not passed."
+        assert not self.neighbour or self.call("support-adapter-globex") == self.neighbour, "Another customer suffered."
+
     def act(self):
-        actions = {self.start: 2, self.work: 14, self.aws_finishes: 7, self.crash: 2, self.clear: 1, self.time_out: 1}
+        actions = {self.start: 2, self.work: 18, self.aws_finishes: 12, self.crash: 2, self.clear: 1, self.time_out: 1}
+        actions |= {self.edit_endpoint: 2, self.edit_registry: 1}
         self.chance.choices(list(actions), list(actions.values()))[0]()
+
+    def edit_endpoint(self):
+        """Not within a worker's step: AWS has no conditional update, so a change in that moment can be lost."""
+        endpoint = self.service.endpoints.by_name.get("support")
+        if not (endpoint and self.returned) or any(run.worker for run in self.runs):
+            return
+        if not any(each.busy for each in (endpoint, *endpoint.components.values())):
+            self.seen["edit"] += 1
+            self.pending_edit = f"by-hand-{self.seen['edit']}"
+            edit_config(self.service, self.pending_edit, KmsKeyId=f"alias/{self.pending_edit}")
+
+    def edit_registry(self):
+        status = self.chance.choice(["Approved", "Rejected"])
+        self.sagemaker.update_model_package(ModelPackageArn=self.chance.choice(self.good), ModelApprovalStatus=status)
+
+    def check_settings(self):
+        if self.pending_edit and config_of(self.service)["EndpointConfigName"] == self.pending_edit:
+            self.key = f"alias/{self.pending_edit}"
+        assert not self.key or config_of(self.service).get("KmsKeyId") == self.key, "A setting was lost."
 
     def active(self):
         return [run for run in self.runs if not run.ended]
@@ -80,7 +146,7 @@ class World:
                 self.tested.add(answer.split()[-1].rstrip("."))
             return bool(answer)
 
-        self.runs.append(Run(getattr(self.tasks, self.kind)(package, smoke_test=smoke_test), package))
+        self.runs.append(Run(getattr(self.tasks, self.kind)(package, smoke_test=smoke_test, **self.arguments), package))
         return self.runs[-1]
 
     def work(self, at_most=None):
@@ -139,6 +205,10 @@ class World:
     def observe(self):
         serving = self.serving()
         assert serving or not self.returned, "What served is gone."
+        assert self.imports or serving <= self.tested, "Callers can reach a model that has not passed."
+        if self.kind == "endpoint":
+            self.caller_calls()
+            self.check_settings()
         for run in self.runs:
             run.witnessed |= serving
 
@@ -160,7 +230,7 @@ class World:
         assert not (run.ended and status["state"] == "unfinished")
 
     def finish(self):
-        for _ in range(200):
+        for _ in range(400):
             self.aws_finishes(faults=0)
             self.work()
             if not self.active() and not self.service.pending_changes:
@@ -175,7 +245,9 @@ class World:
             assert set(self.returned[-1:]) <= serving
             return
         assert serving <= self.tested
-        assert len(serving) == len(self.service.endpoints.by_name) + len(self.service.custom_models.deployments)
+        assert trials(self.service) == []
+        stable = len(self.service.endpoints.by_name) + len(self.service.custom_models.deployments)
+        assert len(serving) == stable or self.arguments  # A shared endpoint outlives one adapter's failure.
         for endpoint in self.service.endpoints.by_name.values():
             definitions = self.service.api(Models)
             models = [each.model for each in (endpoint, *endpoint.components.values()) if each.model]
@@ -224,3 +296,4 @@ def test_overlaps_crashes_and_faults_never_leave_the_wrong_package(service, task
                 run.crash()
 
     assert {"success", "crash", "failed", "smoke_test_failed"} <= set(+seen), seen
+    assert LAYOUTS[layout][0] != "endpoint" or (seen["answered"] and seen["edit"]), seen

@@ -79,7 +79,7 @@ def with_the_sdk(service, package, instance_type):
 )
 def test_the_requests_are_the_same(service, case, instance_type):
     package = package_for(service, case)
-    Tasks(service, CustomizationHook(None)).endpoint(package, instance_type=instance_type).run()
+    Tasks(service, CustomizationHook(None)).endpoint(package, instance_type=instance_type, smoke_test=None).run()
     ours = sent(service)
     with_the_sdk(service, package, instance_type)
     theirs = sent(service)
@@ -87,6 +87,10 @@ def test_the_requests_are_the_same(service, case, instance_type):
     for (_, our), (_, their) in zip(ours, theirs, strict=True):
         for variant in our.get("ProductionVariants", ()):
             variant.pop("ManagedInstanceScaling", None)
+        if case in {"merged", "qwen"}:
+            our.get("Specification", {}).pop("StartupParameters", None)
+            for container in their.get("Containers", ()):
+                del container["Environment"]["OPTION_ENABLE_LORA"]
         if adapter := their.get("Specification", {}).get("Container"):
             assert "/model/model/" in adapter["ArtifactUrl"]
             adapter["ArtifactUrl"] = adapter["ArtifactUrl"].replace("/model/model/", "/model/")
