@@ -90,7 +90,9 @@ def caller(trial):
     def call():
         while not done.wait(0.2):
             try:
-                answers.append(json.load(runtime.invoke_endpoint(**request)["Body"])["choices"][0]["message"]["content"])
+                answers.append(
+                    json.load(runtime.invoke_endpoint(**request)["Body"])["choices"][0]["message"]["content"]
+                )
             except ClientError:
                 if answers:
                     answers.append(None)
@@ -111,7 +113,9 @@ def only_from(trial, answers, *task_ids):
 def start_and_hold(trial, change):
     """Returns the change of the task `job` to the component, once a trigger waits for it."""
     before = [DeploymentOutcome()] if change == "update" else []
-    trial.service.script_deployment(*before, DeploymentOutcome(hold=True), name=f"{trial.job_prefix}-model", kind="component")
+    trial.service.script_deployment(
+        *before, DeploymentOutcome(hold=True), name=f"{trial.job_prefix}-model", kind="component"
+    )
     trial.start()
 
     def held():

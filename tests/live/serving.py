@@ -32,7 +32,10 @@ class Deployments:
             price = f"an estimated {PriceList(self.aws).of_hosting(instance)}"
         except NoPriceError:
             price = "an unknown price"
-        return instance, f"the endpoint {self.name} on {instance}, at {price}. Its trials and updates need a second instance"
+        return (
+            instance,
+            f"the endpoint {self.name} on {instance}, at {price}. Its trials and updates need a second instance",
+        )
 
     def model(self):
         return TrainedModel.read(self.aws, self.package)
@@ -66,7 +69,9 @@ class Deployments:
 
     def _settings(self, **settings):
         instances = [self.settings["instance_type"]] if "instance_type" in self.settings else []
-        return EndpointSettings(self.name, self.package, self.settings["role_arn"], instance_types=instances, **settings)
+        return EndpointSettings(
+            self.name, self.package, self.settings["role_arn"], instance_types=instances, **settings
+        )
 
     def _finish(self, procedure):
         while isinstance(step := retry_transient(procedure.advance, 300), Busy):

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import boto3
 import pytest
-from botocore.exceptions import ClientError
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
