@@ -18,6 +18,7 @@ _COMMANDS = (
     "prepare",
     "jobs",
     "models",
+    "compare",
     "endpoints",
     "cost",
     "doctor",

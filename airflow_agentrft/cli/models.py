@@ -132,7 +132,8 @@ def _row(model: Mapping[str, Any]) -> tuple[str, ...]:
 
 def _status(model: Mapping[str, Any]) -> str:
     failed = ", failed its smoke test" if model["failed_on"] else ""
-    return (model["approval_status"] or "Undecided") + failed + (", in use" if model.get("in_use") else "")
+    gate = ", turned down by a gate" if model["gate_rejection"] and model["approval_status"] != "Approved" else ""
+    return (model["approval_status"] or "Undecided") + gate + failed + (", in use" if model.get("in_use") else "")
 
 
 def _scores(model: Mapping[str, Any]) -> list[str]:
@@ -151,6 +152,7 @@ def _facts(model: Mapping[str, Any], title: str) -> list[tuple[str, object]]:
             ("Created", model["created_at"]),
             ("Base model", model["base_model"]),
             ("Scores", ", ".join(_scores(model))),
+            ("Turned down by a gate", model["gate_rejection"]),
             ("Review", review and f"{review['decision']} by {review['reviewer']} at {review['at']}"),
             ("Status set by", _run(model["promotion"])),
             ("Rolled back by", model["rolled_back_by"]),

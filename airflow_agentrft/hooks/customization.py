@@ -215,6 +215,19 @@ class CustomizationHook(BaseHook):
         reader, run_id = source
         return reader.history(run_id, list(reader.latest(run_id) if names is None else names))
 
+    def compare(
+        self, baseline: Job | str, candidate: Job | str, by: str | Sequence[str] | None = None
+    ) -> dict[str, Any]:
+        """Two evaluations, row by row, as plain JSON. Each is a job, its output folder or its `rows_uri`.
+
+        Returns `rows`, and under `metrics` each one's `baseline`, `candidate`, `gain`, `stderr`, `better` and `worse`.
+        `slices` has the same for each value of the fields in `by`.
+        """
+        from airflow_agentrft.registry.pairs import PairedRows
+
+        before, after = (each.arn if isinstance(each, Job) else each for each in (baseline, candidate))
+        return PairedRows.read(before, after, lambda: self.aws).summary(rendered.names(by))
+
     def lineage(self, package: str) -> dict[str, Any]:
         """Which data, code and jobs made a package, and who approved it. Plain JSON, read from AWS alone."""
         from airflow_agentrft.registry.origin.lineage import lineage

@@ -66,6 +66,7 @@ class BestModelOperator(ProviderOperator):
     :param mode: "max" if higher is better, "min" if lower is. Not needed for names like a reward or a loss.
     """
 
+    task_kind = TaskKind.SELECTION
     template_fields: Sequence[str] = ("metric", "mode")
     ui_color = "#fff2cc"
 

@@ -1,44 +1,62 @@
 """Decides whether a model's scores are good enough to go on."""
 
-from collections.abc import Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Context, SkipMixin
 from airflow.sdk.exceptions import AirflowSkipException
 
+from airflow_agentrft.aws.errors import error_message
 from airflow_agentrft.errors import InvalidInputError, QualityGateError
 from airflow_agentrft.jobs.results.metrics import aligned
+from airflow_agentrft.operators.aws import AwsOperator
+from airflow_agentrft.registry import packages
+from airflow_agentrft.registry.noise import fewest_rows
+from airflow_agentrft.registry.rejection import note_rejection
 from airflow_agentrft.registry.rules import Rules
 from airflow_agentrft.registry.verdict import COLUMNS, GATE_KEY, Verdict
-from airflow_agentrft.rendered import is_empty, literal
-from airflow_agentrft.runtime import comparison, loops
+from airflow_agentrft.rendered import is_empty, literal, names
+from airflow_agentrft.runtime import loops
+from airflow_agentrft.runtime.gate_inputs import GateInputs
+from airflow_agentrft.runtime.gate_preflight import foreseen_problems
 from airflow_agentrft.runtime.kinds import TaskKind
-from airflow_agentrft.runtime.provider_operator import ProviderOperator
+from airflow_agentrft.runtime.preflight import LaterTask
 from airflow_agentrft.stopping.direction import direction_note
 
-_BY_METRIC = ("scores", "baseline", "floors", "ceilings", "min_gain", "modes")
+if TYPE_CHECKING:
+    from airflow_agentrft.hooks.customization import CustomizationHook
+
+_BY_METRIC = ("floors", "ceilings", "min_gain", "modes")
+_RULES = (*_BY_METRIC, "confidence", "slices")
 
 
-class QualityGateOperator(ProviderOperator, SkipMixin):
-    """Let the tasks downstream run only if the scores meet every rule. A missing or NaN score meets none.
+class QualityGateOperator(AwsOperator, SkipMixin):
+    """Let the tasks downstream run only if the scores meet every rule. A NaN score meets none.
 
     Returns the verdict, `{"passed": bool, "failures": [sentence, ...]}`, which is in XCom whatever the outcome. In a
     loop it also has `model`, the model that was scored, and a rejection skips only the rest of the round.
+
+    It reads both evaluations' scored rows, and notes a rejection on the candidate's package. It uses the evaluations'
+    AWS connection for that, unless you give it one.
 
     :param scores: `{metric: number}`, usually an evaluation task's output.
     :param baseline: The scores of the model in use. With `min_gain`, it may be None only while nothing is in use.
     :param floors: The lowest acceptable value of each metric.
     :param ceilings: The highest acceptable value of each metric.
-    :param min_gain: How much better than the baseline each metric must be. 0 allows a tie, less than 0 a small loss.
+    :param min_gain: How much better than the baseline each metric must be. Less than 0 is a margin to stay within.
     :param modes: "max" or "min" for the metrics in `min_gain` whose names do not say which way is better.
-    :param confidence: Such as 0.95. Each gain in `min_gain` must then also stand out from sampling noise.
+    :param confidence: How sure the gate must be that a gain is not noise. It is 0.95 for scores that come with rows or
+        standard errors. False turns the test off.
+    :param slices: Fields of the test rows, such as "language". No value of one may get worse by more than noise.
     :param fail_on_reject: Fail the task, instead of skipping everything downstream except teardowns. In a
         loop, only in the last round.
     """
 
     task_kind = TaskKind.GATE
-    template_fields: Sequence[str] = (*_BY_METRIC, "confidence")
+    template_fields: Sequence[str] = ("scores", "baseline", *_RULES, *AwsOperator.template_fields)
     ui_color = "#fdf0d5"
     # Without this, Airflow would run a skipped task that someone clears.
     inherits_from_skipmixin = True
@@ -52,7 +70,8 @@ class QualityGateOperator(ProviderOperator, SkipMixin):
         ceilings: Any = None,
         min_gain: Any = None,
         modes: Mapping[str, str] | None = None,
-        confidence: float | str | None = None,
+        confidence: float | bool | str | None = None,
+        slices: Any = None,
         fail_on_reject: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -64,6 +83,7 @@ class QualityGateOperator(ProviderOperator, SkipMixin):
         self.min_gain = min_gain
         self.modes = modes
         self.confidence = confidence
+        self.slices = slices
         self.fail_on_reject = fail_on_reject
 
     def prepare_template(self) -> None:
@@ -71,39 +91,57 @@ class QualityGateOperator(ProviderOperator, SkipMixin):
         if self.has_dag():  # type: ignore[no-untyped-call]
             loops.go_on_after_rejection(self)
 
+    @classmethod
+    def preflight(cls, later: LaterTask) -> list[str]:
+        rules = _rules(later.value)
+        fewest = fewest_rows(rules.level, loops.rounds(later.task)) if rules.tests_gains and rules.min_gain else 0
+        return foreseen_problems(later, slices=rules.slices, fewest_rows=fewest)
+
     def execute(self, context: Context) -> dict[str, Any]:
-        for name in QualityGateOperator.template_fields:
-            setattr(self, name, None if is_empty(value := getattr(self, name)) else literal(value))
-        verdict = self._judge(context)
+        rules = _rules(lambda name: getattr(self, name))
+        self.scores, self.baseline = _rendered(self.scores), _rendered(self.baseline)
+        problems = _not_a_dict("scores", self.scores)
+        if problems := problems + (_not_a_dict("baseline", self.baseline) if self.baseline is not None else []):
+            raise InvalidInputError(problems)
+        for metric in rules.min_gain:
+            self.log.info("%s", direction_note(metric, rules.modes.get(metric)))
+        in_dag = self.has_dag()  # type: ignore[no-untyped-call]
+        inputs = GateInputs(context, self, self.scores, self.baseline, self._hook_for) if in_dag else None
+        verdict = inputs.judge(rules) if inputs else rules.judge(self.scores, self.baseline)
         returned: dict[str, Any] = {"passed": verdict.passed, "failures": verdict.failures}
-        if getattr(context["ti"], "loop", None):
-            returned["model"] = comparison.candidate_of(context, self, verdict)
+        if inputs and getattr(context["ti"], "loop", None):
+            returned["model"] = inputs.candidate()
         table = aligned([COLUMNS, *(row.cells() for row in verdict.rows)])
-        self.log.info("The gate %s the model:\n%s", "passes" if verdict.passed else "rejects", table)
+        counts = "".join(f"\nRows for {row.metric}: {row.counts}." for row in verdict.rows if row.counts)
+        self.log.info("The gate %s the model:\n%s%s", "passes" if verdict.passed else "rejects", table, counts)
+        for command in dict.fromkeys(files.command(verdict.slices) for files in verdict.row_files.values()):
+            self.log.info("To read the answers that changed: %s", command)
         for warning in verdict.warnings:
             self.log.warning("%s", warning)
         fails = not verdict.passed and bool(self._fails_on_reject(context) or self._lenient_siblings())
         context["ti"].xcom_push(GATE_KEY, replace(verdict, failed_task=fails).to_json())
         if not verdict.passed:
+            if inputs:
+                self._note_rejection(inputs, verdict)
             # Rejecting ends the task with an exception, so nothing would be returned.
             context["ti"].xcom_push("return_value", returned)
             self._reject(context, " ".join(verdict.failures))
         return returned
 
-    def _judge(self, context: Context) -> Verdict:
-        rules = Rules(self.floors or {}, self.ceilings or {}, self.min_gain or {}, self.modes or {}, self.confidence)
-        if problems := self._shape_problems() or rules.problems():
-            raise InvalidInputError(problems)
-        for metric in rules.min_gain:
-            self.log.info("%s", direction_note(metric, rules.modes.get(metric)))
-        verdict = rules.judge(self.scores, self.baseline)
-        if not self.has_dag():  # type: ignore[no-untyped-call]
-            return verdict
-        verdict = comparison.with_models(context, self, verdict, scores=self.scores, baseline=self.baseline)
-        if not self.min_gain:
-            return verdict
-        expected = comparison.expected_in_use(context, self, has_baseline=self.baseline is not None)
-        return replace(verdict, expected_in_use=expected)
+    def _hook_for(self, evaluations: dict[str, Any] | None) -> CustomizationHook:
+        is_own = (
+            self.aws_conn_id != "aws_default" or self.region_name or self.verify is not None or self.botocore_config
+        )
+        return self.hook if is_own or evaluations is None else type(self.hook).from_settings(evaluations)
+
+    def _note_rejection(self, inputs: GateInputs, verdict: Verdict) -> None:
+        """The verdict stands whether or not this write succeeds."""
+        if not packages.group_of(model := inputs.candidate()):
+            return
+        try:
+            note_rejection(inputs.candidates_hook().client("sagemaker"), str(model), self.scores, verdict)
+        except Exception as error:
+            self.log.warning("Could not note the scores and the reason on %s: %s", model, error_message(error))
 
     def _fails_on_reject(self, context: Context) -> bool:
         return self.fail_on_reject and not loops.has_next_round(context)
@@ -130,9 +168,24 @@ class QualityGateOperator(ProviderOperator, SkipMixin):
             if task.task_id in siblings and task.trigger_rule != "all_success" and not task.is_teardown
         )
 
-    def _shape_problems(self) -> list[str]:
-        return [
-            f"{name} must be a dict keyed by metric, not {value!r}. To use a task's result, pass its .output."
-            for name in _BY_METRIC
-            if not isinstance(value := getattr(self, name), Mapping) and (value is not None or name == "scores")
-        ]
+
+def _rendered(value: Any) -> Any:
+    return None if is_empty(value) else literal(value)
+
+
+def _rules(value_of: Callable[[str], Any]) -> Rules:
+    """Raises if the gate's arguments cannot work."""
+    given = {name: _rendered(value_of(name)) for name in _RULES}
+    if problems := [each for name in _BY_METRIC if given[name] is not None for each in _not_a_dict(name, given[name])]:
+        raise InvalidInputError(problems)
+    by_metric: dict[str, Any] = {name: given[name] or {} for name in _BY_METRIC}
+    rules = Rules(**by_metric, confidence=given["confidence"], slices=names(given["slices"]))
+    if problems := rules.problems():
+        raise InvalidInputError(problems)
+    return rules
+
+
+def _not_a_dict(name: str, value: Any) -> list[str]:
+    if isinstance(value, Mapping):
+        return []
+    return [f"{name} must be a dict keyed by metric, not {value!r}. To use a task's result, pass its .output."]

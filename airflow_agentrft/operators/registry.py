@@ -1,6 +1,6 @@
 """Finds the model in use, puts a new one in its place, and goes back to an earlier one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -14,6 +14,7 @@ from airflow_agentrft.registry import packages
 from airflow_agentrft.registry.origin.provenance import StartedBy
 from airflow_agentrft.registry.packages import APPROVED, REJECTED
 from airflow_agentrft.registry.promote import OverruledError, Promotion
+from airflow_agentrft.registry.rejection import passed_entries
 from airflow_agentrft.registry.rollback import roll_back
 from airflow_agentrft.registry.verdict import DECISION_KEY, LOOKUP_KEY, Decision, Lookup
 from airflow_agentrft.registry.writer import STATE_KEY, Writer
@@ -97,7 +98,8 @@ class PromoteModelOperator(AwsOperator):
     ARN, the status, the scores and `model_in_use` in its `extra`.
 
     :param model: The package's ARN, usually a trainer's output.
-    :param scores: `{metric: number}`, kept as `score:<metric>` in the package's custom metadata.
+    :param scores: `{metric: number}`, kept as `score:<metric>` in the package's custom metadata. Or a list of them,
+        from several evaluations.
     :param approval_status: "Approved", "Rejected" or "PendingManualApproval".
     :param description: A note on the decision, of up to 1024 characters.
     :param metadata: `{key: text}` to keep in the package's custom metadata, such as a ticket or a commit.
@@ -132,7 +134,7 @@ class PromoteModelOperator(AwsOperator):
 
     @keeps_result
     def execute(self, context: Context) -> str:
-        scores = None if is_empty(self.scores) else literal(self.scores)
+        scores = self._scores()
         description, metadata = text("description", self.description), mapping("metadata", self.metadata)
         status, writer = self.approval_status, _writer(context)
         verdicts = hold_back_if_rejected(context, self.model) if status == APPROVED else []
@@ -147,7 +149,7 @@ class PromoteModelOperator(AwsOperator):
             status,
             scores=scores if model == self.model else None,
             description=description,
-            metadata={key: str(value) for key, value in metadata.items()},
+            metadata={**{key: str(value) for key, value in metadata.items()}, **passed_entries(verdicts)},
             expected_in_use=[each for verdict in verdicts for each in verdict.expected_in_use],
             automatic=bool(verdicts or comparison.producers(self, "model", TaskKind.LOOKUP | TaskKind.JOB)),
         )
@@ -159,6 +161,19 @@ class PromoteModelOperator(AwsOperator):
         decision = Decision(model, status, self._in_use(promotion))
         _publish(context, self, decision, scores=dict(promotion.scores or {}))
         return model
+
+    def _scores(self) -> Any:
+        """If two evaluations give one name different values, the later is kept under its place, as in `2/reward`."""
+        given = None if is_empty(self.scores) else literal(self.scores)
+        if not isinstance(given, list | tuple):
+            return given
+        merged: dict[str, Any] = {}
+        for place, scores in enumerate((None if is_empty(each) else literal(each) for each in given), 1):
+            if not isinstance(scores, Mapping | None):  # None is an evaluation that was skipped.
+                return given
+            for name, value in (scores or {}).items():
+                merged[name if merged.get(name, value) == value else f"{place}/{name}"] = value
+        return merged
 
     def _first_target(self, writer: Writer) -> str:
         """The package of the task's first try.

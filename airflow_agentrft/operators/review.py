@@ -12,8 +12,9 @@ from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import QualityGateError
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.registry import packages, review
+from airflow_agentrft.registry.pairs import PairedRows
 from airflow_agentrft.registry.review import QUESTION_KEY, Question
-from airflow_agentrft.registry.verdict import REVIEW_KEY, Review
+from airflow_agentrft.registry.verdict import REVIEW_KEY, Review, RowFiles
 from airflow_agentrft.runtime import compat, upstream
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
@@ -66,7 +67,9 @@ class ReviewModelOperator(AwsOperator, ApprovalOperator):
         ]
         in_use = packages.model_in_use(sagemaker, str(packages.group_of(arn)))
         after = sorted(task.task_id for task in self.downstream_list if not task.is_teardown)
-        comparison = review.question(package, in_use, verdicts, promotions=sorted(promotions), after=after)
+        comparison = review.question(
+            package, in_use, verdicts, promotions=sorted(promotions), after=after, read_pairs=_read_pairs
+        )
         self.subject = self.subject or f"Use {arn.partition('model-package/')[2]}?"
         self.body = "\n\n".join(filter(None, [self.body, comparison]))
         self.log.info("%s\n\n%s", self.subject, self.body)
@@ -97,3 +100,10 @@ class ReviewModelOperator(AwsOperator, ApprovalOperator):
             lambda: review.record(self.hook.client("sagemaker"), answer, status_shown=asked.status),
             RECORD_RETRY_SECONDS,
         )
+
+
+def _read_pairs(files: RowFiles) -> PairedRows:
+    from airflow_agentrft.hooks.customization import CustomizationHook
+
+    hook = CustomizationHook.from_settings(files.aws)
+    return PairedRows.read(files.baseline, files.candidate, lambda: hook.aws)

@@ -24,4 +24,14 @@ def score_table(rows: Sequence[Row], baseline: str = "Baseline", candidate: str 
     """The headings must be Markdown already."""
     lines = [["Metric", baseline, candidate, "Gain", "Rule", "Result"], ["---", "--:", "--:", "--:", "---", "---"]]
     lines += [[escaped(cell) for cell in row.cells()] for row in rows]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    table = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    return "\n\n".join([table, *(f"Rows for {escaped(row.metric)}: {row.counts}." for row in rows if row.counts)])
+
+
+def quoted(text: str, length: int = 200) -> str:
+    """A model's or a user's text, shortened in the middle. In a code span even a bare URL stays text."""
+    text = " ".join(text.split()) or "(empty)"
+    if len(text) > length:
+        text = f"{text[: length // 2]} … {text[-length // 2 :]}"
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    return f"{fence} {text} {fence}"

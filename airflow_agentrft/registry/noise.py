@@ -1,50 +1,167 @@
-"""How much of a gain could be the luck of the sample."""
+"""Could a gain be the luck of the sample? `PairedGain` answers from each row's scores, `UnpairedGain` from two means.
+
+NumPy and SciPy are imported on use, since DAG files import this module.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from statistics import NormalDist
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from airflow_agentrft.jobs.results.scores import finite, standard_error
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
 PROMPT_COUNT = "eval/reward/num_prompts"
-#: With fewer, the spread says little, and the series in `_t_quantile` is too far off.
-MIN_PROMPTS = 5
+DEFAULT_CONFIDENCE = 0.95
+
+#: Up to this many changed groups, every assignment of signs is tried: 1,024 of them.
+_MAX_EXACT = 10
+_POWER = 0.8
 
 
-def fewest_rows(confidence: float = 0.95, tries: int = 1) -> int:
+def fewest_rows(confidence: float = DEFAULT_CONFIDENCE, tries: int = 1) -> int:
     """The smallest test set on which any result can pass. Five of five rows get better by luck 1 time in 32."""
     return math.ceil(math.log2(tries / (1 - confidence)))
 
 
-def missing_figures(metric: str, scores: Mapping[str, Any]) -> str | None:
-    """What the scores would need for `margin`, if they lack it."""
-    if standard_error(scores, metric) is None:
-        agents = f", or eval/reward/std and {PROMPT_COUNT}" if metric.startswith("eval/reward/") else ""
-        return f"{metric}_stderr{agents}"
-    return f"at least {MIN_PROMPTS} prompts" if _prompts(scores) < MIN_PROMPTS else None
+@dataclass(frozen=True)
+class PairedGain:
+    """A candidate's gain on rows that both models answered. Rows that belong together count as one sample."""
+
+    #: For each group of rows, the sum of their gains, and their number.
+    sums: NDArray[Any]
+    sizes: NDArray[Any]
+    #: The most that one row could lose.
+    span: float
+
+    @classmethod
+    def of(cls, gains: NDArray[Any], groups: NDArray[Any], span: float) -> PairedGain:
+        import numpy as np
+
+        _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+        sums = np.bincount(group, gains)
+        # In floats, gains that cancel leave a tiny remainder, which a test of signs would count as a change.
+        return cls(np.where(np.abs(sums) < 1e-12 * span, 0.0, sums), sizes, span)
+
+    @property
+    def samples(self) -> float:
+        return len(self.sums)
+
+    @property
+    def gain(self) -> float:
+        return float(self.sums.sum() / self.sizes.sum())
+
+    @property
+    def stderr(self) -> float | None:
+        if self.samples < 2:
+            return None
+        residuals = self.sums - self.gain * self.sizes
+        return math.sqrt(self.samples / (self.samples - 1) * float(residuals @ residuals)) / int(self.sizes.sum())
+
+    def is_above(self, bound: float, risk: float) -> bool:
+        """Whether the true gain is shown to exceed `bound`, which is 0 or less. `risk` is the chance of a false yes."""
+        if self.samples < fewest_rows(1 - risk):
+            return False
+        return _chance_of_luck(self.sums) <= risk or (bound < 0 and self._chance_of_hidden_loss(bound) <= risk)
+
+    def is_below(self, bound: float, risk: float) -> bool:
+        if self.gain >= bound:
+            return False
+        return replace(self, sums=bound * self.sizes - self.sums).is_above(0, risk)
+
+    def _chance_of_hidden_loss(self, bound: float) -> float:
+        """Ten rows that did not change cannot rule out a loss on one row in twenty, although they have no spread.
+
+        So the t-test also gets three made-up groups: two that lost everything, and one that gained as much. For 0/1
+        scores that comes close to the exact bound of Clopper and Pearson.
+        """
+        import numpy as np
+
+        made_up = (np.array([-1, -1, 1]) * self.span - bound) * self.sizes.mean()
+        return _t_test(np.append(self.sums - bound * self.sizes, made_up))
 
 
-def margin(metric: str, sides: tuple[Mapping[str, Any], ...], confidence: float) -> float:
-    """The gain that a model which is no better stays under, with this probability."""
-    errors = [error for scores in sides if (error := standard_error(scores, metric)) is not None]
-    return _t_quantile(confidence, min(map(_prompts, sides)) - 1) * math.hypot(*errors)
+@dataclass(frozen=True)
+class UnpairedGain:
+    """The difference of two means, each with its standard error."""
+
+    gain: float
+    stderr: float
+    samples: float
+
+    @classmethod
+    def of(cls, metric: str, gain: float, *sides: Mapping[str, Any]) -> UnpairedGain | None:
+        """None if a side lacks its error."""
+        errors = [error for scores in sides if (error := standard_error(scores, metric)) is not None]
+        # A benchmark gives no count, and has hundreds of questions.
+        counts = [count for scores in sides if (count := finite(scores.get(PROMPT_COUNT))) is not None]
+        return cls(gain, math.hypot(*errors), min(counts, default=math.inf)) if len(errors) == len(sides) else None
+
+    def is_above(self, bound: float, risk: float) -> bool:
+        return self.samples >= fewest_rows(1 - risk) and self.gain - bound > margin(self, risk)
+
+    def is_below(self, bound: float, risk: float) -> bool:
+        return replace(self, gain=bound - self.gain).is_above(0, risk)
 
 
-def _prompts(scores: Mapping[str, Any]) -> float:
-    """A benchmark gives no count, and has hundreds of questions."""
-    count = finite(scores.get(PROMPT_COUNT))
-    return math.inf if count is None else count
+Gain = PairedGain | UnpairedGain
 
 
-def _t_quantile(probability: float, freedom: float) -> float:
-    """Student's t by its series around the normal quantile, which saves a dependency on SciPy."""
-    z = NormalDist().inv_cdf(probability)
-    terms = (
-        z,
-        (z**3 + z) / 4,
-        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
-        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
-        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
-    )
-    return sum(term / freedom**power for power, term in enumerate(terms))
+def margin(gain: Gain, risk: float) -> float:
+    """About how far luck alone moves the gain in one direction, except with probability `risk`."""
+    from scipy import stats
+
+    if gain.stderr is None or gain.samples < 2:
+        return math.inf
+    return float(stats.t.isf(risk, gain.samples - 1)) * gain.stderr
+
+
+def reach(gain: Gain, bound: float, risk: float, growth: float = 1) -> float:
+    """How far above `bound` a true gain must be to pass four times in five, on `growth` times as many rows."""
+    from scipy import stats
+
+    noise = (margin(gain, risk) + float(stats.norm.ppf(_POWER)) * (gain.stderr or 0)) / math.sqrt(growth)
+    if bound < 0 and isinstance(gain, PairedGain):  # What `_chance_of_hidden_loss` asks of rows that did not change.
+        return max(noise, gain.span * (1 + math.sqrt(3) * float(stats.norm.isf(risk))) / gain.samples / growth)
+    return noise
+
+
+def growth_needed(gain: Gain, target: float, bound: float, risk: float) -> float:
+    """How many times as many rows a true gain of `target` needs, to within a tenth."""
+    growth = 1.1
+    while reach(gain, bound, risk, growth) > target - bound and growth < 1e9:
+        growth *= 1.1
+    return growth
+
+
+def _chance_of_luck(gains: NDArray[Any]) -> float:
+    """The one-sided p-value of these gains, for two models that are equally good."""
+    import numpy as np
+    from scipy import stats
+
+    changed = gains[gains != 0]
+    if changed.sum() <= 0:
+        return 1.0
+    if np.allclose(np.abs(changed), abs(changed[0]), rtol=1e-9, atol=0):
+        # The sign test in its mid-p form. The plain form stays far under its risk on few rows, and misses real gains.
+        better, count = int((changed > 0).sum()), len(changed)
+        return float(stats.binom.sf([better - 1, better], count, 0.5).mean())
+    if len(changed) <= _MAX_EXACT:
+        test = stats.permutation_test((changed,), np.sum, permutation_type="samples", alternative="greater")
+        return float(test.pvalue)
+    return _t_test(gains, allow_for_skew=True)
+
+
+def _t_test(gains: NDArray[Any], *, allow_for_skew: bool = False) -> float:
+    from scipy import stats
+
+    t = float(stats.ttest_1samp(gains, 0).statistic)
+    if allow_for_skew:
+        # Many small gains beside a few large losses flatter a t-test. This is Hall's correction (1992) for that.
+        skew = min(float(stats.skew(gains)), 0) / math.sqrt(len(gains))
+        t += skew * t**2 / 3 + skew**2 * t**3 / 27 + skew / 6
+    return float(stats.t.sf(t, len(gains) - 1))

@@ -26,6 +26,8 @@ SCORE = "score:"
 OWN_PREFIXES = (SCORE, "airflow:", "agentrft:")
 #: The deployments on which a package has served, and those on which it failed its smoke test. See `deployments.py`.
 PASSED_ON, FAILED_ON = "agentrft:passed-on", "agentrft:failed-on"
+#: The metrics that the package's gates decided on, joined by " + ". Their scores come first.
+GATE_METRICS_PROPERTY = "agentrft:gate-metrics"
 
 _GROUP_NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9-]{0,62}")
 
@@ -104,8 +106,15 @@ def properties_of(package: Json) -> dict[str, str]:
 
 
 def scores_of(package: Json) -> dict[str, float]:
-    recorded = {key: finite(value) for key, value in properties_of(package).items() if key.startswith(SCORE)}
-    return {key.removeprefix(SCORE): value for key, value in sorted(recorded.items()) if value is not None}
+    properties = properties_of(package)
+    recorded = {key.removeprefix(SCORE): finite(value) for key, value in properties.items() if key.startswith(SCORE)}
+    return {name: value for name in _by_importance(recorded, properties) if (value := recorded[name]) is not None}
+
+
+def _by_importance(metrics: Iterable[str], properties: Mapping[str, str]) -> list[str]:
+    """Those that a gate used come first, and standard errors last."""
+    used = {name: place for place, name in enumerate(properties.get(GATE_METRICS_PROPERTY, "").split(" + "))}
+    return sorted(metrics, key=lambda name: (used.get(storable(name), len(used)), name.endswith("_stderr"), name))
 
 
 def update_package(sagemaker: Any, package_arn: str, plan: Callable[[Json], Json]) -> bool:
@@ -162,7 +171,9 @@ def approval_problems(package_arn: object, status: object, scores: object, descr
             if finite(value) is None
         ]
     elif scores is not None:
-        problems.append(f"scores must be a dict of numbers, such as an evaluation's .output, not {scores!r}.")
+        problems.append(
+            f"scores must be a dict of numbers, such as an evaluation's .output, or a list of them, not {scores!r}."
+        )
     return problems
 
 
@@ -201,12 +212,12 @@ def _properties(
     else:
         values = {str(name): repr(float(value)) for name, value in scores.items()}
     left_out = []
-    for name, value in sorted(values.items(), key=lambda entry: (entry[0].endswith("_stderr"), entry[0])):
+    for name in _by_importance(values, properties):
         key = storable(f"{SCORE}{name}", MAX_KEY_LENGTH)
         if key in properties or len(properties) >= MAX_PROPERTIES:
             left_out.append(name)
         else:
-            properties[key] = value
+            properties[key] = values[name]
     if left_out:
         log.warning(
             "A package holds %d properties with distinct plain names, so these scores stay in XCom only: %s",

@@ -34,7 +34,7 @@ class Promotion:
     status: str
     scores: Mapping[str, Any] | None = None
     description: str | None = None
-    metadata: Mapping[str, str] = field(default_factory=dict)
+    metadata: Mapping[str, str | None] = field(default_factory=dict)
     expected_in_use: Sequence[ExpectedInUse] = ()
     automatic: bool = False
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from airflow_agentrft.aws.errors import error_message
 from airflow_agentrft.formats import Stored
 from airflow_agentrft.registry import packages
-from airflow_agentrft.registry.markdown import escaped, score_table, short_name
+from airflow_agentrft.registry.markdown import escaped, quoted, score_table, short_name
 from airflow_agentrft.registry.packages import APPROVED, PENDING, REJECTED, Json
-from airflow_agentrft.registry.verdict import Review, Verdict
+from airflow_agentrft.registry.pairs import PairedRows, split_thinking
+from airflow_agentrft.registry.verdict import Review, RowFiles, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +21,8 @@ log = logging.getLogger(__name__)
 REVIEW_PROPERTIES = {"reviewer": "agentrft:reviewer", "decision": "agentrft:review", "at": "agentrft:reviewed-at"}
 NO_REVIEWER = "nobody: the default applied"
 QUESTION_KEY = "agentrft_question"
+
+_ANSWERS_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,13 @@ class Question(Stored):
 
 
 def question(
-    package: Json, in_use: str | None, verdicts: Sequence[Verdict], *, promotions: Sequence[str], after: Sequence[str]
+    package: Json,
+    in_use: str | None,
+    verdicts: Sequence[Verdict],
+    *,
+    promotions: Sequence[str],
+    after: Sequence[str],
+    read_pairs: Callable[[RowFiles], PairedRows],
 ) -> str:
     """:param promotions: The tasks downstream that approve a package.
     :param after: The tasks that follow the review directly.
@@ -44,6 +54,7 @@ def question(
         parts.append(f"**The candidate is {status} in the registry already.**")
     for verdict in verdicts:
         parts += _comparison(verdict, arn, in_use)
+        parts += _worse_answers(verdict, read_pairs)
     if not verdicts:
         parts.append("No gate before this task has judged the candidate, so there are no scores to show.")
     rejecting = "It stays Approved in the registry." if status == APPROVED else "The package is marked Rejected."
@@ -87,6 +98,28 @@ def _comparison(verdict: Verdict, candidate: str, in_use: str | None) -> list[st
         warnings.append("The model in use has changed since this comparison, so the promotion will be refused.")
     table = [score_table(verdict.rows, baseline, heading)] if verdict.rows else []
     return [*table, *(f"**Warning:** {escaped(warning)}" for warning in warnings)]
+
+
+def _worse_answers(verdict: Verdict, read_pairs: Callable[[RowFiles], PairedRows]) -> list[str]:
+    """The worst few, for the first of the gate's metrics on which any row got worse."""
+    row = next((row for row in verdict.rows if row.counts and row.counts.worse), None)
+    if row is None or (files := verdict.row_files.get(row.metric)) is None:
+        return []
+    try:
+        pairs = read_pairs(files).on(files.metric, lower_is_better=files.lower_is_better)
+    except Exception as error:  # The reviewer can still decide on the scores.
+        return [f"**Warning:** The answers that got worse could not be read. {escaped(error_message(error))}"]
+    parts = [f"**The answers that lost most on {escaped(row.metric)}**"]
+    for before, after in pairs.worse_rows(_ANSWERS_SHOWN):
+        lines = [f"- Prompt: {quoted(after.messages[-1]['content'] if after.messages else '')}"]
+        for side, each in (("Baseline", before), ("Candidate", after)):
+            lines.append(
+                f"  - {side}, scored {each.scores[files.metric]:.4g}: {quoted(split_thinking(each.answer)[1])}"
+            )
+        if reason := after.reasons.get(files.metric):
+            lines.append(f"  - The judge: {quoted(reason)}")
+        parts.append("\n".join(lines))
+    return [*parts, f"To read them all: {quoted(files.command(verdict.slices), length=4000)}"]
 
 
 def _effect(candidate: str, in_use: str | None, promotions: Sequence[str], after: Sequence[str]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass, field
 
 import msgspec
@@ -36,6 +37,38 @@ class Lookup(Stored):
 
 
 @dataclass(frozen=True)
+class RowCounts:
+    better: int
+    worse: int
+    #: The rows that both sides scored, out of `total`.
+    compared: int
+    total: int
+
+    def __str__(self) -> str:
+        rows = f"{self.compared:,} row{'' if self.compared == 1 else 's'}"
+        coverage = f" that both sides scored, out of {self.total:,}" if self.compared < self.total else ""
+        return f"{self.better:,} better and {self.worse:,} worse, of {rows}{coverage}"
+
+
+@dataclass(frozen=True)
+class RowFiles:
+    """Where the rows behind one of a gate's metrics are, so that a review or the panel can show them."""
+
+    #: The metric's name in the rows. The gate may know it by another.
+    metric: str
+    lower_is_better: bool
+    baseline: str
+    candidate: str
+    #: The settings of a hook that can read both files.
+    aws: Json
+
+    def command(self, slices: list[str]) -> str:
+        """The command line that shows the answers."""
+        by = [word for name in slices for word in ("--by", name)]
+        return shlex.join(["agentrft", "compare", self.baseline, self.candidate, *by, "--html", "compare.html"])
+
+
+@dataclass(frozen=True)
 class Row:
     metric: str
     baseline: float | None
@@ -45,6 +78,8 @@ class Row:
     rule: str = ""
     #: "pass", "FAIL", or empty for a metric that no rule names.
     result: str = ""
+    #: None unless the models were compared row by row.
+    counts: RowCounts | None = None
 
     def cells(self) -> list[str]:
         sides = ["-" if value is None else format_number(value) for value in (self.baseline, self.candidate)]
@@ -84,6 +119,13 @@ class Verdict(Stored):
     expected_in_use: list[ExpectedInUse] = field(default_factory=list)
     #: Whether the gate rejected by failing. If its state is a success anyway, a person has overruled it.
     failed_task: bool = False
+    #: For each metric that was compared row by row.
+    row_files: dict[str, RowFiles] = field(default_factory=dict)
+    slices: list[str] = field(default_factory=list)
+
+    @property
+    def deciding_metrics(self) -> list[str]:
+        return [row.metric for row in self.rows if row.rule]
 
     @classmethod
     def migrate(cls, value: Json, version: int) -> Json:

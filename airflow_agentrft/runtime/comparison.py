@@ -1,11 +1,7 @@
-"""Tells a gate which models it compares. Its arguments hold only numbers, and the promotion must know whose they are.
-
-Each evaluation records its setup (`evaluation_record.py`), and the gate reads those records with `with_models`.
-"""
+"""Traces a gate's arguments back to their evaluations, and its baseline to the model that was in use."""
 
 from __future__ import annotations
 
-import logging
 from dataclasses import replace
 from typing import Any
 
@@ -13,14 +9,12 @@ from airflow.sdk import Context, XComArg
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.registry.evaluation import SETUP_KEY, EvaluationSetup, score_differences
+from airflow_agentrft.registry.evaluation import SETUP_KEY, EvaluationSetup
 from airflow_agentrft.registry.packages import group_of, model_in_use
-from airflow_agentrft.registry.verdict import LOOKUP_KEY, ExpectedInUse, Lookup, Verdict
+from airflow_agentrft.registry.verdict import LOOKUP_KEY, ExpectedInUse, Lookup
 from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.upstream import Instance, RunReader, Task
-
-log = logging.getLogger(__name__)
 
 
 def producers(task: Task, argument: str, kinds: TaskKind) -> list[Task]:
@@ -31,25 +25,30 @@ def producers(task: Task, argument: str, kinds: TaskKind) -> list[Task]:
     return [each for each in upstream.trace(task, argument, TaskKind.LOOKUP | TaskKind.JOB) if is_kind(each, kinds)]
 
 
-def with_models(context: Context, gate: Task, verdict: Verdict, *, scores: Any, baseline: Any) -> Verdict:
-    """The verdict, with the models that it is about, and a warning for each way in which their tests differed."""
-    candidates, baselines = _setups(context, gate, "scores", scores), _setups(context, gate, "baseline", baseline)
-    only_baseline = next(iter(baselines.values())) if baseline is not None and len(baselines) == 1 else None
-    warnings = score_differences(scores, baseline or {})
-    if only_baseline and len(candidates) == 1:
-        warnings += next(iter(candidates.values())).differences(only_baseline)
-    return replace(
-        verdict,
-        warnings=[f"The comparison may be unfair. {warning}" for warning in warnings],
-        candidates={task_id: setup.model for task_id, setup in candidates.items() if setup.model},
-        baseline_model=only_baseline.model if only_baseline else None,
-    )
+def evaluations_behind(context: Context, gate: Task, argument: str, scores: Any = None) -> list[Instance]:
+    """The instance of each evaluation that the gate's argument comes from. `scores` is that argument, rendered."""
+    found, reader = [], RunReader(context)
+    for task in producers(gate, argument, TaskKind.EVALUATION):
+        if sole := reader.sole(task):
+            found.append(sole)
+        elif scores:
+            # Instances of two mapped tasks need not line up, so equal scores must say which one it is.
+            equal = [each for each in reader.instances(task) if each.state == "success" and each.pull() == scores]
+            lined_up = [each for each in equal if each.id.map_index == context["ti"].map_index]
+            found += lined_up or (equal if len(equal) == 1 else [])
+    return found
+
+
+def setup_of(evaluation: Instance) -> EvaluationSetup:
+    stored = evaluation.pull(SETUP_KEY)
+    setup = EvaluationSetup.from_json(stored) if stored else EvaluationSetup()
+    return setup if setup.model else setup.with_model_of(evaluation.pull("job"))
 
 
 def expected_in_use(context: Context, gate: Task, *, has_baseline: bool) -> list[ExpectedInUse]:
     """What must still be in use for the verdict of a gate with `min_gain` to hold."""
     found = [looked_up(context, lookup) for lookup in producers(gate, "baseline", TaskKind.LOOKUP)]
-    setups = _setups(context, gate, "baseline")
+    setups = {each.id.task_id: setup_of(each) for each in evaluations_behind(context, gate, "baseline")}
     for evaluator in producers(gate, "baseline", TaskKind.EVALUATION):
         setup = setups.get(evaluator.task_id)
         if setup and setup.expected_in_use is not None:
@@ -68,31 +67,6 @@ def looked_up(context: Context, task: Task) -> ExpectedInUse:
     stored = instance and instance.pull(LOOKUP_KEY)
     lookup = Lookup.from_json(stored) if stored else Lookup.from_result(instance.pull() if instance else None)
     return ExpectedInUse(lookup.package, lookup.group, task.task_id)
-
-
-def candidate_of(context: Context, gate: Task, verdict: Verdict) -> str | None:
-    """The model whose scores the gate was given. None if that is not known, or if there are several."""
-    models = set(verdict.candidates.values())
-    if not models:  # The user's own task scored what a trainer made.
-        trainers = producers(gate, "scores", TaskKind.JOB)
-        instances = RunReader(context).instances(*trainers) if trainers else []
-        models = {model for each in instances if (model := each.pull("output_model_package_arn"))}
-    return models.pop() if len(models) == 1 else None
-
-
-def _setups(context: Context, gate: Task, argument: str, scores: Any = None) -> dict[str, EvaluationSetup]:
-    """By task id, the setup of each evaluation that the gate's argument comes from."""
-    found = {}
-    for task in producers(gate, argument, TaskKind.EVALUATION):
-        instance = RunReader(context).sole(task)
-        # Instances of two mapped tasks need not line up, so equal scores must confirm that they do.
-        if instance is None and scores and (guess := _same_index(context, task)) and guess.pull() == scores:
-            instance = guess
-        if instance:
-            stored = instance.pull(SETUP_KEY)
-            setup = EvaluationSetup.from_json(stored) if stored else EvaluationSetup()
-            found[task.task_id] = setup if setup.model else setup.with_model_of(instance.pull("job"))
-    return found
 
 
 def in_use_when_scored(context: Context, aws: AwsClients, evaluator: Task, model: str | None) -> list[ExpectedInUse]:

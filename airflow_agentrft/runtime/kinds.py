@@ -12,6 +12,8 @@ class TaskKind(Flag):
     EVALUATION = auto()
     #: Looks up the model in use.
     LOOKUP = auto()
+    #: Picks the best of several trials.
+    SELECTION = auto()
     GATE = auto()
     REVIEW = auto()
     PROMOTION = auto()

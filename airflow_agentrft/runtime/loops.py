@@ -59,10 +59,18 @@ def held_back_by(context: Context, gate: Task) -> list[Task]:
 
 def use_last_round(context: Context, task: Task) -> None:
     """After a loop, Airflow renders `sft.output` as a list with a value for each round. Replace it with the last."""
-    for name in _SINGLE_VALUED:
-        given = getattr(task, name, None)
-        if name not in task.template_fields or not isinstance(given, XComArg) or not hasattr(given, "key"):
-            continue
+
+    def last_round(given: object) -> object:
+        if isinstance(given, list):  # A promotion takes the scores of several evaluations.
+            return [last_round(each) for each in given]
+        if not isinstance(given, XComArg) or not hasattr(given, "key"):
+            return given
         [(source, key)] = XComArg.iter_xcom_references(given)
         if enclosing_loop(source) and not in_same_loop(source, task) and (last := RunReader(context).sole(source)):
-            setattr(task, name, last.pull(key))
+            return last.pull(key)
+        return given
+
+    for name in _SINGLE_VALUED:
+        given = getattr(task, name, None)
+        if name in task.template_fields and (value := last_round(given)) is not given:
+            setattr(task, name, value)

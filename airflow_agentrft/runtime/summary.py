@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+import msgspec
 from airflow.sdk import conf
 
 from airflow_agentrft.jobs.cost.accounting import CAVEAT, COST_KEY, JobCost, TaskCost, Total
@@ -133,7 +134,7 @@ def _paragraphs(summary: Json) -> Iterator[str]:
     for name, gate in summary["gates"].items():
         if len(summary["gates"]) > 1:
             yield f"**{escaped(name)}**"
-        yield score_table([Row(**row) for row in gate["rows"] if row["rule"]])
+        yield score_table([msgspec.convert(row, Row) for row in gate["rows"] if row["rule"]])
         yield from map(escaped, gate["failures"] + gate["warnings"])
     yield " · ".join(f"[{escaped(name)}]({url})" for name, url in summary["links"].items())
 

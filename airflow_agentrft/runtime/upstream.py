@@ -141,6 +141,12 @@ class RunReader:
         """The one instance of `task` that bears on the running one. None if several may."""
         return None if self._sole_index(task) is None else next(iter(self.instances(task)), None)
 
+    def count(self, task: Task) -> int:
+        """How many instances a mapped task has, whichever of them the running task sees."""
+        me = self._me
+        found = self._ti.get_task_states(me.dag_id, task_ids=[task.task_id], run_ids=[me.run_id]).get(me.run_id, {})
+        return len(task_sdk.parse_states(found, [task.task_id]))
+
     def previous(self, task: Task, key: str = "return_value", map_index: int = -1) -> Any:
         """What a task of the running task's loop left in the iteration before. None in the first."""
         if not self._shares_loop(task) or self._me.iteration == 1:

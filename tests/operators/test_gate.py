@@ -34,10 +34,12 @@ def gate(run_in_memory):
         ({"scores": {"n": 3}, "baseline": {"n": 2}, "min_gain": {"n": 0}, "modes": {"n": "min"}}, "a gain of -1"),
         ({"scores": {"acc": 0.1}, "min_gain": {"acc": 0.5}}, None),
         ({"scores": "{{ dict(acc=0.1) }}", "baseline": "{{ None }}", "min_gain": {"acc": 0.5}}, None),
-        ({"scores": {"f1": 1}, "min_gain": {"acc": 0}}, "acc is missing from the scores (present: f1)"),
+        ({"scores": {"acc": 0}, "min_gain": {"acc": 0.01}}, "must score above 0"),
+        ({"scores": {"reward": -1}, "min_gain": {"reward": 0.01}, "floors": {"reward": -2}}, None),
+        ({"scores": {"loss": 0}, "min_gain": {"loss": 0.01}}, None),
+        ({"scores": {"acc": 0.5}, "baseline": {"acc": 0.5}, "min_gain": {"acc": 0}}, None),
         ({"scores": {"loss": "nan"}, "ceilings": {"loss": 1}}, "not a finite number"),
         ({"scores": {"acc": None}, "ceilings": {"acc": 1}}, "not a finite number"),
-        ({"scores": {"acc": 1}, "baseline": {}, "min_gain": {"acc": 0}}, "missing from the baseline"),
     ],
 )
 def test_the_verdict_decides_what_runs(gate, arguments, failure):
@@ -93,6 +95,11 @@ def test_mapped_gates_decide_for_their_own_branch(run_dag):
         ({"scores": {"acc": 1}, "min_gain": 0.01}, "min_gain must be a dict"),
         ({"scores": {"acc": 1}, "floors": {"acc": "high"}}, "finite number"),
         ({"scores": {"turns": 1}, "min_gain": {"turns": 0}}, "which way"),
+        ({"scores": {"f1": 1}, "min_gain": {"acc": 0}}, "acc is missing from the scores (present: f1)"),
+        ({"scores": {"acc": 1}, "baseline": {}, "min_gain": {"acc": 0}}, "missing from the baseline"),
+        ({"scores": {"acc": 1}, "baseline": {"acc": 0}, "min_gain": {"acc": 0}, "confidence": 0.9}, "acc_stderr"),
+        ({"scores": {"acc": 1}, "baseline": {"acc": 0}, "min_gain": {"acc": 0}, "slices": "x"}, "scored rows"),
+        ({"scores": {"acc": 1}, "floors": {"acc": 0}, "slices": ["x"]}, "slices applies to the metrics in min_gain"),
     ],
 )
 def test_a_gate_that_cannot_work_fails_once(gate, arguments, message):

@@ -1,77 +1,166 @@
+"""Seeded simulations through the gate's rules. `benchmarks/gate.py` runs more of them, on more rows."""
+
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
-from scipy import stats
 
 from airflow_agentrft.registry import noise
+from airflow_agentrft.registry.pairs import PairedRows
 from airflow_agentrft.registry.rules import Rules
+from benchmarks.gate import RULES, clustered, continuous, scored, share_passing, zero_or_one
 
-TRIALS = 4000
-#: Three standard errors of the simulation itself.
-SLACK = 3 * (0.05 * 0.95 / TRIALS) ** 0.5
-MEAN, PASS_AT_1 = "eval/reward/mean", "eval/reward/pass_at_1"
-
-
-def benchmark(rng, skill, questions):
-    accuracy = rng.binomial(questions, skill) / questions
-    return {"accuracy": accuracy, "accuracy_stderr": (accuracy * (1 - accuracy) / (questions - 1)) ** 0.5}
+TRIALS = 500
+#: 5%, plus two standard errors of the simulation itself.
+AT_MOST = 0.05 + 2 * (0.05 * 0.95 / TRIALS) ** 0.5
+MEAN = "eval/reward/mean"
 
 
-def agent(rng, skill, prompts, rollouts):
-    """Prompts differ a lot in difficulty, so the rollouts of one are alike."""
-    rewards = rng.random((prompts, rollouts)) < rng.beta(skill, 1 - skill, (prompts, 1))
-    mean = rewards.mean()
-    return {MEAN: mean, PASS_AT_1: mean, "eval/reward/std": rewards.std(), noise.PROMPT_COUNT: prompts}
+def judged(before, after, limit=0.0, turns=1, slice_count=1, **rules):
+    rows = PairedRows(scored(before, turns, slice_count), scored(after, turns, slice_count))
+    gate = Rules(min_gain={"reward": limit}, **rules)
+    pairs = rows.on("reward", lower_is_better=gate.mode("reward") == "min")
+    before, after = pairs.means
+    return gate.judge({"reward": after}, {"reward": before}, {"reward": pairs})
 
 
-def share_passing(metric, score, skill, gain=0.0, confidence=0.95):
-    rng, rules = np.random.default_rng(0), Rules(min_gain={metric: 0}, confidence=confidence)
-    return np.mean([rules.judge(score(rng, skill + gain), score(rng, skill)).passed for _ in range(TRIALS)])
+def changed(better, worse, same=0):
+    return [0] * better + [1] * worse + [1] * same, [1] * better + [0] * worse + [1] * same
 
 
 @pytest.mark.parametrize(
-    ("metric", "score", "skill"),
+    ("scenario", "rows", "options"),
     [
-        ("accuracy", lambda rng, skill: benchmark(rng, skill, 1000), 0.5),
-        ("accuracy", lambda rng, skill: benchmark(rng, skill, 200), 0.9),
-        (MEAN, lambda rng, skill: agent(rng, skill, 32, 1), 0.5),
-        (MEAN, lambda rng, skill: agent(rng, skill, 32, 4), 0.7),
-        (PASS_AT_1, lambda rng, skill: agent(rng, skill, 8, 2), 0.5),
+        (zero_or_one, 10, {}),
+        (zero_or_one, 300, {}),
+        (continuous, 30, {}),
+        (clustered, 200, {"turns": 5}),
+        (partial(zero_or_one, fixes=0, breaks=0.05), 40, {"rules": Rules(min_gain={"reward": -0.05})}),
+        (zero_or_one, 100, {"rules": replace(RULES, tries=3)}),
+    ],
+    ids=["few_rows", "many_rows", "continuous", "clustered", "at_the_margin", "three_tries"],
+)
+def test_a_model_that_is_no_better_passes_one_time_in_twenty_at_most(scenario, rows, options):
+    assert share_passing(scenario, rows, TRIALS, **options) <= AT_MOST
+
+
+def test_clustered_rows_that_counted_as_independent_would_pass_too_often():
+    assert share_passing(clustered, 200, 200, turns=1) > 2 * AT_MOST
+
+
+def test_a_gain_of_five_points_on_300_rows_passes_seven_times_in_ten():
+    assert share_passing(partial(zero_or_one, breaks=0.05), 300, 1500) >= 0.70
+
+
+def test_twenty_unchanged_slices_seldom_reject():
+    rules = Rules(min_gain={"reward": 0}, confidence=False, slices=["topic"])
+    lifted = lambda rng, rows: continuous(rng, rows) + np.eye(1, rows) * [[0], [100]]  # noqa: E731
+    assert share_passing(lifted, 600, 100, rules, slices=20) >= 0.9
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "failure"),
+    [
+        (changed(1, 0), {}, "No gain can pass on fewer than 5 independent rows, and there are 1."),
+        (changed(4, 0), {}, "fewer than 5"),
+        (changed(5, 0), {}, None),
+        (changed(6, 0), {"tries": 5}, "fewer than 7"),
+        (changed(7, 0), {"tries": 5}, None),
+        (changed(20, 0), {"turns": 5}, "and there are 4."),
+        (changed(9, 0, 91), {"limit": 0.01}, None),
+        (
+            changed(8, 6, 86),
+            {"limit": 0.01},
+            "a gain of about 0.094, and a gain of 0.02 needs about 2,300 rows",
+        ),
+        (changed(8, 6, 86), {"limit": 0.01, "confidence": False}, None),
+        (changed(1, 12, 87), {}, "The candidate is worse: reward went from 0.99 to 0.88"),
+        (changed(1, 12, 87), {"modes": {"reward": "min"}}, None),
+        (changed(9, 0, 91), {"limit": 0.2}, "The candidate gains too little"),
+        (changed(0, 0, 100), {}, "The candidate is no better"),
+        (changed(0, 0, 100), {"confidence": False}, None),
+        (
+            changed(0, 0, 100),
+            {"limit": -0.02},
+            "within about 0.038, and a margin of 0.02 needs about 190",
+        ),
+        (changed(0, 0, 200), {"limit": -0.02}, None),
+        (changed(0, 30, 170), {"limit": -0.02}, "The candidate is worse by more than 0.02"),
+        (([0.5] * 6, [0.51, 0.52, 0.53, 0.54, 0.55, 0.56]), {}, None),
+        (([0.5] * 6, [0.51, 0.52, 0.53, 0.54, 0.55, 0.44]), {}, "Too few rows to tell"),
+        (([0.3] * 9, [0.1 + 0.2] * 9), {}, "The candidate is no better"),
+        (([0] * 28 + [None] * 95, [1] * 123), {}, "only 28 of 123 rows, and a pass needs 62"),
+        (([0] * 100 + [None] * 23, [None] * 23 + [1] * 100), {}, None),
     ],
 )
-def test_a_model_that_is_no_better_passes_about_one_time_in_twenty_at_most(metric, score, skill):
-    assert share_passing(metric, score, skill) <= 0.05 + SLACK
+def test_the_verdict_on_rows(rows, options, failure):
+    verdict = judged(*rows, **options)
+    assert verdict.passed is (failure is None)
+    assert failure is None or failure in verdict.failures[0], verdict.failures
 
 
-def test_without_confidence_it_passes_half_the_time_and_with_it_a_real_gain_still_passes():
-    score = lambda rng, skill: benchmark(rng, skill, 1000)  # noqa: E731
-    assert share_passing("accuracy", score, 0.5, confidence=None) > 0.45
-    assert share_passing("accuracy", score, 0.5, gain=0.08) > 0.95
+def test_only_rows_that_both_sides_scored_count():
+    """The judge left out the candidate's bad answers, so its own mean is 1."""
+    verdict = judged([1] * 70 + [0] * 30, [1] * 70 + [None] * 30, confidence=False, limit=0.01)
+    assert not verdict.passed
+    assert str(verdict.rows[0].counts) == "0 better and 0 worse, of 70 rows that both sides scored, out of 100"
 
 
-@pytest.mark.parametrize("prompts", [5, 8, 32, 1000])
-@pytest.mark.parametrize("confidence", [0.8, 0.95, 0.99])
-def test_the_margin_is_students(prompts, confidence):
-    scores = {"acc_stderr": 1, noise.PROMPT_COUNT: prompts}
-    assert noise.margin("acc", (scores,), confidence) == pytest.approx(stats.t.ppf(confidence, prompts - 1), rel=0.005)
+def test_a_slice_that_got_worse_rejects_a_better_model():
+    before = [int(row % 4 == 0) for row in range(80)]
+    assert judged(before, [1 - score for score in before], slice_count=4).passed
+    verdict = judged(before, [1 - score for score in before], slice_count=4, slices=["topic"])
+    assert verdict.failures == [
+        "The candidate is worse where topic is 't0': reward went from 1 to 0 (0 better and 20 worse, of 20 rows)."
+    ]
+
+
+def test_slices_that_are_too_small_are_named_and_reject_nothing():
+    verdict = judged(*changed(20, 1), slice_count=7, slices=["topic"])
+    assert verdict.passed
+    assert verdict.warnings == [
+        "Too few rows to judge these slices: topic=t0, topic=t1, topic=t2, topic=t3, topic=t4 and 2 more."
+    ]
+
+
+def test_rows_that_a_model_was_trained_on_are_left_out_and_counted():
+    before, after = map(scored, changed(9, 0, 11))
+    for row in after[:9]:
+        row.trained_on = True
+    verdict = RULES.judge({"reward": 1}, {"reward": 0.55}, {"reward": PairedRows(before, after).on("reward")})
+    assert (verdict.passed, verdict.rows[0].gain) == (False, 0)
+    assert "9 of the test rows are left out" in verdict.warnings[0]
+
+
+def test_two_means_with_errors_pass_a_model_that_is_no_better_one_time_in_twenty_at_most():
+    rng, rules = np.random.default_rng(0), Rules(min_gain={MEAN: 0})
+
+    def agent():
+        rewards = rng.random((32, 4)) < rng.beta(0.7, 0.3, (32, 1))
+        return {MEAN: rewards.mean(), "eval/reward/std": rewards.std(), noise.PROMPT_COUNT: 32}
+
+    assert np.mean([rules.judge(agent(), agent()).passed for _ in range(TRIALS)]) <= AT_MOST
 
 
 @pytest.mark.parametrize(
     ("scores", "baseline", "limit", "failure"),
     [
-        ({"acc": 0.9}, {"acc": 0.1, "acc_stderr": 0.01}, 0, "needs acc_stderr in the scores"),
-        ({"acc": 0.9, "acc_stderr": 0.01}, {"acc": 0.1}, 0, "needs acc_stderr in the baseline"),
-        ({"acc": 1, "acc_stderr": 0, noise.PROMPT_COUNT: 2}, {"acc": 0, "acc_stderr": 0}, 0, "at least 5 prompts"),
-        ({"acc": 0, "acc_stderr": 0}, {"acc": 0, "acc_stderr": 0}, 0, "could be noise"),
+        ({"acc": 0.9}, {"acc": 0.89, "acc_stderr": 0.1}, 0, None),
+        ({"acc": 0.9, "acc_stderr": 0.1}, {"acc": 0.89, "acc_stderr": 0.1}, 0, "times the rows"),
+        ({"acc": 0.9, "acc_stderr": 0.01}, {"acc": 0.8, "acc_stderr": 0.01}, 0, None),
+        ({"acc": 0.8, "acc_stderr": 0.01}, {"acc": 0.9, "acc_stderr": 0.01}, 0, "is worse"),
+        ({"acc": 1, "acc_stderr": 0, noise.PROMPT_COUNT: 2}, {"acc": 0, "acc_stderr": 0}, 0, "fewer than 5"),
+        ({"acc": 0, "acc_stderr": 0}, {"acc": 0, "acc_stderr": 0}, 0, "no better"),
         ({"acc": 0.5, "acc_stderr": 0.01}, {"acc": 0.5, "acc_stderr": 0.01}, -0.02, "could be noise"),
         ({"acc": 0.5, "acc_stderr": 0.01}, {"acc": 0.5, "acc_stderr": 0.01}, -0.03, None),
-        ({"acc": 0.5}, None, 0, None),
     ],
 )
-def test_what_confidence_asks_for(scores, baseline, limit, failure):
-    verdict = Rules(min_gain={"acc": limit}, confidence="0.95").judge(scores, baseline)
+def test_the_verdict_on_two_means(scores, baseline, limit, failure):
+    verdict = Rules(min_gain={"acc": limit}).judge(scores, baseline)
     assert [failure in sentence for sentence in verdict.failures] == ([True] if failure else [])
 
 
-@pytest.mark.parametrize("confidence", [95, 1, 0.05, "high"])
+@pytest.mark.parametrize("confidence", [95, 1, 0, True, 0.05, "high"])
 def test_confidence_is_a_probability(confidence):
     assert "between 0.5 and 1" in Rules(min_gain={"acc": 0}, confidence=confidence).problems()[0]

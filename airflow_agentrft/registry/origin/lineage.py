@@ -20,6 +20,7 @@ from airflow_agentrft.registry import packages
 from airflow_agentrft.registry.origin import provenance
 from airflow_agentrft.registry.origin.job import JOB_PROPERTY, job_of
 from airflow_agentrft.registry.packages import Json
+from airflow_agentrft.registry.rejection import REASON_PROPERTY
 from airflow_agentrft.registry.review import REVIEW_PROPERTIES
 from airflow_agentrft.registry.rollback import ROLLBACK_PROPERTY
 from airflow_agentrft.registry.writer import ITERATION_PROPERTY
@@ -67,6 +68,7 @@ def recorded(package: Json) -> Json:
         "metadata": {key: value for key, value in properties.items() if not key.startswith(packages.OWN_PREFIXES)},
         "promotion": run | _round(properties.get(ITERATION_PROPERTY)) if any(run.values()) else None,
         "review": review if any(review.values()) else None,
+        "gate_rejection": properties.get(REASON_PROPERTY),
         "rolled_back_by": properties.get(ROLLBACK_PROPERTY),
         "passed_on": packages.places(package, packages.PASSED_ON),
         "failed_on": packages.places(package, packages.FAILED_ON),

@@ -1,0 +1,41 @@
+"""What a gate notes on a package that it turned down, so that it does not look like a stage of a longer chain."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from airflow_agentrft.jobs.results.scores import finite
+from airflow_agentrft.registry import packages
+from airflow_agentrft.registry.packages import APPROVED, GATE_METRICS_PROPERTY, MAX_VALUE_LENGTH, Json
+from airflow_agentrft.registry.verdict import Verdict
+
+REASON_PROPERTY = "agentrft:gate-rejected"
+
+
+def note_rejection(sagemaker: Any, package_arn: str, scores: Mapping[str, Any], verdict: Verdict) -> None:
+    """The approval status stays as it is, so that a person can still overrule the gate."""
+    # SageMaker takes no commas, quotes or brackets in a property.
+    reason = re.sub(r"[,']", "", " ".join(verdict.failures)).replace(" (", " - ").replace(")", "")
+    if len(reason) > MAX_VALUE_LENGTH:
+        reason = f"{reason[: MAX_VALUE_LENGTH - 3].rpartition(' ')[0]}..."
+    entries = {REASON_PROPERTY: reason, **metrics_entry([verdict])}
+    numbers = {name: number for name, value in scores.items() if (number := finite(value)) is not None}
+
+    def plan(package: Json) -> Json:
+        if package.get("ModelApprovalStatus") == APPROVED:  # It keeps the scores that it was approved with.
+            return {}
+        return packages.changes(package, None, entries, packages.scores_of(package) | numbers)
+
+    packages.update_package(sagemaker, package_arn, plan)
+
+
+def passed_entries(verdicts: Sequence[Verdict]) -> dict[str, str | None]:
+    """For a package that these verdicts passed. They replace an earlier rejection, whereas an overruled one stays."""
+    return {REASON_PROPERTY: None, **metrics_entry(verdicts)} if verdicts else {}
+
+
+def metrics_entry(verdicts: Sequence[Verdict]) -> dict[str, str]:
+    names = dict.fromkeys(name for verdict in verdicts for name in verdict.deciding_metrics)
+    return {GATE_METRICS_PROPERTY: " + ".join(names)}
