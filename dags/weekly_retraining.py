@@ -81,24 +81,22 @@ with DAG(
     scorer >> sft
 
     # Both models are scored afresh, so that a change in the data cannot pass for a gain.
-    in_use = LatestModelOperator(task_id="in_use")
+    # A first run is compared with the base model.
+    in_use = LatestModelOperator(task_id="in_use", fallback="{{ var.value.agentrft_model }}")
     scoring = {"evaluator": scorer.output, "dataset": data.output["test"]}
     before = ModelEvaluationOperator(task_id="before", model=in_use.output, **scoring)
     after = ModelEvaluationOperator(task_id="after", model=sft.output, **scoring)
 
-    # A first run has no `before`, and most runs have no `review`. A week with no new data skips everything.
-    despite_skips = {"trigger_rule": "none_failed_min_one_success"}
     gate = QualityGateOperator(
-        task_id="gate",
-        scores=after.output,
-        baseline=before.output,
-        floors={"reward": 0.3},
-        min_gain={"reward": 0.01},
-        **despite_skips,
+        task_id="gate", scores=after.output, baseline=before.output, floors={"reward": 0.3}, min_gain={"reward": 0.01}
     )
     review = ReviewModelOperator(task_id="review", model=sft.output, pre_execute=skip_unless_asked)
     promote = PromoteModelOperator(
-        task_id="promote", model=sft.output, scores=after.output, outlets=[Asset("approved_model")], **despite_skips
+        task_id="promote",
+        model=sft.output,
+        scores=after.output,
+        outlets=[Asset("approved_model")],
+        trigger_rule="none_failed_min_one_success",  # Most runs skip `review`.
     )
     # As a teardown it also runs after a rejection or a failure, and does not decide the run's state.
     message = EmptyOperator(task_id="message", on_success_callback=send_message).as_teardown()

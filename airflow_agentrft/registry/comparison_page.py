@@ -1,4 +1,4 @@
-"""Two evaluations side by side in HTML. `templates/comparison.html` has the body as a macro, for other pages to embed."""
+"""Two evaluations side by side in HTML. Other pages can embed the macro `body` of `templates/comparison.html`."""
 
 from __future__ import annotations
 
@@ -164,7 +164,10 @@ def _change(metric: str, by: Sequence[str], before: ScoredRow, after: ScoredRow)
 def _differences(before: str, after: str) -> list[list[tuple[str, bool]]]:
     """Marks help only where the answers are mostly alike."""
     words = [re.findall(r"\w+|\s+|.", text) for text in (before, after)]
-    if max(map(len, words)) <= 2 * _MAX_WORDS_TO_DIFF and (matcher := SequenceMatcher(None, words[0], words[1])).ratio() > 0.6:
+    if (
+        max(map(len, words)) <= 2 * _MAX_WORDS_TO_DIFF
+        and (matcher := SequenceMatcher(None, words[0], words[1])).ratio() > 0.6
+    ):
         steps = matcher.get_opcodes()
         return [
             [("".join(words[0][start:end]), tag != "equal") for tag, start, end, _, _ in steps],

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
 from airflow_agentrft.jobs.results.scores import finite, standard_error
@@ -20,6 +21,7 @@ DEFAULT_CONFIDENCE = 0.95
 
 #: Up to this many changed groups, every assignment of signs is tried: 1,024 of them.
 _MAX_EXACT = 10
+#: `reach` and `growth_needed` aim to pass a true gain this often.
 _POWER = 0.8
 
 
@@ -120,22 +122,26 @@ def margin(gain: Gain, risk: float) -> float:
     return float(stats.t.isf(risk, gain.samples - 1)) * gain.stderr
 
 
-def reach(gain: Gain, bound: float, risk: float, growth: float = 1) -> float:
-    """How far above `bound` a true gain must be to pass four times in five, on `growth` times as many rows."""
-    from scipy import stats
-
-    noise = (margin(gain, risk) + float(stats.norm.ppf(_POWER)) * (gain.stderr or 0)) / math.sqrt(growth)
-    if bound < 0 and isinstance(gain, PairedGain):  # What `_chance_of_hidden_loss` asks of rows that did not change.
-        return max(noise, gain.span * (1 + math.sqrt(3) * float(stats.norm.isf(risk))) / gain.samples / growth)
-    return noise
+def reach(gain: Gain, bound: float, risk: float) -> float:
+    """How far above `bound` a true gain must be to pass four times in five."""
+    return max(_reach_over_spread(gain, risk), _reach_over_hidden_loss(gain, bound, risk))
 
 
 def growth_needed(gain: Gain, target: float, bound: float, risk: float) -> float:
-    """How many times as many rows a true gain of `target` needs, to within a tenth."""
-    growth = 1.1
-    while reach(gain, bound, risk, growth) > target - bound and growth < 1e9:
-        growth *= 1.1
-    return growth
+    """How many times as many rows a true gain of `target` needs."""
+    room = target - bound
+    return max((_reach_over_spread(gain, risk) / room) ** 2, _reach_over_hidden_loss(gain, bound, risk) / room, 1.1)
+
+
+def _reach_over_spread(gain: Gain, risk: float) -> float:
+    return margin(gain, risk) + NormalDist().inv_cdf(_POWER) * (gain.stderr or 0)
+
+
+def _reach_over_hidden_loss(gain: Gain, bound: float, risk: float) -> float:
+    """What the three made-up groups cost, where no row has changed."""
+    if bound < 0 and isinstance(gain, PairedGain):
+        return gain.span * (1 - math.sqrt(3) * NormalDist().inv_cdf(risk)) / gain.samples
+    return 0
 
 
 def _chance_of_luck(gains: NDArray[Any]) -> float:

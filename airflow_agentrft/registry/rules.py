@@ -160,9 +160,7 @@ class Rules:
         is_enough = gain >= limit or math.isclose(gain, limit)
         evidence = pairs.gain if pairs else noise.UnpairedGain.of(metric, gain, scores, baseline)
         if evidence is None or not self.tests_gains:
-            untested = (
-                f"The gain in {metric} is not tested against noise. That needs rows or errors on both sides."
-            )
+            untested = f"The gain in {metric} is not tested against noise. That needs rows or errors on both sides."
             failure = None if is_enough else f"{went}, under {limit:g}."
             return _Check(metric, rule, failure, untested if self.tests_gains else None)
         rule += f" at confidence {self.level:g}" + (f" over {self.tries} tries" if self.tries > 1 else "")

@@ -72,7 +72,7 @@ def test_twenty_unchanged_slices_seldom_reject():
         (
             changed(8, 6, 86),
             {"limit": 0.01},
-            "a gain of about 0.094, and a gain of 0.02 needs about 2,300 rows",
+            "a gain of about 0.094, and a gain of 0.02 needs about 2,200 rows",
         ),
         (changed(8, 6, 86), {"limit": 0.01, "confidence": False}, None),
         (changed(1, 12, 87), {}, "The candidate is worse: reward went from 0.99 to 0.88"),
