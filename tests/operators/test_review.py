@@ -7,13 +7,11 @@ from airflow_agentrft.runtime.compat import HAS_LOOPS
 from tests.support.registry import answering, defaults, statuses
 
 
-def reviewed(service, candidates, **baseline_options):
+def reviewed(service, candidates):
     with DAG("reviewed", default_args=defaults(service)) as dag:
         model = task(lambda: candidates.pop(0), task_id="train")()
         in_use = rft.LatestModelOperator(task_id="in_use")
-        before = rft.ModelEvaluationOperator(
-            task_id="before", model=in_use.output, benchmark="mmlu", **baseline_options
-        )
+        before = rft.ModelEvaluationOperator(task_id="before", model=in_use.output, benchmark="mmlu")
         after = rft.ModelEvaluationOperator(task_id="after", model=model, benchmark="mmlu")
         rule = {"min_gain": {"mmlu_accuracy": 0.01}}
         gate = rft.QualityGateOperator(task_id="gate", scores=after.output, baseline=before.output, **rule)
@@ -28,16 +26,14 @@ def test_a_rejection_is_recorded_and_the_reviewer_can_think_again(run_dag, servi
     candidate, questions = service.add_package(quality=0.75), answering(monkeypatch, "Reject", "Approve")
     review_of = lambda: rft.CustomizationHook(None).lineage(candidate)["review"]  # noqa: E731
 
-    run = run_dag(reviewed(service, [candidate], hyperparameters={"temperature": 0.7})).check()
+    run = run_dag(reviewed(service, [candidate])).check()
 
     lines, group = questions[0].splitlines(), service.group
     assert lines[:2] == [f"Use {group}/2?", "Week 2."]
     table = [line for line in lines if line.startswith("|")]
     assert table[0] == f"| Metric | In use ({group}/1) | Candidate ({group}/2) | Gain | Rule | Result |"
-    assert table[2] == "| mmlu_accuracy | 0.5 | 0.75 | +0.25 | gain 0.01 | pass |"
+    assert table[2] == "| mmlu_accuracy | 0.5 | 0.75 | +0.25 | gain 0.01 at confidence 0.95 | pass |"
     assert f"promote approves {group}/2, which becomes the model in use in place of {group}/1" in questions[0]
-    assert "0.7 for the baseline" in questions[0]
-    assert "The comparison may be unfair. temperature is" in run["gate"].log
     assert (run["promote"].state, statuses(service)) == ("skipped", ["Approved", "Rejected"])
     assert (review_of()["reviewer"], review_of()["decision"]) == ("reviewer", "Rejected")
     assert run["tell"].output["outcome"] == "rejected"

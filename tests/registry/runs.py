@@ -18,7 +18,7 @@ from airflow.sdk.exceptions import (
 
 import airflow_agentrft as rft
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.runtime.comparison import record_evaluation
+from airflow_agentrft.runtime.evaluation_record import record_start
 from tests.support.registry import defaults
 from tests.support.stepped_airflow import Worker
 
@@ -143,7 +143,7 @@ class Run:
             return self.service.add_package(quality=round(self.chance.uniform(0.2, 1), 2))
         if isinstance(task, rft.ModelEvaluationOperator):
             job = Job("scoring", "TrainingJob", "arn", "Completed", source_model_package_arn=task.model)
-            record_evaluation(context, task.hook.aws, job, [])
+            record_start(context, task.hook.aws, job, [])
             return {"accuracy": {each.arn: each.quality for each in self.service.packages()}.get(task.model, 0.1)}
         if isinstance(task, rft.ReviewModelOperator) and self.chance.random() < 0.5:
             raise AirflowSkipException("This run was triggered without a review.")
