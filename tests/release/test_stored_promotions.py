@@ -12,6 +12,7 @@ import pytest
 from airflow.sdk import DAG
 
 from airflow_agentrft import CustomizationHook, ModelEvaluationOperator, ModelInUseTrigger, QualityGateOperator
+from airflow_agentrft.registry.evaluation import SETUP_KEY
 from airflow_agentrft.registry.verdict import DECISION_KEY, GATE_KEY, Decision
 from tests.registry import runs
 from tests.support.registry import decide, defaults, statuses
@@ -63,11 +64,15 @@ def test_a_stored_verdict_counts_while_its_baseline_is_in_use(run, service, pack
 
 
 def test_a_gate_reads_the_stored_lookup_and_setups(run):
+    assert rerun(run, "gate") == "failed"
+    assert "differ in more than the model. temperature" in str(run.error)
+
+    run.xcoms["after"][SETUP_KEY] = run.xcoms["after"][SETUP_KEY] | {
+        "settings": run.xcoms["before"][SETUP_KEY]["settings"]
+    }
     rerun(run, "gate")
 
-    verdict, stored = run.xcoms["gate"][GATE_KEY], STORED["xcom"]["gate"][GATE_KEY]
-    assert (verdict["expected_in_use"], verdict["warnings"]) == (stored["premises"], stored["warnings"])
-    assert "temperature" in verdict["warnings"][0]
+    assert run.xcoms["gate"][GATE_KEY]["expected_in_use"] == STORED["xcom"]["gate"][GATE_KEY]["premises"]
 
 
 def test_a_gate_reads_the_lookup_that_an_evaluator_stored_for_itself(service, packages):
