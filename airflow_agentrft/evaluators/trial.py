@@ -196,6 +196,8 @@ def _try(invoke: Invoke, rows: Sequence[PlacedRow], make_sample: MakeSample) -> 
             if right > tried[-1].wrong:
                 tried, forms = tried[-1:], [form, *(one for one in forms if one != form)]
                 break
+        if tried and tried[0].right == tried[0].wrong:  # For a reward of form alone, show the form that it wants.
+            tried.sort(key=lambda one: -(one.right or 0))
         trial.rows.append(tried[0] if tried else RowTrial(place, None, score(place, row, WRONG_ANSWER).reward))
     trial.warnings += [*_doubts(trial.rows), *_two_truths(rows)]
     try:

@@ -6,10 +6,15 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from airflow.sdk.exceptions import AirflowSkipException
+
+from airflow_agentrft.rendered import flag
 from airflow_agentrft.runtime.openlineage import ReportsLineage
 from airflow_agentrft.runtime.provider_operator import ProviderOperator
 
 if TYPE_CHECKING:
+    from airflow.sdk import Context
+
     from airflow_agentrft.hooks.customization import CustomizationHook
 
 
@@ -46,3 +51,20 @@ class AwsOperator(ReportsLineage, ProviderOperator):
         return CustomizationHook(
             self.aws_conn_id, region_name=self.region_name, verify=self.verify, botocore_config=self.botocore_config
         )
+
+
+class SkipsInPlan(AwsOperator):
+    """An operator that changes or pays for something, and has no plan to show.
+
+    :param plan_only: Do nothing, and skip. So `plan_only` in `default_args` makes a whole run harmless.
+    """
+
+    def __init__(self, *, plan_only: bool | str = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.plan_only = plan_only
+
+    def pre_execute(self, context: Context) -> None:
+        super().pre_execute(context)
+        # Rendered here, since each subclass lists its own template fields.
+        if flag("plan_only", self.render_template(self.plan_only, context)):
+            raise AirflowSkipException("plan_only is set, so nothing was changed.")

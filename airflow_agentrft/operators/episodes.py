@@ -12,7 +12,7 @@ from airflow_agentrft import rendered
 from airflow_agentrft.aws.s3 import is_s3_uri, split_s3_uri
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.hooks.sandbox import SandboxHook, chat_endpoint
-from airflow_agentrft.operators.aws import AwsOperator
+from airflow_agentrft.operators.aws import AwsOperator, SkipsInPlan
 from airflow_agentrft.rendered import required_text, whole_number
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class SandboxOperator(AwsOperator):
         store(local, uri, self._s3_for(uri), rendered.text("kms_key_id", self.kms_key_id))
 
 
-class EpisodeOperator(SandboxOperator):
+class EpisodeOperator(SandboxOperator, SkipsInPlan):
     """Plays a sandbox's tasks against an OpenAI-compatible endpoint, on the worker.
 
     :param model_name: The `model` field of each request.

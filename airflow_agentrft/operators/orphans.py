@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from airflow_agentrft import rendered
 from airflow_agentrft.jobs.submission.orphans import AT_WORK, DEFAULT_GRACE, Sweep, TaskStatus
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
-from airflow_agentrft.operators.aws import AwsOperator
+from airflow_agentrft.operators.aws import AwsOperator, SkipsInPlan
 from airflow_agentrft.runtime import installation, task_states
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
 
-class StopOrphanedJobsOperator(AwsOperator):
+class StopOrphanedJobsOperator(SkipsInPlan):
     """Find this Airflow's running jobs whose task has ended or is gone. Returns their ARNs.
 
     It waits on a worker, since a missing triggerer is one cause of orphans, and only if there is a job to stop.

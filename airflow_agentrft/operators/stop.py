@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from airflow_agentrft import rendered
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import JobNotFoundError
-from airflow_agentrft.operators.aws import AwsOperator
+from airflow_agentrft.operators.aws import AwsOperator, SkipsInPlan
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 RETRY_SECONDS = 120.0
 
 
-class StopJobOperator(AwsOperator):
+class StopJobOperator(SkipsInPlan):
     """Ask SageMaker to stop a job. Fit for a teardown: it succeeds if the job has ended or was never made.
 
     :param job: The job's ARN or name. Empty means that there is nothing to stop.

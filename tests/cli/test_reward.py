@@ -38,6 +38,7 @@ def test_a_sound_reward_passes_without_aws_and_its_prints_show(trial):
         ("raise SystemExit", 1, ["Runtime exited"]),
         ("return 1", 0, ["NO HIGHER THAN A WRONG ANSWER on 8 of 8 rows"]),
         ("return answer != row['response']", 0, ["(on average 0 against 1)"]),
+        ("return answer.startswith('<think>')", 0, ["scores 1, and a wrong answer scores 1, written as '<think>"]),
         ("return answer.isdigit()", 0, ["NO HIGHER"]),
         ("return answer.split()[-1] == row['response']", 0, ["answers with nothing", "IndexError"]),
         ("return {'right': answer == row['response'], 'short': 1}", 0, ["the mean of right, short"]),
