@@ -9,6 +9,7 @@ from airflow_agentrft import rendered
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.requests.arguments import Arguments
 from airflow_agentrft.jobs.requests.lookups import resolve_kms_arn
+from airflow_agentrft.operators.aws import SkipsInPlan
 from airflow_agentrft.operators.deployment import DeploymentOperator, DeployOperator, own_tags, vpc_config
 from airflow_agentrft.serving import names
 from airflow_agentrft.serving.bedrock_deletion import BedrockDeletion
@@ -119,7 +120,7 @@ class DeployBedrockOperator(DeployOperator):
         return arn
 
 
-class DeleteBedrockOperator(DeploymentOperator):
+class DeleteBedrockOperator(DeploymentOperator, SkipsInPlan):
     """Delete all that `DeployBedrockOperator` made under a name: imported models, or a Nova deployment and its models.
 
     It waits for an import that is under way, since AWS cannot stop one. It succeeds if all is gone already.

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from airflow_agentrft import rendered
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.cost.prices import NoPriceError, dollars
+from airflow_agentrft.operators.aws import SkipsInPlan
 from airflow_agentrft.operators.deployment import DeploymentOperator, DeployOperator, own_tags, vpc_config
 from airflow_agentrft.runtime.compat.task_sdk import redact
 from airflow_agentrft.serving import names
@@ -173,7 +174,7 @@ class DeployEndpointOperator(DeployOperator):
         }
 
 
-class DeleteEndpointOperator(DeploymentOperator):
+class DeleteEndpointOperator(DeploymentOperator, SkipsInPlan):
     """Delete an endpoint that `DeployEndpointOperator` made, with its components, trial, configs and models.
 
     It waits until the endpoint is gone, and succeeds if it is gone already.

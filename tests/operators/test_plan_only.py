@@ -10,6 +10,8 @@ def test_a_plan_stops_plays_and_changes_nothing(run_in_memory, service):
         rft.StopJobOperator(task_id="stop", job="some-job")
         rft.StopOrphanedJobsOperator(task_id="orphans", stop=True)
         rft.SandboxRolloutOperator(task_id="play", env_type="wordle", model_name="a-model")
+        rft.DeleteEndpointOperator(task_id="endpoint", endpoint_name="support")
+        rft.DeleteBedrockOperator(task_id="bedrock", name="support")
     service.calls.clear()
 
     assert set(run_in_memory(dag).states.values()) == {"skipped"}
