@@ -76,6 +76,8 @@ class Checkup:
             yield "KMS key", self._key
         if self._judges:
             yield "judge", self._judge
+        if self._serving.endpoints and self._given["--role"]:
+            yield "alarms", self._alarms
         for name, work in _WORK.items():
             if work.kind in self._kinds:
                 yield f"{name} quota", partial(self._quota, work)
@@ -156,6 +158,11 @@ class Checkup:
         if any(missing):
             return "warn", " ".join(["A judge may fail after the answers are paid for.", *filter(None, missing)])
         return "ok", f"The role trusts {_BEDROCK}, may pass itself on, and may start Bedrock evaluations."
+
+    def _alarms(self) -> Verdict:
+        if missing := self._missing_permissions(self._read_role(), [("cloudwatch:DescribeAlarms", "*")]):
+            return "warn", f"A deployment with alarms needs the serving role to read them. {missing}"
+        return "ok", "The role may read the alarms that guard an update."
 
     def _missing_permissions(self, role: Mapping[str, Any], needs: list[tuple[str, str]]) -> str | None:
         missing = roles.not_allowed(self._aws.client("iam"), role, needs)

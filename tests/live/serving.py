@@ -7,9 +7,11 @@ from functools import partial
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.jobs.apis import api_of
 from airflow_agentrft.jobs.cost.prices import NoPriceError, PriceList
-from airflow_agentrft.serving.bedrock_import import Import, imported_models
-from airflow_agentrft.serving.bedrock_plan import plan_import
-from airflow_agentrft.serving.calls import BedrockCalls, Calls, SageMakerCalls
+from airflow_agentrft.serving.bedrock_deletion import BedrockDeletion
+from airflow_agentrft.serving.bedrock_import import Import
+from airflow_agentrft.serving.bedrock_nova import NovaRollout
+from airflow_agentrft.serving.bedrock_plan import BedrockSettings, plan_bedrock
+from airflow_agentrft.serving.calls import Calls, SageMakerCalls
 from airflow_agentrft.serving.endpoint_deployment import plan_deletion, plan_deployment, rollout_of
 from airflow_agentrft.serving.endpoint_settings import EndpointSettings
 from airflow_agentrft.serving.endpoint_state import look_at_endpoint
@@ -53,19 +55,18 @@ class Deployments:
         record = replace(plan_deletion(self.aws, self.name), started_at=time.time())
         self._finish(rollout_of(self.aws, record, lambda _: None))
 
-    def to_bedrock(self):
-        record = DeploymentRecord(
-            "import", self.name, *plan_import(self.name, self.model(), self.settings["bedrock_role"])
-        )
-        return self._finish(Import(self.aws, record, lambda _: None, self.smoke_test, keep=1))
+    def to_bedrock(self, model_name=None):
+        """With `model_name`, a Nova package becomes a second custom model, as a new package would."""
+        record = plan_bedrock(self.aws, BedrockSettings(self.name, self.package, self.settings["bedrock_role"]))
+        if model_name:
+            record.requests["create_custom_model"][0]["modelName"] = record.release.models[0] = model_name
+        record.started_at = time.time()
+        kind = NovaRollout if record.kind == "nova" else Import
+        return self._finish(kind(self.aws, record, lambda _: None, self.smoke_test, keep=1))
 
-    def delete_imports(self):
-        calls = BedrockCalls(self.aws)
-        running = {"nameContains": self.name, "statusEquals": "InProgress"}
-        # An import cannot be stopped, and its model would appear afterwards.
-        eventually(lambda: not calls.listing("list_model_import_jobs", "modelImportJobSummaries", **running), HOUR)
-        for model in imported_models(calls, self.name):
-            calls("delete_imported_model", modelIdentifier=model.arn)
+    def delete_from_bedrock(self):
+        record = DeploymentRecord("nova", self.name, None, started_at=time.time())
+        self._finish(BedrockDeletion(self.aws, record, lambda _: None))
 
     def _settings(self, **settings):
         instances = [self.settings["instance_type"]] if "instance_type" in self.settings else []

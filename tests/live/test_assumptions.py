@@ -35,6 +35,9 @@ from airflow_agentrft.jobs.results.verl import register
 from airflow_agentrft.registry.origin.job import job_of
 from airflow_agentrft.registry.packages import describe_package, group_of, latest_approved, model_in_use
 from airflow_agentrft.registry.promote import Promotion
+from airflow_agentrft.serving import names
+from airflow_agentrft.serving.bedrock_plan import NOVA_REGION
+from airflow_agentrft.serving.chat import chat
 from airflow_agentrft.stopping.conditions import STEP_TOKENS
 from tests.live.account import AGENT_STEPS, Account, eventually
 from tests.live.serving import Deployments
@@ -390,6 +393,9 @@ def test_adapters_share_a_base(endpoint):
         endpoint.smoke_test(result)
 
 
+ADD = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}
+
+
 def test_an_imported_model_answers(deployments):
     if "bedrock_role" not in deployments.settings:
         pytest.skip("AGENTRFT_BEDROCK_ROLE is not set.")
@@ -397,6 +403,23 @@ def test_an_imported_model_answers(deployments):
     if not confirmed("import", "import"):
         pytest.skip("Nothing was imported.")
     try:
-        assert ":imported-model/" in deployments.to_bedrock()["model_id"]
+        model = deployments.to_bedrock()
+        assert ":imported-model/" in model["model_id"]
+        assert isinstance(chat(deployments.aws, model, "What is 2 + 5?", temperature=0, tools=[ADD])["content"], str)
     finally:
-        deployments.delete_imports()
+        deployments.delete_from_bedrock()
+
+
+def test_a_nova_deployment_is_tried_in_private_and_keeps_its_arn(account):
+    if not account.settings.keys() >= {"nova_package", "bedrock_role"}:
+        pytest.skip("AGENTRFT_NOVA_PACKAGE or AGENTRFT_BEDROCK_ROLE is not set.")
+    print("\nThe next check makes two custom Nova models in Bedrock, asks each one thing, and deletes them.")
+    if not confirmed("nova", "nova"):
+        pytest.skip("No Nova model was deployed.")
+    nova = Deployments(account, account.settings["nova_package"])
+    nova.aws = AwsClients(boto3.Session(region_name=NOVA_REGION))
+    try:
+        first = nova.to_bedrock()
+        assert nova.to_bedrock(names.derived(nova.name, "second")) == first
+    finally:
+        nova.delete_from_bedrock()

@@ -10,18 +10,25 @@ from pathlib import Path
 import pytest
 
 from airflow_agentrft.local.service import Outcome
-from tests.serving.tasks import leftovers
+from tests.serving.tasks import NOVA, leftovers
 
 ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
-def make_test_aws(local_sagemaker, tmp_path):
+def make_test_aws(local_sagemaker, tmp_path, monkeypatch):
     service = local_sagemaker
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(service, "region", "us-east-1")
+        nova_package, in_us_east_1 = (
+            service.add_package(service.create_group("nova"), model=NOVA),
+            service.custom_models,
+        )
     settings = {
         "AGENTRFT_ROLE_ARN": service.role_arn,
         "AGENTRFT_S3_ROOT": f"s3://{service.bucket}/checks",
         "AGENTRFT_BEDROCK_ROLE": service.role_arn,
+        "AGENTRFT_NOVA_PACKAGE": nova_package,
         "AGENTRFT_INSTANCE_TYPE": "ml.g5.12xlarge",
         "AGENTRFT_AGENT_ENV": service.agent_arn,
         "AGENTRFT_AGENT_DATASET": service.put("s3://acme/prompts.jsonl", [{"prompt": f"Task {n}"} for n in range(64)]),
@@ -44,6 +51,7 @@ def make_test_aws(local_sagemaker, tmp_path):
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
             process.communicate()
+    assert in_us_east_1.models + in_us_east_1.deployments == []
 
 
 def assert_clean(service):
@@ -59,7 +67,7 @@ def test_it_runs_the_documented_checks_and_cleans_up(make_test_aws, local_sagema
     service.script(Outcome(hold=True), Outcome(hold=True), name="stopped")
     service.before("DescribeJob", lambda call: service.job(call.job_name).step(2), times=1).job = "agent-stopped"
 
-    process = make_test_aws(f"{service.account_id}\nml.g5.12xlarge\nimport\n")
+    process = make_test_aws(f"{service.account_id}\nml.g5.12xlarge\nimport\nnova\n")
     output = process.communicate()[0]
 
     assert (process.returncode, "skipped" in output) == (0, False), output

@@ -69,3 +69,14 @@ def test_bedrock_needs_a_region_room_and_the_roles_trust(service, tasks, doctor)
     assert doctor("Bedrock", "--bedrock", "--region", "eu-west-1").startswith("fail: Bedrock imports models only in")
     trust = doctor("role", "--bedrock", "--role", service.create_role("trainer"))
     assert (trust[:4], "bedrock.amazonaws.com" in trust) == ("fail", True)
+
+
+def test_the_serving_role_must_be_able_to_read_alarms(service, doctor):
+    options = ("--endpoint", "support", "--role", service.create_role("serving"))
+    warning = doctor("alarms", *options)
+    assert warning.startswith("warn: A deployment with alarms")
+
+    fix = {"Version": "2012-10-17", "Statement": [json.loads(warning[warning.index("{") :])]}
+    service.client("iam").put_role_policy(RoleName="serving", PolicyName="alarms", PolicyDocument=json.dumps(fix))
+
+    assert doctor("alarms", *options).startswith("ok")

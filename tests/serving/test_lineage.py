@@ -27,8 +27,8 @@ def test_a_package_knows_where_it_serves_and_where_it_is_kept(service, tasks, ho
 
 def test_a_package_that_is_being_replaced_is_not_said_to_serve(service, tasks, hook):
     earlier = tasks.serving()
-    service.script_deployment(DeploymentOutcome(hold=True))
-    tasks.endpoint(service.add_package()).step()
+    service.script_deployment(DeploymentOutcome(hold=True), name="support-model")
+    tasks.endpoint(service.add_package()).until("Updating support-model")
     assert states(hook, earlier) == [("endpoint", "support", "changing")]
 
     service.pending_changes[0].finish()
