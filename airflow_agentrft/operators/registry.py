@@ -9,7 +9,7 @@ from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_agentrft.aws.errors import error_message, is_denied
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.operators.aws import AwsOperator
+from airflow_agentrft.operators.aws import AwsOperator, SkipsInPlan
 from airflow_agentrft.registry import packages
 from airflow_agentrft.registry.origin.provenance import StartedBy
 from airflow_agentrft.registry.packages import APPROVED, REJECTED
@@ -90,7 +90,7 @@ class LatestModelOperator(AwsOperator):
         return [packages.group_of(self._lineage_result), self._lineage_result]
 
 
-class PromoteModelOperator(AwsOperator):
+class PromoteModelOperator(SkipsInPlan):
     """Set a package's approval status, record its scores and this run on it, and return its ARN.
 
     It fails if a gate upstream compared the package with a model that is no longer in use. It skips if the package was
@@ -214,7 +214,7 @@ class PromoteModelOperator(AwsOperator):
         return [packages.group_of(self._lineage_result)]
 
 
-class RollbackModelOperator(AwsOperator):
+class RollbackModelOperator(SkipsInPlan):
     """Reject the model in use, so that the last one that served well takes its place. Returns the ARN now in use.
 
     A retry or a clear goes back no further. Each outlet asset's event names the model now in use.

@@ -12,6 +12,8 @@ def test_a_plan_stops_plays_and_changes_nothing(run_in_memory, service):
         rft.SandboxRolloutOperator(task_id="play", env_type="wordle", model_name="a-model")
         rft.DeleteEndpointOperator(task_id="endpoint", endpoint_name="support")
         rft.DeleteBedrockOperator(task_id="bedrock", name="support")
+        rft.PromoteModelOperator(task_id="promote", model=service.add_package())
+        rft.RollbackModelOperator(task_id="rollback", model_package_group=service.group)
     service.calls.clear()
 
     assert set(run_in_memory(dag).states.values()) == {"skipped"}
