@@ -53,7 +53,7 @@ def pair(length: int, source: str = ENGLISH) -> Callable[[int], Row]:
 
 
 def chat(n: int, wrap: Callable[[str], Any] = str) -> list[Row]:
-    return [{"role": role, "content": wrap(words(n + i, 200))} for i, role in enumerate(["user", "assistant"] * 2)]
+    return [{"role": role, "content": wrap(words(4 * n + i, 200))} for i, role in enumerate(["user", "assistant"] * 2)]
 
 
 def with_tools(n: int) -> Row:

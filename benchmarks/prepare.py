@@ -1,7 +1,7 @@
 """How fast raw files become splits, and how memory grows.
 
-Speed: CPU seconds of a whole preparation into two splits, publishing included, against a loop that reads each line with
-`json.loads` and writes it with `json.dumps`. Both take the same generated file, alternated, best of three.
+Speed: whole processes, from one generated file to de-duplicated splits: `agentrft prepare` against `datasets_script.py`.
+The two alternate, and the better of two runs counts. CPU time includes child processes.
 
 Memory: peak resident size of a fresh process that prepares one file of distinct 1 kB rows.
 
@@ -9,17 +9,23 @@ Small objects: wall time to read them from the local service, which delays each 
 """
 
 import argparse
-import json
+import os
+import resource
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from airflow_agentrft.datasets.prepare.options import read_options
 from airflow_agentrft.datasets.prepare.preparation import Target, prepared
 from benchmarks.datasets import CASES, Row, chat, memory, pair, with_tools, words, write
 
+SCRIPT = Path(__file__).with_name("datasets_script.py")
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+NOVA = ("--model", "nova-textgeneration-lite-v2")
 DOWNLOAD_SECONDS = 0.05
 
 
@@ -32,50 +38,67 @@ def sharegpt(n: int) -> Row:
     return {"conversations": [{"from": speakers[turn["role"]], "value": turn["content"]} for turn in chat(n)]}
 
 
-def ticket(n: int) -> Row:
-    return {"Ticket": words(n, 470), "Reply": words(n + 1, 470)}
+def logged(n: int) -> Row:
+    *asked, reply = chat(n)
+    choice = {"index": 0, "message": reply, "finish_reason": "stop"}
+    return {"request": {"model": "m", "messages": asked}, "response": {"object": "chat.completion", "choices": [choice]}}
 
 
-CONVERSIONS: dict[str, tuple[Callable[[int], Row], dict[str, Any]]] = {
-    "Alpaca": (alpaca, {}),
-    "ShareGPT": (sharegpt, {}),
-    "Chat to Nova's form": (lambda n: {"messages": chat(n)}, {"nova": True}),
-    "Tool calls to Nova's form": (with_tools, {"nova": True}),
-    "With `columns`": (ticket, {"columns": {"prompt": "Ticket", "completion": "Reply"}}),
-    "With a `transform`": (pair(470), {"transform": dict}),
+class Case(NamedTuple):
+    technique: str
+    make_row: Callable[[int], Row]
+    #: What the script has to convert.
+    conversion: str = "none"
+    options: tuple[str, ...] = ()
+
+
+LAYOUTS = {name: Case(*case) for name, case in CASES.items()} | {
+    "Alpaca": Case("SFT", alpaca, "alpaca"),
+    "ShareGPT": Case("SFT", sharegpt, "sharegpt"),
+    "A log of calls": Case("SFT", logged, "log"),
+    "Chat to Nova": Case("SFT", lambda n: {"messages": chat(n)}, "nova", NOVA),
+    "Tool calls to Nova": Case("SFT", with_tools, "nova", NOVA),
 }
 
 
-def prepare(source: str, technique: str = "SFT", nova: bool | None = None, s3: Any = None, **given: Any) -> int:
+def prepare(source: str, s3: Any = None) -> int:
     """Returns the rows that were written."""
     with tempfile.TemporaryDirectory() as destination:
         split = {"train": 0.9, "test": 0.1}
-        options = read_options(sources=source, technique=technique, destination=destination, split=split, **given)
-        with prepared(options, Target(nova), s3) as preparation:
+        options = read_options(sources=source, technique="SFT", destination=destination, split=split)
+        with prepared(options, Target(), s3) as preparation:
             preparation.publish()
     return preparation.report.rows_out
 
 
-def bare_loop(path: Path) -> None:
-    with path.open(encoding="utf-8") as source, tempfile.TemporaryFile("w", encoding="utf-8") as copy:
-        for line in source:
-            copy.write(json.dumps(json.loads(line)) + "\n")
+def timed(command: list[str], rows: int) -> tuple[float, float]:
+    """Wall and CPU seconds. The command gets an empty folder as its last argument, and must write `rows` there."""
+
+    def clocks() -> tuple[float, float]:
+        used = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return time.monotonic(), used.ru_utime + used.ru_stime
+
+    with tempfile.TemporaryDirectory() as folder:
+        start = clocks()
+        subprocess.run([*command, folder], check=True, stdout=subprocess.DEVNULL, env=os.environ | OFFLINE)
+        end = clocks()
+        assert sum(path.read_bytes().count(b"\n") for path in Path(folder).rglob("t*.jsonl")) == rows
+    return end[0] - start[0], end[1] - start[1]
 
 
-def speed(path: Path, megabytes: int) -> None:
-    print("| Rows | Bare loop, MB/s | Preparation, MB/s | Ratio |\n|---|--:|--:|--:|")
-    unchanged = {name: (make_row, {"technique": technique}) for name, (technique, make_row) in CASES.items()}
-    for name, (make_row, given) in (unchanged | CONVERSIONS).items():
-        rows = write(path, make_row, megabytes)
-        bare, ours = [], []
-        for _ in range(3):
-            start = time.process_time()
-            bare_loop(path)
-            middle = time.process_time()
-            assert prepare(str(path), **given) == rows
-            bare.append(middle - start)
-            ours.append(time.process_time() - middle)
-        print(f"| {name} | {megabytes / min(bare):.0f} | {megabytes / min(ours):.0f} | {min(bare) / min(ours):.2f} |")
+def speed(path: Path, megabytes: int, python: str, names: list[str], runs: int) -> None:
+    print("| Rows | Script, s | Ours, s | Times as fast | Script, CPU s | Ours, CPU s |\n|---|--:|--:|--:|--:|--:|")
+    for name in names:
+        case = LAYOUTS[name]
+        rows = write(path, case.make_row, megabytes)
+        # Without -P, benchmarks/datasets.py would hide the library.
+        script = [python, "-P", str(SCRIPT), case.conversion, str(path)]
+        command = [sys.executable, "-m", "airflow_agentrft.cli", "prepare", str(path), "-t", case.technique]
+        command += [*case.options, "--split", "train=0.9,test=0.1", "--destination"]
+        times = [(timed(script, rows), timed(command, rows)) for _ in range(runs)]
+        theirs, ours = (min(side) for side in zip(*times, strict=True))
+        figures = (theirs[0], ours[0], theirs[0] / ours[0], theirs[1], ours[1])
+        print(f"| {name} | {' | '.join(f'{figure:.1f}' for figure in figures)} |", flush=True)
 
 
 def small_objects(objects: int) -> None:
@@ -93,10 +116,15 @@ def small_objects(objects: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--python", default="build/datasets/bin/python", help="a Python that has `datasets`")
+    parser.add_argument("--only", action="append", choices=LAYOUTS, help="only the speed of these rows, in one run")
     parser.add_argument("--quick", action="store_true", help="use a tenth of the data")
-    scale = 1 if parser.parse_args().quick else 10
+    given = parser.parse_args()
+    scale = 1 if given.quick else 10
     with tempfile.TemporaryDirectory() as folder:
-        speed(Path(folder, "rows.jsonl"), 2 * scale)
+        speed(Path(folder, "rows.jsonl"), 10 * scale, given.python, given.only or [*LAYOUTS], 1 if given.only else 2)
+        if given.only:
+            return
         work = "from benchmarks.prepare import prepare; prepare(sys.argv[1])"
         memory(Path(folder, "rows.jsonl"), [10 * scale, 100 * scale], work)
     small_objects(200 * scale)

@@ -20,7 +20,7 @@ from airflow_agentrft.datasets.prepare.options import Options
 from airflow_agentrft.datasets.prepare.report import PreparationReport
 from airflow_agentrft.datasets.prepare.reshape import Reshape
 from airflow_agentrft.datasets.prepare.sorter import Sorter
-from airflow_agentrft.datasets.prepare.splits import is_far_from_its_share
+from airflow_agentrft.datasets.prepare.splits import MAX_WINDOWS, is_far_from_its_share
 from airflow_agentrft.datasets.read.spelling import with_layout_columns
 from airflow_agentrft.datasets.rules.forms import mixed_forms_warning, mixes_families, needs_one_form
 from airflow_agentrft.datasets.schema import EVALUATION, Schema
@@ -288,6 +288,11 @@ class Preparation:
         report.warnings += losses(sorter.lost) + self._unpaired()
         if options.split_by and (others := sorter.rows_judged - sorter.rows_with_split_by):
             report.warnings.append(f"No {options.split_by!r} in {count(others, 'row')}, so the question decides there.")
+        if sorter.chats_cut:
+            report.warnings.append(
+                f"{count(sorter.chats_cut, 'chat')} of over {MAX_WINDOWS:,} overlapping rows had to be cut, so a few "
+                "turns at the cuts are in two splits. Set split_by to choose which rows stay together."
+            )
         known = self._target.sequence_tokens
         limit = (
             f"the recipe's {known:,} tokens" if known else f"{USUAL_SEQUENCE_TOKENS:,} tokens, a common recipe's limit"

@@ -43,7 +43,7 @@ class Sorter:
         self.bad_rows_path = folder / ".bad.jsonl"
         self.rows = 0
         self.rows_with_split_by = 0
-        self.kept_in_train = 0
+        self.kept_in_train = self.chats_cut = 0
         self.dropped = Counter({"duplicates": 0, "bad": 0, "filtered": 0})
         #: The rows that found no partner, by their vote.
         self.unpaired: Counter[int] = Counter()
@@ -106,6 +106,7 @@ class Sorter:
         splitter.skip_greetings(self._openings, self._groups)
         splitter.assign(self._groups, self._answers, self._copies, history.table)
         self._split_of, self.kept_in_train = splitter.splits, splitter.kept_in_train
+        self.chats_cut = splitter.chats_cut
         for entries in splitter.news(self._groups, self._copies, history.table):
             history.add(entries)
 

@@ -15,6 +15,8 @@ from airflow_agentrft.datasets.prepare.table import PARTS, Entry, Table
 _POSITIONS = 1 << 64
 #: An opening is a greeting if this many different questions follow it, in this share of all rows.
 _GREETED_QUESTIONS, _GREETED_SHARE = 5, 0.01
+#: One endless chat would fill a single split, so one with more windows than this is cut into stretches.
+MAX_WINDOWS, _STRETCH = 1000, 100
 
 
 def in_order(shares: dict[str, float]) -> list[str]:
@@ -44,6 +46,7 @@ class Splitter:
         self.splits = bytearray(len(fates))
         #: How many rows would be held out, had their group not been in `train` before.
         self.kept_in_train = 0
+        self.chats_cut = 0
 
     def skip_greetings(self, openings: Table, groups: Table) -> None:
         """Adds the chats with a short opening to `groups`: by that opening, or by what follows if it is a greeting."""
@@ -60,6 +63,8 @@ class Splitter:
         if not self._ends:
             return
         self._join_windows(answers)
+        if self._is_later_window.count(True) >= MAX_WINDOWS:
+            self._cut_endless_chats()
         for entries in groups.shared():
             self._join([row for (row,) in entries if not self._is_later_window[row]])
         self._recall(groups, copies, earlier)
@@ -91,6 +96,17 @@ class Splitter:
                 for row, question, previous, following in entries:
                     if following and (not question or (not previous and any(earlier))):
                         self._is_later_window[row] = True
+
+    def _cut_endless_chats(self) -> None:
+        leaders = array("I", map(self._leader, range(len(self._fates))))
+        stretches = {leader: list[int]() for leader, rows in Counter(leaders).items() if rows > MAX_WINDOWS}
+        self.chats_cut = len(stretches)
+        for row, leader in enumerate(leaders):
+            if (stretch := stretches.get(leader)) is not None:
+                if len(stretch) == _STRETCH:
+                    stretch.clear()
+                stretch.append(row)
+                self._leaders[row] = stretch[0]
 
     def _recall(self, groups: Table, copies: Table, earlier: Table) -> None:
         places = {mark: index + 1 for index, mark in enumerate(self._marks)}

@@ -132,3 +132,10 @@ def test_split_by_keeps_a_customer_together_as_its_share_grows(save, prepare, ro
     assert train.isdisjoint(test)
     assert customers(3, {"train": 0.5, "test": 0.5}) == [train, test]
     assert "split_by: no row has 'customer'" in prepare(split=SHARES, split_by="customer").errors[0]
+
+
+def test_an_endless_chat_is_cut_and_says_so(save, prepare):
+    chat = [say(role, f"{role} {n}") for n in range(1500) for role in ("user", "assistant")]
+    save("a.jsonl", [{"messages": chat[start : start + 4]} for start in range(0, 2998, 2)])
+    report = prepare(split={"train": 0.5, "test": 0.5})
+    assert (report.errors, "1 chat of over 1,000 overlapping rows" in report.warnings[0]) == ([], True)
