@@ -41,7 +41,10 @@ def sharegpt(n: int) -> Row:
 def logged(n: int) -> Row:
     *asked, reply = chat(n)
     choice = {"index": 0, "message": reply, "finish_reason": "stop"}
-    return {"request": {"model": "m", "messages": asked}, "response": {"object": "chat.completion", "choices": [choice]}}
+    return {
+        "request": {"model": "m", "messages": asked},
+        "response": {"object": "chat.completion", "choices": [choice]},
+    }
 
 
 class Case(NamedTuple):

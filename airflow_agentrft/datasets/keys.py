@@ -1,11 +1,10 @@
 """Tells when two rows are the same, or ask the same. Earlier splits depend on these keys, so they must not change."""
 
 import re
+import struct
 import unicodedata
-from collections.abc import Iterator
 from hashlib import sha256
 
-from airflow_agentrft.datasets.chat import Turn
 from airflow_agentrft.datasets.read.parsing import sorted_json
 from airflow_agentrft.datasets.rules import marks
 from airflow_agentrft.datasets.rules.rows import Example
@@ -15,6 +14,7 @@ _INITIALS = {"system": b"s", "developer": b"s", "user": b"u", "assistant": b"a"}
 _IDS = ("id", "uuid", "index", "idx", "request_id", "trace_id", "session_id", "conversation_id")
 #: `label` is left out of the votes here, since it often holds what a scorer compares with.
 _BOOKKEEPING = frozenset({*_IDS, "timestamp", "created", "created_at", "updated_at", *marks.VOTES - {"label"}})
+_first_integer = struct.Struct(">q").unpack_from
 _SPACES = b" \t\r\n"
 #: Not operators or brackets: "2 * 3" and "2 / 3" are different questions.
 _PUNCTUATION = b".,!?;:'\"`~"
@@ -35,7 +35,8 @@ _GREETING_WORDS = (
 
 def stable_hash(data: bytes) -> int:
     """64 bits, signed. Unlike `hash`, it is the same in every process."""
-    return int.from_bytes(sha256(data).digest()[:8], signed=True)
+    key: int = _first_integer(sha256(data).digest())[0]
+    return key
 
 
 def bare(text: str) -> bytes:
@@ -82,29 +83,27 @@ def asked_key(questions: list[str]) -> int:
     return stable_hash(b"\0".join([words for words in said if words not in _GREETINGS] or said))
 
 
-def row_key(example: Example, schema: Schema, text: bytes) -> int:
-    """Equal for rows that neither training nor a scorer can tell apart. `text` is the example's texts, joined."""
-    chat, scored = example.chat, b""
-    if chat.fields and schema.rule not in ("demonstration", "preference") and (fields := _scored(chat.fields)):
+def row_keys(example: Example, schema: Schema, text: bytes) -> list[int]:
+    """The first is equal for rows that neither training nor a scorer can tell apart.
+
+    For SFT, the keys follow that the chat had after each of its earlier answers.
+
+    :param text: the example's texts, joined.
+    """
+    chat, rule, scored = example.chat, schema.rule, b""
+    roles = b"".join([_INITIALS.get(turn.role, b"?") for turn in chat.turns])
+    if chat.fields and rule not in ("demonstration", "preference") and (fields := _scored(chat.fields)):
         scored = sorted_json(fields).encode("utf-8", "surrogatepass")
-    return stable_hash(b"\1".join((text, _roles(chat.turns), scored)))
-
-
-def earlier_call_keys(example: Example) -> Iterator[int]:
-    """The `row_key` that an SFT chat had after each of its answers but the last."""
-    roles, so_far, start, turns = _roles(example.chat.turns), sha256(), 0, 0
-    for end in example.answer_ends[:-1]:
-        turns = roles.index(b"a", turns) + 1
-        so_far.update("\0".join(example.texts[start:end]).encode("utf-8", "surrogatepass"))
-        whole = so_far.copy()
-        whole.update(b"\1%b\1" % roles[:turns])
-        yield int.from_bytes(whole.digest()[:8], signed=True)
-        so_far.update(b"\0")
-        start = end
-
-
-def _roles(turns: list[Turn]) -> bytes:
-    return b"".join([_INITIALS.get(turn.role, b"?") for turn in turns])
+    keys = [stable_hash(b"%b\0\1%b\1%b" % (text, roles, scored))]
+    if len(example.answer_ends) > 1 and rule == "demonstration":
+        so_far, start, turns = sha256(), 0, 0
+        for end in example.answer_ends[:-1]:
+            turns = roles.index(b"a", turns) + 1
+            so_far.update("\0".join(example.texts[start:end]).encode("utf-8", "surrogatepass") + b"\0")
+            whole, start = so_far.copy(), end
+            whole.update(b"\1%b\1" % roles[:turns])
+            keys.append(_first_integer(whole.digest())[0])
+    return keys
 
 
 def _scored(fields: Row) -> Row:

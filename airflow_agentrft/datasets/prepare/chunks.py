@@ -1,17 +1,15 @@
 """Judges a chunk of a file's rows, and sums each up in a few keys. Chunks share no state, so any core can do it."""
 
 import marshal
-from array import array
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from airflow_agentrft.datasets.findings import Place
 from airflow_agentrft.datasets.intake import Intake, ReadOptions
-from airflow_agentrft.datasets.keys import bare, earlier_call_keys, loose, opening, prompt_key, row_key, stable_hash
+from airflow_agentrft.datasets.keys import bare, loose, opening, prompt_key, row_keys, stable_hash
 from airflow_agentrft.datasets.prepare import feedback
 from airflow_agentrft.datasets.prepare.reshape import Reshape, value_at
 from airflow_agentrft.datasets.prepare.split_file import Measured, measured
@@ -27,7 +25,6 @@ CHUNK_BYTES = 1 << 19
 EARLIER_CALL = -1
 #: A longer opening is no greeting, however many chats share it.
 _SHORT_OPENING_BYTES = 80
-_integers = partial(array, "q")
 
 
 class Lines(NamedTuple):
@@ -58,7 +55,7 @@ def lines_of(uri: str, stream: IO[bytes], reading: ReadOptions) -> Iterator[Line
 
 @dataclass
 class Chunk:
-    """What became of some lines. Each array of entries is for a `Table`, and counts rows from the chunk's start."""
+    """What became of some lines. Each list of entries is for a `Table`, and counts rows from the chunk's start."""
 
     #: Where the good rows wait until their splits are known.
     spool: Path
@@ -75,19 +72,19 @@ class Chunk:
     rows_with_split_by: int = 0
     #: For each row, its `feedback` vote, and the hash that picks its split.
     votes: bytearray = field(default_factory=bytearray)
-    positions: "array[int]" = field(default_factory=_integers)
+    positions: list[int] = field(default_factory=list)
     #: The row's key, the row, and its id or `EARLIER_CALL`.
-    copies: "array[int]" = field(default_factory=_integers)
+    copies: list[int] = field(default_factory=list)
     #: Its id and prompt, the row, and the row's key.
-    edits: "array[int]" = field(default_factory=_integers)
+    edits: list[int] = field(default_factory=list)
     #: Its session or opening question, and the row.
-    groups: "array[int]" = field(default_factory=_integers)
+    groups: list[int] = field(default_factory=list)
     #: A short opening, the row, and the key and position of the question that follows.
-    openings: "array[int]" = field(default_factory=_integers)
+    openings: list[int] = field(default_factory=list)
     #: An answer, the row, and the answer's question, the answer before and the text after. 0 for what is not there.
-    answers: "array[int]" = field(default_factory=_integers)
+    answers: list[int] = field(default_factory=list)
     #: For pairs: the whole prompt, and the row.
-    prompts: "array[int]" = field(default_factory=_integers)
+    prompts: list[int] = field(default_factory=list)
 
 
 class _Findings:
@@ -164,7 +161,7 @@ class Judge:
         row, text, chat = len(rows), "\0".join(example.texts).encode("utf-8", "surrogatepass"), example.chat
         rows.append(measured(example, text))
         if self.pairs_from:
-            chunk.prompts.extend((feedback.prompt_hash(chat), row))
+            chunk.prompts += (feedback.prompt_hash(chat), row)
             if (vote := feedback.read_vote(value := _field(example, self.pairs_from))) == feedback.UNCLEAR:
                 chunk.unclear_vote = str(value)
         elif voted_down:
@@ -182,22 +179,22 @@ class Judge:
 
     def _note_copies(self, chunk: Chunk, row: int, example: Example, text: bytes, vote: int) -> None:
         schema = self.reading.schema
-        key, name = row_key(example, schema, text), example.chat.record.get("id")
+        (key, *earlier_calls), name = row_keys(example, schema, text), example.chat.record.get("id")
         name = 0 if name is None else hash(_as_text(name))
-        chunk.copies.extend((key, row, name))
+        chunk.copies += (key, row, name)
         # A bad answer replaces no other, and several pairs often share their prompt's id.
         if name and vote != feedback.DOWN and schema.rule != "preference":
-            chunk.edits.extend((hash((name, len(example.answer_ends), *example.questions)), row, key))
-        if len(example.answer_ends) > 1 and schema.rule == "demonstration" and not self.pairs_from:
-            for earlier in earlier_call_keys(example):
-                chunk.copies.extend((earlier, row, EARLIER_CALL))
+            chunk.edits += (hash((name, len(example.answer_ends), *example.questions)), row, key)
+        if not self.pairs_from:
+            for earlier in earlier_calls:
+                chunk.copies += (earlier, row, EARLIER_CALL)
 
     def _note_group(self, chunk: Chunk, row: int, example: Example) -> None:
         if self.split_by and (session := _as_text(_field(example, self.split_by))):
             key = stable_hash(b"\0" + session.encode("utf-8", "surrogatepass"))
             chunk.rows_with_split_by += 1
             chunk.positions.append(key)
-            chunk.groups.extend((key, row))
+            chunk.groups += (key, row)
             return
         questions, texts = example.questions, example.texts
         question, asked = opening(questions, self.reading.schema)
@@ -205,15 +202,15 @@ class Judge:
         chunk.positions.append(stable_hash(question))
         if asked < len(questions) and len(question) <= _SHORT_OPENING_BYTES:
             following = bare(questions[asked])
-            chunk.openings.extend((key, row, stable_hash(loose(following)), stable_hash(following)))
+            chunk.openings += (key, row, stable_hash(loose(following)), stable_hash(following))
         else:
-            chunk.groups.extend((key, row))
+            chunk.groups += (key, row)
         previous = 0
         for end in example.answer_ends:
             if 0 < end <= len(texts):
                 answer, before = hash(texts[end - 1]), texts[end - 2]
                 after = hash(texts[end]) if end < len(texts) else 0
-                chunk.answers.extend((answer, row, hash(before) if before in questions else 0, previous, after))
+                chunk.answers += (answer, row, hash(before) if before in questions else 0, previous, after)
                 previous = answer
 
 

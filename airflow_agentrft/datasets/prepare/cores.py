@@ -1,5 +1,6 @@
 """Judges chunks on several cores, where the worker allows child processes."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -54,6 +55,8 @@ def judging(judge: Judge, cores: int) -> Iterator[Callable[[Iterable[Lines]], It
 def _start_child(judge: Judge) -> None:
     global _judge
     _judge = judge
+    gc.freeze()  # A collection would copy every page that the child shares with its parent.
+    gc.set_threshold(100_000)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Airflow's handler is for the task's own process.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()

@@ -7,14 +7,14 @@ endian. The first is the hash of a row, question or session. The second is `TRAI
 import re
 import struct
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Any
 
 from airflow_agentrft.datasets import storage
 from airflow_agentrft.datasets.asked import Unread, examples_in
 from airflow_agentrft.datasets.intake import ReadOptions
-from airflow_agentrft.datasets.keys import prompt_key, row_key, stable_hash
+from airflow_agentrft.datasets.keys import prompt_key, row_keys, stable_hash
 from airflow_agentrft.datasets.manifest import read_manifest
 from airflow_agentrft.datasets.prepare.table import Entry, Table
 from airflow_agentrft.datasets.schema import EVALUATION, Schema
@@ -83,9 +83,9 @@ class History:
 def _trained_keys(train: DataFile, schema: Schema, s3: Any) -> Iterator[Entry]:
     for example in examples_in([train], ReadOptions(schema, convert=True), s3, Unread()):
         yield prompt_key(example.questions, schema), TRAINED
-        yield row_key(example, schema, "\0".join(example.texts).encode("utf-8", "surrogatepass")), TRAINED
+        yield row_keys(example, schema, "\0".join(example.texts).encode("utf-8", "surrogatepass"))[0], TRAINED
 
 
 def _append(path: Path, entries: list[Entry]) -> None:
     with path.open("ab") as file:
-        file.write(b"".join([_ENTRY.pack(*entry) for entry in entries]))
+        file.write(b"".join(starmap(_ENTRY.pack, entries)))

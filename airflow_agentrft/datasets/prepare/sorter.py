@@ -86,7 +86,7 @@ class Sorter:
         first_row = len(self._votes)
         self._spools.append(chunk.spool)
         self._votes += chunk.votes
-        self._positions += chunk.positions
+        self._positions.fromlist(chunk.positions)
         self._copies.add_flat(chunk.copies, first_row)
         self._edits.add_flat(chunk.edits, first_row)
         self._groups.add_flat(chunk.groups, first_row)

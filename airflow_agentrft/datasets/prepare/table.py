@@ -35,6 +35,8 @@ class Table:
 
     def add_flat(self, values: Sequence[int], first_row: int) -> None:
         """Entries laid end to end. The second integer of each is a row, counted from `first_row`."""
+        if not values:
+            return
         keys, rows, *others = self._columns(values)
         self.add(zip(keys, map(first_row.__add__, rows), *others, strict=True))
 
