@@ -1,4 +1,4 @@
-"""The script that a user would write with Hugging Face's `datasets`: convert, drop duplicates, split. It checks nothing.
+"""A user's script on Hugging Face's `datasets`: convert, drop duplicates, split. It checks nothing.
 
 `benchmarks.prepare` runs it in an environment of its own, as `python -P datasets_script.py CONVERSION SOURCE FOLDER`.
 """
