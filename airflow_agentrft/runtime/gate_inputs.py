@@ -139,11 +139,9 @@ class GateInputs:
             return None
         _check_alike(ours, theirs)
         if not (ours.setup.rows_uri and theirs.setup.rows_uri):
-            lacking = next((each for each in (ours, theirs) if each.setup.rows_problem), None)
-            if lacking and rules.tests_gains and UnpairedGain.of(metric, 0, self._scores, baseline) is None:
-                raise MissingScoresError(
-                    f"{lacking.instance.label} has no scored rows and no {metric}_stderr, so a gain cannot be told "
-                    f"from noise. {lacking.setup.rows_problem} Mend that and clear it, or set confidence=False."
+            if lacking := next((each for each in (ours, theirs) if each.setup.rows_problem), None):
+                self._require_errors(
+                    metric, rules, f"{lacking.instance.label}: {lacking.setup.rows_problem}"
                 )
             return None
         hook, uris = self._hook_for(ours.connection), (theirs.setup.rows_uri, ours.setup.rows_uri)
@@ -152,10 +150,20 @@ class GateInputs:
                 _without_text(read_rows(uris[0], self._hook_for(theirs.connection).client("s3"))),
                 _without_text(read_rows(uris[1], hook.client("s3"))),
             )
+        if not self._read[uris].metrics:
+            self._require_errors(metric, rules, "AWS left the answers, but no score for each row.")
         if name not in self._read[uris].metrics:
             return None
         lower = rules.mode(metric) == "min"
         return self._read[uris].on(name, lower_is_better=lower), RowFiles(name, lower, *uris, hook.settings())
+
+    def _require_errors(self, metric: str, rules: Rules, why: str) -> None:
+        """An evaluation that has lost its rows must not pass for plain numbers, which are not tested."""
+        if rules.tests_gains and UnpairedGain.of(metric, 0, self._scores, self._baseline or {}) is None:
+            raise MissingScoresError(
+                f"A gain in {metric} cannot be told from noise without scored rows or {metric}_stderr. {why} "
+                "Clear the evaluation once that is mended, or set confidence=False to go by the measured gain."
+            )
 
     def _source(
         self, metric: str, argument: str, scores: Scores, evaluations: list[_Evaluation]

@@ -38,7 +38,7 @@ def test_five_weeks(week, run_example, run_dag, service):
         return f"A simulated answer from {run['sft'].output}."
 
     first = week(0.5)
-    assert skipped(first) == {"in_use", "before", "review"}
+    assert skipped(first) == {"review"}
     assert answer_after(first["promote"]) == from_model_of(first)
 
     better = week(0.9)
@@ -63,7 +63,7 @@ def test_five_weeks(week, run_example, run_dag, service):
         RollbackModelOperator(task_id="back", model_package_group=service.group, outlets=[Asset("approved_model")])
     assert answer_after(run_dag(dag).check()["back"]) == from_model_of(first)
 
-    assert (len(service.jobs), service.running) == (2 + 3 + 3, [])
+    assert (len(service.jobs), service.running) == (3 + 3 + 3, [])
 
 
 def test_a_person_who_is_asked_has_the_last_word(week, service, monkeypatch):

@@ -7,10 +7,12 @@ import pytest
 from airflow.sdk import DAG, task, task_group
 
 import airflow_agentrft as rft
-from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.errors import InvalidInputError, MissingScoresError
+from airflow_agentrft.jobs.results.rows import ScoredRow
 from airflow_agentrft.registry import packages
 from airflow_agentrft.registry.verdict import GATE_KEY, Verdict
 from airflow_agentrft.runtime.compat import HAS_LOOPS
+from airflow_agentrft.testing import Outcome
 from tests.support.registry import answering, defaults
 
 GAIN = {"em": 0.01}
@@ -105,6 +107,28 @@ def test_each_way_to_wire_a_gate(run_in_memory, service, score):
     for name, mistake in {"same_twice": "both come from after", "warmer": "0.7 for the baseline"}.items():
         assert (type(run[name].error), run[name].output) == (InvalidInputError, None)
         assert mistake in str(run[name].error)
+
+
+@pytest.mark.parametrize("lost", ["rows", "scores"])
+def test_evaluations_that_lost_their_rows_do_not_pass_untested(run_in_memory, service, score, monkeypatch, lost):
+    def collect_rows(aws, job):
+        if lost == "rows":
+            raise MissingScoresError("There is no file.")
+        return [ScoredRow(id="1", messages=[], answer="", scores={})]
+
+    monkeypatch.setattr("airflow_agentrft.jobs.results.evaluation_rows.collect_rows", collect_rows)
+    service.script(Outcome(scores={"em": 0.5}), Outcome(scores={"em": 0.52}))
+    with DAG("lost", default_args=defaults(service)) as dag:
+        before, after = score("before", service.model), score("after", service.add_package())
+        before >> after
+        for name, confidence in {"tested": None, "measured": False}.items():
+            sides = {"scores": after.output, "baseline": before.output}
+            rft.QualityGateOperator(task_id=name, **sides, min_gain=GAIN, confidence=confidence)
+
+    run = run_in_memory(dag)
+
+    assert "cannot be told from noise" in str(run["tested"].error)
+    assert run["measured"].output["passed"]
 
 
 def test_swapped_sides_fail_and_leave_the_model_in_use_alone(run_in_memory, service, score):
