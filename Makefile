@@ -8,6 +8,8 @@ RELEASED := build/release-0.2
 OLDEST := .venv-oldest
 NEWEST := .venv-newest
 NEWEST_PYTHON ?= python3.14
+# Hugging Face's datasets, against which the preparation is timed.
+PEER := build/datasets
 UV := build/uv
 RESOLVE := $(UV)/bin/uv pip compile --quiet --python $(UV)/bin/python pyproject.toml
 RESOLVE_OLDEST := $(RESOLVE) --extra test --constraints build/floors.txt
@@ -70,7 +72,7 @@ test-aws: $(DEV)/.installed
 chaos: $(DEV)/.installed $(RELEASED)/.installed
 	$(DEV)/bin/pytest -m chaos -s tests/chaos $(PYTEST_ARGS)
 
-bench: $(DEV)/.installed
+bench: $(DEV)/.installed $(PEER)/.installed
 	for name in waiting throttling handoff datasets prepare early_stop sweep gate bridge; do $(DEV)/bin/python -m benchmarks.$$name || exit 1; done
 
 surface: $(DEV)/.installed
@@ -108,6 +110,10 @@ unpack_verl = $(1)/bin/uv pip install --quiet --python $(1)/bin/python --no-deps
 $(UV)/.installed:
 	$(PYTHON) -m venv $(UV)
 	$(UV)/bin/pip install --quiet -c constraints.txt uv
+	touch $@
+
+$(PEER)/.installed: constraints.txt
+	$(call install,$(PEER),datasets)
 	touch $@
 
 $(DEMO)/.installed: pyproject.toml constraints.txt

@@ -1,7 +1,7 @@
 """How fast raw files become splits, and how memory grows.
 
-Speed: whole processes, from one generated file to de-duplicated splits: `agentrft prepare` against `datasets_script.py`.
-The two alternate, and the better of two runs counts. CPU time includes child processes.
+Speed: whole processes, from a generated file to de-duplicated splits: `agentrft prepare` against
+`datasets_script.py`. The two alternate, and the better of two runs counts. CPU time includes child processes.
 
 Memory: peak resident size of a fresh process that prepares one file of distinct 1 kB rows.
 
