@@ -3,7 +3,7 @@
 import pytest
 from airflow.sdk import DAG, task
 
-from airflow_agentrft import DPOOperator, ModelEvaluationOperator, SFTOperator
+from airflow_agentrft import DPOOperator, LatestModelOperator, ModelEvaluationOperator, QualityGateOperator, SFTOperator
 
 JUDGE = {"evaluator_model": "amazon.nova-pro-v1:0", "builtin_metrics": ["Correctness"]}
 TEST = "s3://acme/test.jsonl"
@@ -99,3 +99,42 @@ def test_a_nova_model_is_not_trained_for_a_judge(run_in_memory, service, dag):
     ModelEvaluationOperator(task_id="after", model=nova.output, dataset=service.put(TEST, orders(9)), **JUDGE)
 
     assert ("cannot evaluate a Nova model" in str(run_in_memory(dag)["sft"].error), service.jobs) == (True, [])
+
+
+def compare(sft, baseline, before=None, **rules):
+    scoring = {"evaluator": "prime_math", "dataset": TEST}
+    old = ModelEvaluationOperator(task_id="before", model=baseline, **scoring | (before or {}))
+    new = ModelEvaluationOperator(task_id="after", model=sft.output, **scoring)
+    rules = {"min_gain": {"em": 0.01}, "trigger_rule": "none_failed_min_one_success"} | rules
+    QualityGateOperator(task_id="gate", scores=new.output, baseline=old.output, **rules)
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        (orders(4), {}, "4 of the 5 independent rows"),
+        (orders(2) * 5, {}, "2 of the 5 independent rows"),
+        (orders(6), {"confidence": 0.99}, "6 of the 7 independent rows"),
+        (orders(9), {"slices": ["lang"]}, "'lang', which no row"),
+        (orders(9), {"min_gain": {"em": "much"}}, "must be a finite number"),
+        (orders(9), {"before": {"evaluator": "prime_code"}}, "evaluator is prime_math for after, but prime_code"),
+        (orders(9), {"before": {"dataset": "s3://acme/other.jsonl"}}, "but s3://acme/other.jsonl for before"),
+    ],
+)
+def test_nothing_starts_before_a_gate_that_could_not_pass(run_in_memory, service, dag, sft, rows, options, message):
+    service.put(TEST, rows)
+    service.put("s3://acme/other.jsonl", orders(8))
+    compare(sft, service.model, **options)
+
+    run = run_in_memory(dag)
+
+    assert ([message in str(run[name].error) for name in ("before", "sft")], service.jobs) == ([True, True], [])
+
+
+@pytest.mark.parametrize("first_run", [True, False])
+def test_a_small_test_set_is_fine_where_no_gain_is_tested(run_in_memory, service, dag, sft, first_run):
+    service.put(TEST, orders(4))
+    baseline = LatestModelOperator(task_id="in_use").output if first_run else service.model
+    compare(sft, baseline, confidence=None if first_run else False)
+
+    assert run_in_memory(dag).check()["gate"].output["passed"]
