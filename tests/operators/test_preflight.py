@@ -105,7 +105,7 @@ def compare(sft, baseline, before=None, **rules):
     scoring = {"evaluator": "prime_math", "dataset": TEST}
     old = ModelEvaluationOperator(task_id="before", model=baseline, **scoring | (before or {}))
     new = ModelEvaluationOperator(task_id="after", model=sft.output, **scoring)
-    rules = {"min_gain": {"em": 0.01}, "trigger_rule": "none_failed_min_one_success"} | rules
+    rules = {"min_gain": {"em": 0.01}} | rules
     QualityGateOperator(task_id="gate", scores=new.output, baseline=old.output, **rules)
 
 
@@ -131,10 +131,16 @@ def test_nothing_starts_before_a_gate_that_could_not_pass(run_in_memory, service
     assert ([message in str(run[name].error) for name in ("before", "sft")], service.jobs) == ([True, True], [])
 
 
-@pytest.mark.parametrize("first_run", [True, False])
-def test_a_small_test_set_is_fine_where_no_gain_is_tested(run_in_memory, service, dag, sft, first_run):
+def test_a_small_test_set_is_fine_without_the_test_for_noise(run_in_memory, service, dag, sft):
     service.put(TEST, orders(4))
-    baseline = LatestModelOperator(task_id="in_use").output if first_run else service.model
-    compare(sft, baseline, confidence=None if first_run else False)
+    compare(sft, service.model, confidence=False, min_gain={"em": 0})
 
     assert run_in_memory(dag).check()["gate"].output["passed"]
+
+
+def test_a_small_test_set_is_fine_on_a_first_run_with_no_baseline(run_dag, service, dag, sft):
+    service.put(TEST, orders(4))
+    in_use = LatestModelOperator(task_id="in_use")
+    compare(sft, in_use.output, floors={"em": 0.2}, trigger_rule="none_failed_min_one_success")
+
+    assert run_dag(dag).check()["gate"].output["passed"]
