@@ -12,7 +12,7 @@ from airflow_agentrft.datasets import chat as forms
 from airflow_agentrft.datasets.chat import Chat
 from airflow_agentrft.datasets.findings import Place
 from airflow_agentrft.datasets.layouts import serialized
-from airflow_agentrft.datasets.layouts.choice import TRACE_FIELDS, calls_in, reader_for
+from airflow_agentrft.datasets.layouts.choice import TRACE_FIELDS, calls_in, log_names, reader_for
 from airflow_agentrft.datasets.read import limits
 from airflow_agentrft.datasets.read.parsing import NOT_STRICT, encode_row, ordinary_decoder, parse_line
 from airflow_agentrft.datasets.read.readers import Reader
@@ -76,7 +76,7 @@ class _Plan(Struct):
     @classmethod
     def of(cls, names: tuple[str, ...], reading: ReadOptions) -> "_Plan":
         schema = reading.schema
-        renames = plain_names(names, schema)
+        renames = plain_names(names, schema) or log_names(names, schema)
         plain = frozenset(renames.get(name, name) for name in names)
         fields = () if schema.takes_tables else tuple(name for name in serialized.CHAT_FIELDS if name in plain)
         # The service takes any first column as an agent's prompt, so a trainer must not read it as a layout.

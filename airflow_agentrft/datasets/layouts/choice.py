@@ -9,6 +9,7 @@ from airflow_agentrft.datasets.findings import some
 from airflow_agentrft.datasets.layouts import public, sagemaker, scored
 from airflow_agentrft.datasets.layouts.logs import bedrock, capture, exchange, langfuse, litellm, otel
 from airflow_agentrft.datasets.layouts.logs.callers import without_callers
+from airflow_agentrft.datasets.read.spelling import plain_name
 from airflow_agentrft.datasets.schema import Row, RowError, Schema
 
 #: Gives None for a row that proves not to be in its layout.
@@ -20,6 +21,18 @@ _LOGS = (bedrock, capture, langfuse, litellm, otel)
 
 #: Fields of a row that holds a whole trace.
 TRACE_FIELDS = ("observations", "resourceSpans")
+_LOG_FIELDS = """
+    type input output level traceId trace_id sessionId session_id request response error status messages attributes
+    schemaType errorCode modelId captureData call_type model_parameters error_str
+"""
+_SPELLINGS = {plain_name(name): name for name in _LOG_FIELDS.split()}
+
+
+def log_names(names: tuple[str, ...], schema: Schema) -> dict[str, str]:
+    """The usual spelling of each field of a log that a spreadsheet saved in another case or with spaces."""
+    if schema.takes_tables or not set(names).isdisjoint(schema.main_fields) or public.has_fields(frozenset(names)):
+        return {}
+    return {name: usual for name in names if (usual := _SPELLINGS.get(plain_name(name), name)) not in names}
 
 
 def reader_for(names: frozenset[str], schema: Schema) -> Callable[[Row, Schema, bool | None], Chat | None]:

@@ -6,7 +6,7 @@ from airflow_agentrft.datasets.chat import TOOL_ROLES, Call, Chat, Turn
 from airflow_agentrft.datasets.findings import some
 from airflow_agentrft.datasets.layouts.blocks import ANTHROPIC, read_blocks
 from airflow_agentrft.datasets.layouts.fields import as_text, required
-from airflow_agentrft.datasets.read.parsing import json_text, parse_if_json
+from airflow_agentrft.datasets.read.parsing import json_text, parse_if_json, sorted_json
 from airflow_agentrft.datasets.read.spelling import plain_message
 from airflow_agentrft.datasets.schema import ROLES, Doubt, Row, RowError, kind_of
 
@@ -68,9 +68,10 @@ def _read_unusual(messages: list[Row], field: str, index: int, chat: Chat) -> li
     message, at = plain_message(messages[index]), f"{field}[{index}]"
     if message is not messages[index]:
         messages[index], chat.respelt = message, True
-    if "from" in message and "role" not in message:
+    if message.get("from") is not None and message.get("role") is None:
         chat.layout = chat.layout or SHAREGPT
-        message = {{"from": "role", "value": "content"}.get(name, name): value for name, value in message.items()}
+        message = message.copy()
+        message["role"], message["content"] = message.pop("from"), message.pop("value", message.get("content"))
     if not isinstance(role := required(message, "role", "a message", at), str):
         raise RowError(f"{at}.role", f"is {kind_of(role)}, not text")
     if (speaker := role.strip().lower()) in ("human", "gpt"):
@@ -100,7 +101,8 @@ def _read_message(message: Row, turn: Turn, chat: Chat) -> list[Turn]:
     elif type(content) is list:
         return read_blocks(content, turn, chat)
     elif type(content) is dict:
-        turn.text = json_text(content)
+        # A question decides its row's split, which the order of its keys must not change.
+        turn.text = sorted_json(content) if turn.role == "user" else json_text(content)
         if turn.role not in TOOL_ROLES or not chat.layout:
             chat.doubts.append(Doubt(f"{turn.at}.content", "is an object, not text"))
     elif content is not None or not turn.calls:

@@ -53,7 +53,7 @@ def _take(chat: Chat, name: str, schema: Schema) -> Any:
 
 def _demonstration(chat: Chat, schema: Schema, nova: bool | None) -> None:
     row = chat.record
-    if row.get("messages") is not None and (nova or row.get("completion") is None):
+    if row.get("messages") is not None and (row.get("completion") is None or (nova and row["messages"])):
         _messages(chat, schema)
         return
     prompt, completion = chat.fields.pop("prompt", None), chat.fields.pop("completion", None)

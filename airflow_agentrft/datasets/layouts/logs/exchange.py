@@ -48,6 +48,8 @@ def read(row: Row, schema: Schema) -> Chat | None:
         reply = row | {"output": parsed} if type(parsed := parse_if_json(row["output"])) is list else row["output"]
     elif reply is row and type(row.get("choices")) is str:
         reply = {"choices": parse_if_json(row["choices"])}
+    elif type(reply) is int:
+        reply = str(reply)
     if str(row.get("finish_reason") or row.get("stop_reason")) in ("length", "max_tokens"):
         raise LeftOut("cut_off")
     return read_call(NAME, row, schema, request, reach(reply, "body") or reply, labels, row.get("model"))

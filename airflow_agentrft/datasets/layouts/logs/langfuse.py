@@ -14,11 +14,11 @@ def has_fields(names: frozenset[str]) -> bool:
 
 
 def claims(row: Row) -> bool:
-    return row["type"] == "GENERATION" or (row["type"] in _OTHER_TYPES and ("traceId" in row or "trace_id" in row))
+    return _type(row) == "GENERATION" or (_type(row) in _OTHER_TYPES and ("traceId" in row or "trace_id" in row))
 
 
 def read(row: Row, schema: Schema) -> Chat:
-    if row["type"] != "GENERATION":
+    if _type(row) != "GENERATION":
         raise LeftOut("not_a_chat")
     if row.get("level") == "ERROR":
         raise LeftOut("failed")
@@ -26,6 +26,10 @@ def read(row: Row, schema: Schema) -> Chat:
     labels = vendor_labels({"session_id": session, "trace_id": trace})
     model = row.get("model") or row.get("provided_model_name")
     return read_call(NAME, row, schema, row.get("input"), row.get("output"), labels, model)
+
+
+def _type(row: Row) -> str:
+    return str(row["type"]).strip().upper()
 
 
 def observations(download: Row) -> list[Row] | None:

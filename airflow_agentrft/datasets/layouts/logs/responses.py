@@ -5,9 +5,10 @@ from typing import Any
 from airflow_agentrft.datasets.chat import Chat
 from airflow_agentrft.datasets.findings import some
 from airflow_agentrft.datasets.layouts.fields import reach
-from airflow_agentrft.datasets.schema import LeftOut, Row
+from airflow_agentrft.datasets.schema import LeftOut, Row, RowError
 
 _ENDINGS = {"incomplete": "length", "in_progress": "length", "queued": "error", "failed": "error", "cancelled": "error"}
+_RUN_BY_OPENAI = ("web_search", "file_search", "tool_search", "code_interpreter", "mcp_")
 
 
 def is_item(value: Any) -> bool:
@@ -40,10 +41,8 @@ def as_messages(items: list[Any], chat: Chat) -> list[Any]:
             messages[-1] = messages[-1] | {"tool_calls": [*_listed(messages[-1].get("tool_calls")), call]}
         elif kind == "function_call_output":
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")})
-        elif kind == "item_reference":
-            raise LeftOut("incomplete")
         else:
-            chat.lost.append(f"a {some([str(kind)])} item")
+            _leave_out(str(kind), chat)
             continue
         if thoughts and reach(messages[-1], "role") == "assistant":
             earlier = messages[-1].get("reasoning_content")
@@ -54,6 +53,14 @@ def as_messages(items: list[Any], chat: Chat) -> list[Any]:
     if thoughts:
         chat.lost.append("reasoning that no answer follows")
     return messages
+
+
+def _leave_out(kind: str, chat: Chat) -> None:
+    if kind in ("item_reference", "compaction"):
+        raise LeftOut("incomplete")
+    if not kind.startswith(_RUN_BY_OPENAI):
+        raise RowError(None, f"the call holds a {some([kind])} item, which a chat cannot hold. Use a `transform`")
+    chat.lost.append(f"a {some([kind])} item")
 
 
 def _listed(value: Any) -> list[Any]:
