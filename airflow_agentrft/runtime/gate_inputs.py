@@ -140,9 +140,7 @@ class GateInputs:
         _check_alike(ours, theirs)
         if not (ours.setup.rows_uri and theirs.setup.rows_uri):
             if lacking := next((each for each in (ours, theirs) if each.setup.rows_problem), None):
-                self._require_errors(
-                    metric, rules, f"{lacking.instance.label}: {lacking.setup.rows_problem}"
-                )
+                self._require_errors(metric, rules, f"{lacking.instance.label}: {lacking.setup.rows_problem}")
             return None
         hook, uris = self._hook_for(ours.connection), (theirs.setup.rows_uri, ours.setup.rows_uri)
         if uris not in self._read:
