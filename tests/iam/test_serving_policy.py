@@ -40,7 +40,7 @@ NAMED = {
     "jobIdentifier": BEDROCK + "model-import-job/any",
     "modelIdentifier": BEDROCK + "custom-model/any",
     "customModelDeploymentIdentifier": BEDROCK + "custom-model-deployment/any",
-    **dict.fromkeys(("ModelPackageName", "ResourceArn", "resourceARN", "modelId", "modelArn"), "{}"),
+    **dict.fromkeys(("ModelPackageName", "ModelPackageArn", "ResourceArn", "resourceARN", "modelId", "modelArn"), "{}"),
 }
 
 
@@ -108,6 +108,7 @@ def test_lineage_and_the_doctor_are_allowed_what_they_call_and_no_more(service, 
     usual = {call.operation for call in service.calls}
 
     deployments_of(tasks.hook.aws, package)
+    agentrft(["endpoints", "list"])
     agentrft(["doctor", "-t", "SFT", "--endpoint", "support", "--instance-type", "ml.p5.48xlarge", "--bedrock"])
 
     assert_fits(INSPECT, [call for call in service.calls if call.operation not in usual])
@@ -120,7 +121,7 @@ def test_every_action_exists_and_takes_one_of_its_resources():
     def forms(action):
         prefix, name = action.split(":")
         kinds = services[prefix]["Actions"][name.lower()].get("Resources", ())
-        arns = [arn for kind in kinds for arn in services[prefix]["Resources"][kind]["ARNFormats"]]
+        arns = [arn for kind in kinds for arn in services[prefix]["Resources"][kind.lower()]["ARNFormats"]]
         return [re.sub(r"\$\{\w+\}", "[^:]*", arn) for arn in arns]
 
     named = re.findall(r"`([a-z3]+:[A-Z]\w+)`", PAGE)

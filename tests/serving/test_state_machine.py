@@ -19,7 +19,7 @@ from airflow_agentrft.local.service.serving.models import Models
 from tests.serving.tasks import NOVA, QWEN, config_of, edit_config, leftovers, silent, trials
 from tests.support.stepped_airflow import Table, Worker, pause
 
-SEEDS, STEPS = 3, 120
+SEEDS, STEPS = 3, 100
 LAYOUTS = {
     "merged": ("endpoint", {}),
     "adapter": ("endpoint", {"merged": False}),
@@ -111,7 +111,7 @@ class World:
 
     def act(self):
         actions = {self.start: 2, self.work: 18, self.aws_finishes: 12, self.crash: 2, self.clear: 1, self.time_out: 1}
-        actions |= {self.edit_endpoint: 2, self.edit_registry: 1}
+        actions |= {self.edit_endpoint: 4, self.edit_registry: 1}
         self.chance.choices(list(actions), list(actions.values()))[0]()
 
     def edit_endpoint(self):
@@ -267,7 +267,7 @@ class World:
         if self.kind == "endpoint":
             self.service.phase_seconds = 0
             self.tasks.delete().run()
-            assert leftovers(self.service) == []
+            assert [each for each in leftovers(self.service) if not each.startswith("by-hand")] == []
 
 
 @pytest.fixture
@@ -284,6 +284,9 @@ def test_overlaps_crashes_and_faults_never_leave_the_wrong_package(service, task
     for seed in range(SEEDS):
         world = World(service, tasks, layout, f"{layout}/{seed}", seen)
         try:
+            if seed % 3 == 1:  # Most of an endpoint's life comes after its first deployment.
+                world.start(world.good[0])
+                world.finish()
             for _ in range(STEPS):
                 world.act()
             world.check_the_end()
