@@ -99,7 +99,8 @@ def test_one_function_of_the_dag_file_trains_and_scores(run_in_memory, service, 
     curve = [value for _, value in service.wait_for_job(kind="RLVR").metrics["critic/rewards/mean"]]
     assert 0.5 < curve[0] < curve[-1] < 1
     assert (run["trained"].output["reward"], run["right"].output["reward"]) == (0.875, 1)
-    assert 1 <= run["right"].output["length"] <= 2
+    lengths = [len(json.loads(line)["response"]) for line in service.read(data["Evaluation"]).splitlines()]
+    assert run["right"].output["length"] == pytest.approx(sum(lengths) / len(lengths))
     assert "graded and the values that it uses, from test_evaluator.py" in run["reward"].log
     assert "line 1: the ground truth scores 1, and a wrong answer scores 0.5" in run["reward"].log
     assert "NO HIGHER" not in run["reward"].log
