@@ -89,8 +89,6 @@ class Checkup:
         for kind in _AGENT_KINDS if self._agents else ():
             yield f"{kind} schema", partial(self._schema, kind)
         yield from self._serving.checks()
-        if self._serving.endpoints and self._given["--role"]:
-            yield "alarms", self._alarms
 
     def _region(self) -> Verdict:
         if not (region := self._aws.region):
@@ -140,11 +138,6 @@ class Checkup:
         if missing := _missing_trust(self._read_role(), needed):
             return "fail", missing
         return "ok", f"It trusts {' and '.join(needed)}. --kms-key-id and --judge check what those need of it."
-
-    def _alarms(self) -> Verdict:
-        if missing := self._missing_permissions(self._read_role(), [("cloudwatch:DescribeAlarms", "*")]):
-            return "warn", f"A deployment with `alarms` would be refused. {missing}"
-        return "ok", "The role may read a deployment's alarms."
 
     def _key(self) -> Verdict:
         arguments = Arguments(self._given, self._aws.region)

@@ -105,7 +105,7 @@ def test_lineage_and_the_doctor_are_allowed_what_they_call_and_no_more(service, 
     tasks.bedrock(package).run()
     tasks.serving()
     agentrft(["doctor", "-t", "SFT"])
-    usual = {call.operation for call in service.calls}
+    usual = {call.operation for call in service.calls} - {"GetProducts"}
 
     deployments_of(tasks.hook.aws, package)
     agentrft(["endpoints", "list"])

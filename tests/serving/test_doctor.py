@@ -78,13 +78,3 @@ def test_the_serving_role_must_be_able_to_read_alarms(service, doctor):
 
     fix = {"Version": "2012-10-17", "Statement": [json.loads(warning[warning.index("{") :])]}
     service.client("iam").put_role_policy(RoleName="serving", PolicyName="alarms", PolicyDocument=json.dumps(fix))
-
-
-def test_alarms_need_a_permission_of_the_serving_role(service, doctor):
-    options = ("--endpoint", "support", "--role", service.create_role("serving"))
-    assert doctor("alarms", *options).startswith("warn: A deployment with `alarms` would be refused")
-
-    allow = {"Effect": "Allow", "Action": "cloudwatch:DescribeAlarms", "Resource": "*"}
-    policy = json.dumps({"Version": "2012-10-17", "Statement": [allow]})
-    service.client("iam").put_role_policy(RoleName="serving", PolicyName="alarms", PolicyDocument=policy)
-    assert doctor("alarms", *options).startswith("ok")
