@@ -25,7 +25,9 @@ class Deployments:
     def __init__(self, account, package):
         self.aws, self.name, self.settings, self.package = account.aws, account.name, account.settings, package
         self.folder = account.folder
-        self.smoke_test = partial(run_smoke_test, self.aws, prompts_check(["What is 2 + 5?"]))
+
+    def smoke_test(self, deployment):
+        run_smoke_test(self.aws, prompts_check(["What is 2 + 5?"]), deployment)
 
     def offer(self):
         """The instance type, and what the endpoint will cost, in words."""
