@@ -15,6 +15,7 @@ _IDS = ("id", "uuid", "index", "idx", "request_id", "trace_id", "session_id", "c
 #: `label` is left out of the votes here, since it often holds what a scorer compares with.
 _BOOKKEEPING = frozenset({*_IDS, "timestamp", "created", "created_at", "updated_at", *marks.VOTES - {"label"}})
 _first_integer = struct.Struct(">q").unpack_from
+_LOWER_CASE = bytes(range(256)).lower()
 _SPACES = b" \t\r\n"
 #: Not operators or brackets: "2 * 3" and "2 / 3" are different questions.
 _PUNCTUATION = b".,!?;:'\"`~"
@@ -42,7 +43,7 @@ def stable_hash(data: bytes) -> int:
 def bare(text: str) -> bytes:
     """Without case, white space, or the choice between two encodings of one letter."""
     if text.isascii():
-        return text.encode().lower().translate(None, _SPACES)
+        return text.encode().translate(_LOWER_CASE, _SPACES)
     return unicodedata.normalize("NFKC", text).lower().encode("utf-8", "replace").translate(None, _SPACES)
 
 

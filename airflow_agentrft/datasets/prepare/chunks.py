@@ -1,6 +1,7 @@
 """Judges a chunk of a file's rows, and sums each up in a few keys. Chunks share no state, so any core can do it."""
 
 import marshal
+import struct
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -25,6 +26,8 @@ CHUNK_BYTES = 1 << 19
 EARLIER_CALL = -1
 #: A longer opening is no greeting, however many chats share it.
 _SHORT_OPENING_BYTES = 80
+#: Each packs so many 64-bit integers.
+_one, _two, _three, _four, _five = (struct.Struct(f"{width}q").pack for width in range(1, 6))
 
 
 class Lines(NamedTuple):
@@ -55,7 +58,7 @@ def lines_of(uri: str, stream: IO[bytes], reading: ReadOptions) -> Iterator[Line
 
 @dataclass
 class Chunk:
-    """What became of some lines. Each list of entries is for a `Table`, and counts rows from the chunk's start."""
+    """What became of some lines. Entries are packed for a `Table`, and count rows from the chunk's start."""
 
     #: Where the good rows wait until their splits are known.
     spool: Path
@@ -72,19 +75,19 @@ class Chunk:
     rows_with_split_by: int = 0
     #: For each row, its `feedback` vote, and the hash that picks its split.
     votes: bytearray = field(default_factory=bytearray)
-    positions: list[int] = field(default_factory=list)
+    positions: bytearray = field(default_factory=bytearray)
     #: The row's key, the row, and its id or `EARLIER_CALL`.
-    copies: list[int] = field(default_factory=list)
+    copies: bytearray = field(default_factory=bytearray)
     #: Its id and prompt, the row, and the row's key.
-    edits: list[int] = field(default_factory=list)
+    edits: bytearray = field(default_factory=bytearray)
     #: Its session or opening question, and the row.
-    groups: list[int] = field(default_factory=list)
+    groups: bytearray = field(default_factory=bytearray)
     #: A short opening, the row, and the key and position of the question that follows.
-    openings: list[int] = field(default_factory=list)
+    openings: bytearray = field(default_factory=bytearray)
     #: An answer, the row, and the answer's question, the answer before and the text after. 0 for what is not there.
-    answers: list[int] = field(default_factory=list)
+    answers: bytearray = field(default_factory=bytearray)
     #: For pairs: the whole prompt, and the row.
-    prompts: list[int] = field(default_factory=list)
+    prompts: bytearray = field(default_factory=bytearray)
 
 
 class _Findings:
@@ -161,7 +164,7 @@ class Judge:
         row, text, chat = len(rows), "\0".join(example.texts).encode("utf-8", "surrogatepass"), example.chat
         rows.append(measured(example, text))
         if self.pairs_from:
-            chunk.prompts += (feedback.prompt_hash(chat), row)
+            chunk.prompts += _two(feedback.prompt_hash(chat), row)
             if (vote := feedback.read_vote(value := _field(example, self.pairs_from))) == feedback.UNCLEAR:
                 chunk.unclear_vote = str(value)
         elif voted_down:
@@ -181,36 +184,36 @@ class Judge:
         schema = self.reading.schema
         (key, *earlier_calls), name = row_keys(example, schema, text), example.chat.record.get("id")
         name = 0 if name is None else hash(_as_text(name))
-        chunk.copies += (key, row, name)
+        chunk.copies += _three(key, row, name)
         # A bad answer replaces no other, and several pairs often share their prompt's id.
         if name and vote != feedback.DOWN and schema.rule != "preference":
-            chunk.edits += (hash((name, len(example.answer_ends), *example.questions)), row, key)
+            chunk.edits += _three(hash((name, len(example.answer_ends), *example.questions)), row, key)
         if not self.pairs_from:
             for earlier in earlier_calls:
-                chunk.copies += (earlier, row, EARLIER_CALL)
+                chunk.copies += _three(earlier, row, EARLIER_CALL)
 
     def _note_group(self, chunk: Chunk, row: int, example: Example) -> None:
         if self.split_by and (session := _as_text(_field(example, self.split_by))):
             key = stable_hash(b"\0" + session.encode("utf-8", "surrogatepass"))
             chunk.rows_with_split_by += 1
-            chunk.positions.append(key)
-            chunk.groups += (key, row)
+            chunk.positions += _one(key)
+            chunk.groups += _two(key, row)
             return
         questions, texts = example.questions, example.texts
         question, asked = opening(questions, self.reading.schema)
         key = stable_hash(loose(question))
-        chunk.positions.append(stable_hash(question))
+        chunk.positions += _one(stable_hash(question))
         if asked < len(questions) and len(question) <= _SHORT_OPENING_BYTES:
             following = bare(questions[asked])
-            chunk.openings += (key, row, stable_hash(loose(following)), stable_hash(following))
+            chunk.openings += _four(key, row, stable_hash(loose(following)), stable_hash(following))
         else:
-            chunk.groups += (key, row)
+            chunk.groups += _two(key, row)
         previous = 0
         for end in example.answer_ends:
             if 0 < end <= len(texts):
                 answer, before = hash(texts[end - 1]), texts[end - 2]
                 after = hash(texts[end]) if end < len(texts) else 0
-                chunk.answers += (answer, row, hash(before) if before in questions else 0, previous, after)
+                chunk.answers += _five(answer, row, hash(before) if before in questions else 0, previous, after)
                 previous = answer
 
 

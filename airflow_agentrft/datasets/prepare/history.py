@@ -5,24 +5,26 @@ endian. The first is the hash of a row, question or session. The second is `TRAI
 """
 
 import re
-import struct
-from collections.abc import Iterable, Iterator
-from itertools import islice, starmap
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from airflow_agentrft.datasets import storage
 from airflow_agentrft.datasets.asked import Unread, examples_in
 from airflow_agentrft.datasets.intake import ReadOptions
 from airflow_agentrft.datasets.keys import prompt_key, row_keys, stable_hash
 from airflow_agentrft.datasets.manifest import read_manifest
-from airflow_agentrft.datasets.prepare.table import Entry, Table
+from airflow_agentrft.datasets.prepare.table import Entries, Entry, Table
 from airflow_agentrft.datasets.schema import EVALUATION, Schema
 from airflow_agentrft.datasets.storage import DataFile, LocationError
 
 FOLDER = "history"
 TRAINED = 0
-_ENTRY = struct.Struct("<qq")
+_STORED = np.dtype("<i8")
+_ENTRY_BYTES = 2 * _STORED.itemsize
 _BATCH = 1 << 14
 _KEYS = re.compile(rf"{FOLDER}/(\w{{32}})-\w+\.keys")
 _TRAIN = re.compile(r"(\w{32})/train\.jsonl")
@@ -48,21 +50,21 @@ class History:
         stored = {file: match[1] for name, file in files.items() if (match := _KEYS.fullmatch(name))}
         with storage.open_each(list(stored), s3) as opened:
             for file, stream in opened:
-                if file.size % _ENTRY.size:
+                if file.size % _ENTRY_BYTES:
                     raise LocationError(f"{file.uri} is damaged. Delete it, and it is made again from its split.")
                 rest = b""
-                while block := stream.read(_BATCH * _ENTRY.size):
+                while block := stream.read(_BATCH * _ENTRY_BYTES):
                     block = rest + block
-                    whole = len(block) - len(block) % _ENTRY.size
-                    self.table.add(_ENTRY.iter_unpack(block[:whole]))
+                    whole = len(block) - len(block) % _ENTRY_BYTES
+                    self.table.add(np.frombuffer(block[:whole], _STORED).astype(np.int64).reshape(-1, 2))
                     rest = block[whole:]
         covered = set(stored.values())
         for name, file in files.items():
             if holds_out and (match := _TRAIN.fullmatch(name)) and match[1] not in covered:
                 self._recover(match[1], file, s3)
 
-    def add(self, entries: Iterable[Entry]) -> None:
-        _append(self._new, sorted(entries))
+    def add(self, entries: Entries) -> None:
+        _append(self._new, entries)
 
     def files(self, name: str) -> dict[str, Path]:
         """What to store, by the folder that it describes. `name` is this preparation's."""
@@ -75,7 +77,7 @@ class History:
         entries = _trained_keys(train, Schema.named(manifest.technique), s3)
         path = self._recovered[name] = self._folder / f".{name}.keys"
         path.touch()
-        while batch := list(islice(entries, _BATCH)):
+        while len(batch := np.array(list(islice(entries, _BATCH)), np.int64)):
             self.table.add(batch)
             _append(path, batch)
 
@@ -86,6 +88,6 @@ def _trained_keys(train: DataFile, schema: Schema, s3: Any) -> Iterator[Entry]:
         yield row_keys(example, schema, "\0".join(example.texts).encode("utf-8", "surrogatepass"))[0], TRAINED
 
 
-def _append(path: Path, entries: list[Entry]) -> None:
+def _append(path: Path, entries: Entries) -> None:
     with path.open("ab") as file:
-        file.write(b"".join(starmap(_ENTRY.pack, entries)))
+        file.write(entries.astype(_STORED).tobytes())

@@ -86,13 +86,13 @@ class Sorter:
         first_row = len(self._votes)
         self._spools.append(chunk.spool)
         self._votes += chunk.votes
-        self._positions.fromlist(chunk.positions)
-        self._copies.add_flat(chunk.copies, first_row)
-        self._edits.add_flat(chunk.edits, first_row)
-        self._groups.add_flat(chunk.groups, first_row)
-        self._openings.add_flat(chunk.openings, first_row)
-        self._answers.add_flat(chunk.answers, first_row)
-        self._prompts.add_flat(chunk.prompts, first_row)
+        self._positions.frombytes(chunk.positions)
+        self._copies.add_packed(chunk.copies, first_row)
+        self._edits.add_packed(chunk.edits, first_row)
+        self._groups.add_packed(chunk.groups, first_row)
+        self._openings.add_packed(chunk.openings, first_row)
+        self._answers.add_packed(chunk.answers, first_row)
+        self._prompts.add_packed(chunk.prompts, first_row)
 
     def sort(self, history: History, *, for_pairs: bool) -> None:
         """Also adds to `history` what it lacks."""

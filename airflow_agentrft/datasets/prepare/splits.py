@@ -2,15 +2,17 @@
 
 import math
 from array import array
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
 
+import numpy as np
+from numpy.typing import NDArray
+
 from airflow_agentrft.datasets.prepare import history
 from airflow_agentrft.datasets.prepare.chunks import EARLIER_CALL
 from airflow_agentrft.datasets.prepare.copies import KEPT
-from airflow_agentrft.datasets.prepare.table import PARTS, Entry, Table
+from airflow_agentrft.datasets.prepare.table import PARTS, Entries, Table
 
 _POSITIONS = 1 << 64
 #: An opening is a greeting if this many different questions follow it, in this share of all rows.
@@ -51,13 +53,15 @@ class Splitter:
     def skip_greetings(self, openings: Table, groups: Table) -> None:
         """Adds the chats with a short opening to `groups`: by that opening, or by what follows if it is a greeting."""
         least = max(_GREETED_QUESTIONS, _GREETED_SHARE * len(self._fates))
-        for part in range(PARTS):
-            entries = list(zip(*openings.columns(part), strict=True))
+        for part in map(openings.part, range(PARTS)):
+            if not (entries := part.tolist()):
+                continue
             followers = Counter(key for key, _ in {(key, following) for key, _, following, _ in entries})
             for key, row, _, position in entries:
                 if followers[key] >= least:
                     self._positions[row] = position
-            groups.add((following if followers[key] >= least else key, row) for key, row, following, _ in entries)
+            keyed = [(following if followers[key] >= least else key, row) for key, row, following, _ in entries]
+            groups.add(np.array(keyed, np.int64))
 
     def assign(self, groups: Table, answers: Table, copies: Table, earlier: Table) -> None:
         if not self._ends:
@@ -68,24 +72,29 @@ class Splitter:
         for entries in groups.shared():
             self._join([row for (row,) in entries if not self._is_later_window[row]])
         self._recall(groups, copies, earlier)
-        before, positions, ends = self._before, self._positions, self._ends
-        for row, leader in enumerate(self._leaders):
-            if leader != row:
-                leader = self._leaders[row] = self._leader(row)
-                before[leader] = max(before[leader], before[row])
-        for row, leader in enumerate(self._leaders):
-            split = self.splits[row] = bisect_right(ends, positions[leader] % _POSITIONS)
-            if before[leader] and before[leader] - 1 != split:
-                self.splits[row] = before[leader] - 1
-                self.kept_in_train += self._marks[before[leader] - 1] == history.TRAINED and self._fates[row] == KEPT
+        leaders, before = self._final_leaders(), np.asarray(self._before)
+        np.maximum.at(before, leaders, before.copy())
+        by_hash = np.zeros_like(before)
+        for end in self._ends:
+            by_hash += np.frombuffer(self._positions, np.uint64) >= end
+        by_hash, before = by_hash[leaders], before[leaders]
+        splits = np.where(before, before - 1, by_hash)
+        self.splits = bytearray(splits.data)
+        in_train = (np.array(self._marks) == history.TRAINED)[splits]
+        self.kept_in_train = int(np.count_nonzero(in_train & (splits != by_hash) & (np.asarray(self._fates) == KEPT)))
 
-    def news(self, groups: Table, copies: Table, earlier: Table) -> Iterator[set[Entry]]:
-        """The entries that history lacks."""
-        marks, splits = self._marks, self.splits
+    def news(self, groups: Table, copies: Table, earlier: Table) -> Iterator[Entries]:
+        """The entries that history lacks, each once, sorted within their part."""
+        marks, splits = np.array(self._marks, np.int64), np.asarray(self.splits)
         for part in range(PARTS):
-            entries: set[Entry] = {(key, marks[splits[row]]) for key, row in self._kept(groups, copies, part)}
-            entries.difference_update(zip(*earlier.columns(part), strict=True))
-            yield entries
+            known, kept = earlier.part(part), self._kept(groups, copies, part)
+            kept[:, 1] = marks[splits[kept[:, 1]]]
+            entries = np.concatenate([known, kept])
+            # The sort is stable, so of equal entries a known one comes first.
+            order = np.lexsort((entries[:, 1], entries[:, 0]))
+            entries, is_new = entries[order], order >= len(known)
+            is_new[1:] &= (entries[1:] != entries[:-1]).any(axis=1)
+            yield entries[is_new]
 
     def _join_windows(self, answers: Table) -> None:
         """The windows of one chat overlap in an answer, and agree on what surrounds it. A stock answer's do not."""
@@ -98,7 +107,7 @@ class Splitter:
                         self._is_later_window[row] = True
 
     def _cut_endless_chats(self) -> None:
-        leaders = array("I", map(self._leader, range(len(self._fates))))
+        leaders = array("I", self._final_leaders().tobytes())
         stretches = {leader: list[int]() for leader, rows in Counter(leaders).items() if rows > MAX_WINDOWS}
         self.chats_cut = len(stretches)
         for row, leader in enumerate(leaders):
@@ -109,23 +118,20 @@ class Splitter:
                 self._leaders[row] = stretch[0]
 
     def _recall(self, groups: Table, copies: Table, earlier: Table) -> None:
-        places = {mark: index + 1 for index, mark in enumerate(self._marks)}
+        before = np.asarray(self._before)
         for part in range(PARTS):
-            known: dict[int, int] = {}
-            for key, mark in zip(*earlier.columns(part), strict=True):
-                if places.get(mark, 0) > known.get(key, 0):
-                    known[key] = places[mark]
-            for key, row in self._kept(groups, copies, part) if known else ():
-                if known.get(key, 0) > self._before[row]:
-                    self._before[row] = known[key]
+            if len(known := earlier.part(part)):
+                keys, rows = self._kept(groups, copies, part).T
+                for place, mark in enumerate(self._marks, start=1):
+                    np.maximum.at(before, rows[np.isin(keys, known[known[:, 1] == mark, 0])], place)
 
-    def _kept(self, groups: Table, copies: Table, part: int) -> list[tuple[int, int]]:
+    def _kept(self, groups: Table, copies: Table, part: int) -> Entries:
         """The keys by which history knows the rows that are written, each with its row."""
-        fates = self._fates
-        grouped = zip(*groups.columns(part), strict=True)
-        found = [(key, row) for key, row in grouped if fates[row] == KEPT and not self._is_later_window[row]]
-        entries = zip(*copies.columns(part), strict=True)
-        return found + [(key, row) for key, row, name in entries if name != EARLIER_CALL and fates[row] == KEPT]
+        grouped, copied = groups.part(part), copies.part(part)
+        is_later_window = np.frombuffer(self._is_later_window, np.bool_)
+        found = np.concatenate([grouped[~is_later_window[grouped[:, 1]]], copied[copied[:, 2] != EARLIER_CALL, :2]])
+        kept: Entries = found[np.asarray(self._fates)[found[:, 1]] == KEPT]
+        return kept
 
     def _join(self, rows: list[int]) -> None:
         leaders = set(map(self._leader, rows))
@@ -133,6 +139,13 @@ class Splitter:
         first = min(leaders, key=lambda row: (self._positions[row] & 0xFFFFFFFF, row), default=0)
         for row in leaders:
             self._leaders[row] = first
+
+    def _final_leaders(self) -> NDArray[np.uint32]:
+        """The `_leader` of every row."""
+        leaders = np.asarray(self._leaders)
+        while ((above := leaders[leaders]) != leaders).any():
+            leaders[:] = above
+        return leaders
 
     def _leader(self, row: int) -> int:
         leaders = self._leaders

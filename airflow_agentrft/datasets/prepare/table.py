@@ -1,62 +1,66 @@
 """A table of integers on disk, for finding the rows that share a key without holding all keys in memory."""
 
-from array import array
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 Entry = tuple[int, ...]
+#: One entry in each row of the array.
+Entries = NDArray[np.int64]
 
 PARTS = 64
-_BUFFERED_ENTRIES = 1 << 14
+_BUFFERED_BYTES = 1 << 19
 
 
 class Table:
     """Each entry has `width` integers, and the first is its key. Entries with one key are in one part, oldest first."""
 
     def __init__(self, path: Path, width: int) -> None:
-        self._paths = [path.with_name(f".{path.name}-{part}") for part in range(PARTS)]
+        self._path = path
         self._width = width
-        self._buffers = [list[int]() for _ in range(PARTS)]
-        self._buffered = 0
+        self._buffers = [bytearray() for _ in range(PARTS)]
+        self._is_on_disk = False
 
-    def add(self, entries: Iterable[Entry]) -> None:
-        buffers, added = self._buffers, 0
-        for entry in entries:
-            buffers[entry[0] % PARTS] += entry
-            added += 1
-        self._buffered += added
-        if self._buffered > _BUFFERED_ENTRIES:
-            for path, buffer in zip(self._paths, buffers, strict=True):
-                with path.open("ab") as file:
-                    array("q", buffer).tofile(file)
+    def add(self, entries: Entries) -> None:
+        parts = (entries[:, 0] % PARTS).astype(np.uint8)
+        packed = entries.take(parts.argsort(kind="stable"), axis=0).tobytes()
+        ends = np.bincount(parts).cumsum() * self._width * entries.itemsize
+        for part, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
+            self._buffers[part] += packed[start:end]
+        if sum(map(len, self._buffers)) > _BUFFERED_BYTES:
+            for part, buffer in enumerate(self._buffers):
+                with self._file(part).open("ab") as file:
+                    file.write(buffer)
                 buffer.clear()
-            self._buffered = 0
+            self._is_on_disk = True
 
-    def add_flat(self, values: Sequence[int], first_row: int) -> None:
+    def add_packed(self, packed: bytearray, first_row: int) -> None:
         """Entries laid end to end. The second integer of each is a row, counted from `first_row`."""
-        if not values:
-            return
-        keys, rows, *others = self._columns(values)
-        self.add(zip(keys, map(first_row.__add__, rows), *others, strict=True))
+        if packed:
+            entries = self._unpacked(packed).copy()
+            entries[:, 1] += first_row
+            self.add(entries)
 
-    def columns(self, part: int) -> list[Sequence[int]]:
-        path = self._paths[part]
-        values = array("q", path.read_bytes() if path.exists() else b"")
-        values.extend(self._buffers[part])
-        return self._columns(values)
+    def part(self, part: int) -> Entries:
+        return self._unpacked((self._file(part).read_bytes() if self._is_on_disk else b"") + self._buffers[part])
 
     def shared(self) -> Iterator[list[Entry]]:
         """For each key that has several entries, those entries without the key."""
-        for part in range(PARTS):
-            keys, *others = self.columns(part)
-            if len(counts := Counter(keys)) == len(keys):
-                continue
-            groups: dict[int, list[Entry]] = {key: [] for key, entries in counts.items() if entries > 1}
-            for key, entry in zip(keys, zip(*others, strict=True), strict=True):
-                if key in groups:
+        for entries in map(self.part, range(PARTS)):
+            keys = np.sort(entries[:, 0])
+            if len(repeated := keys[1:][keys[1:] == keys[:-1]]):
+                first, *others = entries[np.isin(entries[:, 0], repeated)].T.tolist()
+                groups = defaultdict[int, list[Entry]](list)
+                for key, entry in zip(first, zip(*others, strict=True), strict=True):
                     groups[key].append(entry)
-            yield from groups.values()
+                yield from groups.values()
 
-    def _columns(self, values: Sequence[int]) -> list[Sequence[int]]:
-        return [values[column :: self._width] for column in range(self._width)]
+    def _file(self, part: int) -> Path:
+        return self._path.with_name(f".{self._path.name}-{part}")
+
+    def _unpacked(self, packed: bytes | bytearray) -> Entries:
+        return np.frombuffer(packed, np.int64).reshape(-1, self._width)
