@@ -115,11 +115,11 @@ def speed(path: Path, megabytes: int) -> None:
 
 def memory(path: Path, sizes: list[int], work: str) -> None:
     """`work` is Python code that reads the file `sys.argv[1]`."""
-    print("\n| File, MB | Rows | Peak memory, MB | Of which the index, MB |\n|--:|--:|--:|--:|")
+    print("\n| File, MB | Rows | Peak memory, MB |\n|--:|--:|--:|")
     for megabytes in sizes:
         rows = write(path, pair(470), megabytes)
         peak = int(subprocess.check_output([sys.executable, "-c", f"import sys\n{work}\n{PEAK}", path]))
-        print(f"| {megabytes:,} | {rows:,} | {peak / MB:.1f} | {8 * rows / MB:.1f} |")
+        print(f"| {megabytes:,} | {rows:,} | {peak / MB:.1f} |")
 
 
 def main() -> None:

@@ -1,9 +1,10 @@
 """How fast raw files become splits, and how memory grows.
 
 Speed: whole processes, from a generated file to de-duplicated splits: `agentrft prepare` against
-`datasets_script.py`. The two alternate, and the better of two runs counts. CPU time includes child processes.
+`datasets_script.py`. The two alternate, and the run with the least CPU time counts. That includes child processes.
+A file of 1 MB goes first, untimed, so that neither is timed on compiling its modules.
 
-Memory: peak resident size of a fresh process that prepares one file of distinct 1 kB rows.
+Memory: peak resident size of a fresh process that prepares one file of distinct 1 kB rows, without its children.
 
 Small objects: wall time to read them from the local service, which delays each download as a network would.
 """
@@ -74,32 +75,39 @@ def prepare(source: str, s3: Any = None) -> int:
     return preparation.report.rows_out
 
 
-def timed(command: list[str], rows: int) -> tuple[float, float]:
-    """Wall and CPU seconds. The command gets an empty folder as its last argument, and must write `rows` there."""
+def timed(command: list[str], rows: int, bytecode: Path) -> tuple[float, float]:
+    """CPU and wall seconds. The command gets an empty folder as its last argument, and must write `rows` there."""
 
     def clocks() -> tuple[float, float]:
         used = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return time.monotonic(), used.ru_utime + used.ru_stime
+        return used.ru_utime + used.ru_stime, time.monotonic()
 
+    # An environment that cannot keep its bytecode would be timed on compiling its libraries.
+    environment = os.environ | OFFLINE | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bytecode)}
     with tempfile.TemporaryDirectory() as folder:
         start = clocks()
-        subprocess.run([*command, folder], check=True, stdout=subprocess.DEVNULL, env=os.environ | OFFLINE)
+        subprocess.run([*command, folder], check=True, stdout=subprocess.DEVNULL, env=environment)
         end = clocks()
         assert sum(path.read_bytes().count(b"\n") for path in Path(folder).rglob("t*.jsonl")) == rows
     return end[0] - start[0], end[1] - start[1]
 
 
+def side_by_side(case: Case, path: Path, megabytes: int, python: str, runs: int) -> list[tuple[float, float]]:
+    """The script's seconds, then ours."""
+    rows, bytecode = write(path, case.make_row, megabytes), path.with_name("bytecode")
+    # Without -P, benchmarks/datasets.py would hide the library.
+    script = [python, "-P", str(SCRIPT), case.conversion, str(path)]
+    ours = [sys.executable, "-m", "airflow_agentrft.cli", "prepare", str(path), "-t", case.technique]
+    ours += [*case.options, "--split", "train=0.9,test=0.1", "--destination"]
+    times = [(timed(script, rows, bytecode), timed(ours, rows, bytecode)) for _ in range(runs)]
+    return [min(side) for side in zip(*times, strict=True)]
+
+
 def speed(path: Path, megabytes: int, python: str, names: list[str], runs: int) -> None:
-    print("| Rows | Script, s | Ours, s | Times as fast | Script, CPU s | Ours, CPU s |\n|---|--:|--:|--:|--:|--:|")
+    side_by_side(LAYOUTS["Alpaca"], path, 1, python, runs=1)
+    print("| Rows | Script, CPU s | Ours, CPU s | Ratio | Script, wall s | Ours, wall s |\n|---|--:|--:|--:|--:|--:|")
     for name in names:
-        case = LAYOUTS[name]
-        rows = write(path, case.make_row, megabytes)
-        # Without -P, benchmarks/datasets.py would hide the library.
-        script = [python, "-P", str(SCRIPT), case.conversion, str(path)]
-        command = [sys.executable, "-m", "airflow_agentrft.cli", "prepare", str(path), "-t", case.technique]
-        command += [*case.options, "--split", "train=0.9,test=0.1", "--destination"]
-        times = [(timed(script, rows), timed(command, rows)) for _ in range(runs)]
-        theirs, ours = (min(side) for side in zip(*times, strict=True))
+        theirs, ours = side_by_side(LAYOUTS[name], path, megabytes, python, runs)
         figures = (theirs[0], ours[0], theirs[0] / ours[0], theirs[1], ours[1])
         print(f"| {name} | {' | '.join(f'{figure:.1f}' for figure in figures)} |", flush=True)
 
@@ -120,13 +128,16 @@ def small_objects(objects: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", default="build/datasets/bin/python", help="a Python that has `datasets`")
-    parser.add_argument("--only", action="append", choices=LAYOUTS, help="only the speed of these rows, in one run")
+    parser.add_argument(
+        "--only", nargs="*", choices=LAYOUTS, help="only the speed, in one run, of these rows or else of all"
+    )
     parser.add_argument("--quick", action="store_true", help="use a tenth of the data")
+    parser.add_argument("--megabytes", type=int, help="the size of the files that are timed")
     given = parser.parse_args()
-    scale = 1 if given.quick else 10
+    scale, runs = 1 if given.quick else 10, 2 if given.only is None else 1
     with tempfile.TemporaryDirectory() as folder:
-        speed(Path(folder, "rows.jsonl"), 10 * scale, given.python, given.only or [*LAYOUTS], 1 if given.only else 2)
-        if given.only:
+        speed(Path(folder, "rows.jsonl"), given.megabytes or 10 * scale, given.python, given.only or [*LAYOUTS], runs)
+        if given.only is not None:
             return
         work = "from benchmarks.prepare import prepare; prepare(sys.argv[1])"
         memory(Path(folder, "rows.jsonl"), [10 * scale, 100 * scale], work)

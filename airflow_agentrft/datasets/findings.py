@@ -34,11 +34,19 @@ class Tally:
         for field, reason in faults:
             kinds.setdefault(*_kind_and_words(field, reason))
         for kind, words in kinds.items():
-            if kind in self._first or len(self._first) < self._shown:
-                self._first.setdefault(kind, (place, words))
-                self._rows[kind] += 1
-            else:
-                self._hidden += 1
+            self._count(kind, place, words, 1)
+
+    def update(self, later: "Tally") -> None:
+        """Adds the tally of later rows, which must hide none of its kinds."""
+        for kind, (place, words) in later._first.items():
+            self._count(kind, place, words, later._rows[kind])
+
+    def _count(self, kind: str, place: Place, words: str, rows: int) -> None:
+        if kind in self._first or len(self._first) < self._shown:
+            self._first.setdefault(kind, (place, words))
+            self._rows[kind] += rows
+        else:
+            self._hidden += rows
 
     def messages(self) -> list[str]:
         """Each fault at its first place."""

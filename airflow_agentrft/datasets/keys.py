@@ -24,7 +24,7 @@ _DECORATION = re.compile(
     "\xa1\xab\xbb\xbf\u02bc\u060c\u061f\u0964\u200b-\u200f\u2018-\u201f\u3001\u3002\u300c-\u300f\u301c"  # Punctuation.
     "\u2600-\u27bf\ufe0f\ufeff\U0001f300-\U0001faff]"  # Emoji.
 )
-_DASH = re.compile("[\u2010-\u2015]")
+_DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015"
 _GREETING_WORDS = (
     "hi, hello, hey, hi there, hello there, hey there, good morning, good afternoon, good evening, hola, buenas, "
     "buenos días, buenas tardes, buenas noches, bonjour, bonsoir, salut, hallo, guten tag, guten morgen, guten abend, "
@@ -51,7 +51,10 @@ def loose(question: bytes) -> bytes:
     """A bare question without punctuation, accents and emoji, unless it has nothing else."""
     plain = question
     if not question.isascii():
-        plain = _DASH.sub("-", _DECORATION.sub("", unicodedata.normalize("NFD", question.decode()))).encode()
+        text = _DECORATION.sub("", unicodedata.normalize("NFD", question.decode()))
+        for dash in _DASHES:
+            text = text.replace(dash, "-")
+        plain = text.encode()
     return plain.translate(None, _PUNCTUATION) or question
 
 

@@ -2,13 +2,14 @@
 
 import marshal
 import struct
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from airflow_agentrft.datasets.findings import Place
+from airflow_agentrft.datasets.findings import Place, Tally
 from airflow_agentrft.datasets.intake import Intake, ReadOptions
 from airflow_agentrft.datasets.keys import bare, loose, opening, prompt_key, row_keys, stable_hash
 from airflow_agentrft.datasets.prepare import feedback
@@ -64,7 +65,7 @@ class Chunk:
     spool: Path
     rows: int = 0
     bad_rows: list[tuple[Place, str | None, str, bytes]] = field(default_factory=list)
-    doubts: list[tuple[Place, list[Doubt]]] = field(default_factory=list)
+    doubts: Tally = field(default_factory=lambda: Tally("warning", shown=sys.maxsize))
     unreadable: dict[str, str] = field(default_factory=dict)
     dropped: Counter[str] = field(default_factory=Counter)
     converted: Counter[str] = field(default_factory=Counter)
@@ -113,8 +114,8 @@ class _Findings:
             if voted_down:
                 self.voted_down.add(id(example))
             return voted_down
-        if warnings := [doubt for doubt in doubts if not doubt.unfit]:
-            self._chunk.doubts.append((place, warnings))
+        if warnings := [(doubt.field, doubt.reason) for doubt in doubts if not doubt.unfit]:
+            self._chunk.doubts.add(place, warnings)
         return True
 
 

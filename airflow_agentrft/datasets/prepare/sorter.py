@@ -73,8 +73,7 @@ class Sorter:
 
     def add(self, chunk: Chunk) -> None:
         self._add_bad_rows(chunk.bad_rows)
-        for place, doubts in chunk.doubts:
-            self.doubts.add(place, [(doubt.field, doubt.reason) for doubt in doubts])
+        self.doubts.update(chunk.doubts)
         for uri, reason in chunk.unreadable.items():
             self.unreadable.setdefault(uri, reason)
         self.rows += chunk.rows

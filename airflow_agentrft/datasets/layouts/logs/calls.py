@@ -128,9 +128,9 @@ def _messages_of(reply: Row, chat: Chat) -> tuple[Any, Any, bool]:
         if len(choices) > 1:
             chat.lost.append("all of a reply's choices but the first")
         choice = choices[0] if choices else None
-        if reach(choice, "text") is not None and reach(choice, "message") is None:
+        if (message := reach(choice, "message")) is None and reach(choice, "text") is not None:
             raise LeftOut("not_a_chat")
-        return reach(choice, "message"), reach(choice, "finish_reason"), False
+        return message, reach(choice, "finish_reason"), False
     if type(reply.get("output")) is list:
         return reply["output"], responses.ending(reply), False
     if (message := reach(reply, "output", "message")) is not None:
