@@ -17,19 +17,19 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.evaluators import secrets
+from airflow_agentrft.evaluators.reads import ReadPath, lookups, part_read
 from airflow_agentrft.evaluators.source import AIRFLOW_PACKAGES, OWN_MODULE
 
 #: Airflow puts this, and a hash of the file's path, before the name of a DAG file's module.
 _DAG_MODULE_PREFIX = "unusual_prefix_"
-#: The keys under which code reads a dict: ("a", "b") for `SETTINGS["a"]["b"]`, and () for any other use.
-KeyPath = tuple[Any, ...]
+_CLOSURE_LOADS = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 
 
 @dataclass
@@ -40,10 +40,14 @@ class Uses:
     modules: set[str] = field(default_factory=set)
     #: The variables and attributes that it reads, and the strings that it holds.
     words: set[str] = field(default_factory=set)
-    #: By the id of a function's globals, and a variable's name.
-    key_paths: dict[tuple[int, str], set[KeyPath]] = field(default_factory=lambda: defaultdict(set))
+    #: All the strings that are packed, also those in its values.
+    texts: set[str] = field(default_factory=set)
+    #: By the id of a function's globals or of a closure's cell, and a variable's name.
+    paths: dict[tuple[int, str], set[ReadPath]] = field(default_factory=lambda: defaultdict(set))
     #: The dicts that are packed whole, by id.
     dicts: dict[int, dict[Any, Any]] = field(default_factory=dict)
+    #: Likewise, the classes and other objects.
+    objects: dict[int, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,10 @@ def capture(function: Callable[..., Any], files: Collection[Path]) -> Captured:
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(_unregister, module)
         try:
-            dump(lines=False)  # Only after one pass are all the readers of each dict known.
+            # A pass may find more readers of a dict, and so more of its entries, among which are more readers.
+            known = None
+            while known != (known := sum(map(len, uses.paths.values()))):
+                dump(lines=False)
             captured = Captured(dump(lines=True), hashlib.sha256(dump(lines=False)).hexdigest(), uses)
         except InvalidInputError:
             raise
@@ -112,7 +119,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """What to pickle in place of `value`, or None. This is the only hook that sees strings, sets and dicts."""
         if type(value) is str:
             # Pickle shares equal strings only if they are one object, which differs from one process to the next.
-            return self._texts.setdefault(text := self._portable(value), text)
+            self._uses.texts.add(text := self._portable(value))
+            return self._texts.setdefault(text, text)
         if type(value) in (set, frozenset):
             return self._sets.setdefault(id(value), (value, _Call(type(value), (sorted(value, key=repr),))))[1]
         if isinstance(value, PurePath):
@@ -125,6 +133,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return None
 
     def reducer_override(self, value: Any) -> Any:
+        self._uses.objects[id(value)] = value
         if value is os.environ:
             return getattr, (os, "environ")
         if isinstance(value, CodeType):
@@ -181,12 +190,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _trim_function(self, function: FunctionType, state: dict[str, Any]) -> None:
         uses, scope = self._uses, id(function.__globals__)
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         for code in _with_nested(function.__code__):
             steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
             guarded = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
             for at, step in enumerate(steps):
                 if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                    uses.key_paths[scope, step.argval].add(tuple(_constant_keys(steps[at + 1 : at + 17])))
+                    uses.paths[scope, step.argval].add(tuple(lookups(steps[at + 1 : at + 33])))
+                if step.opname in _CLOSURE_LOADS and step.argval in cells:
+                    uses.paths[id(cells[step.argval]), step.argval].add(tuple(lookups(steps[at + 1 : at + 33])))
                 if step.opname == "IMPORT_NAME" and steps[at - 2].argval == 0:
                     uses.words.update(step.argval.split("."))
                     if not any(entry.start <= step.offset < entry.end for entry in guarded):
@@ -197,15 +209,31 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         state["__annotations__"] = {}
         state["_cloudpickle_submodules"] = sorted(state["_cloudpickle_submodules"], key=lambda one: one.__name__)
         state["__globals__"] = {
-            name: self._part(value, uses.key_paths[scope, name]) for name, value in state["__globals__"].items()
+            name: part_read(value, uses.paths[scope, name], self._stays_whole)
+            for name, value in state["__globals__"].items()
         }
+        # `super()` reads the cell `__class__` without an instruction that says so.
+        if cells and "__class__" not in cells:
+            state["__closure__"] = tuple(self._part_of_cell(cell, name) for name, cell in cells.items())
 
-    def _part(self, value: Any, paths: Collection[KeyPath]) -> Any:
-        """Of a dict that is only ever read as `SETTINGS["mark"]`, just those entries."""
-        if type(value) is not dict or not paths or () in paths or id(value) in self._uses.dicts:
-            return value
-        rests = {key: [path[1:] for path in paths if path[0] == key] for key in value}
-        return {key: self._part(value[key], rest) for key, rest in rests.items() if rest}
+    def _part_of_cell(self, cell: CellType, name: str) -> CellType:
+        try:
+            value = cell.cell_contents
+        except ValueError:  # The variable has no value yet.
+            return cell
+        part = part_read(value, self._uses.paths[id(cell), name], self._stays_whole)
+        return cell if part is value else CellType(part)
+
+    def _stays_whole(self, value: Any) -> bool:
+        """If other code holds the value, or its class, that code may change what the reward reads."""
+        if isinstance(value, type) and not self._is_copied(value):
+            return True
+        classes = value.__mro__ if isinstance(value, type) else type(value).__mro__
+        holders = (value, *filter(self._is_copied, classes))
+        return any(id(each) in self._uses.dicts or id(each) in self._uses.objects for each in holders)
+
+    def _is_copied(self, cls: type) -> bool:
+        return cls.__module__ not in sys.modules or cls.__module__ in cloudpickle.list_registry_pickle_by_value()
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
@@ -213,11 +241,3 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _with_nested(constant)
-
-
-def _constant_keys(following: list[dis.Instruction]) -> Iterator[Any]:
-    for key, lookup in zip(following[::2], following[1::2], strict=False):
-        is_lookup = lookup.opname == "BINARY_SUBSCR" or (lookup.opname, lookup.argrepr) == ("BINARY_OP", "[]")
-        if key.opname != "LOAD_CONST" or not is_lookup:
-            return
-        yield key.argval

@@ -4,6 +4,7 @@ import ast
 import hashlib
 import io
 import os
+import re
 import sys
 import zipfile
 from collections.abc import Collection, Mapping
@@ -47,6 +48,8 @@ def lambda_handler(event, context):
 """
 #: DAG files call these for their effect on the process, as in `sys.path.insert(...)`, and no score depends on that.
 _PROCESS_MODULES = ("os", "sys", "logging", "warnings", "pathlib")
+#: A relative path with a suffix. Modules are checked by their imports.
+_FILE_NAME = re.compile(r"(?!/|\.\./)[\w./ -]{0,200}\.(?!py$)\w{1,10}")
 #: Lambda sets these itself.
 _LAMBDA_VARIABLES = ("AWS_", "LAMBDA_", "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LANG", "TZ", "_")
 
@@ -101,8 +104,10 @@ def pack(
     if requirements is None:
         _check_imports(source, {name for name in needed - own_modules if not (folder and name.startswith("."))})
     for file in dag_files:
-        _check_modules_unchanged(file, used, words if captured else ())
+        _check_modules_unchanged(file, used, {source.name, *words} if captured else ())
     refuse_secrets(files, words := words_reached(files, words))
+    texts = words | captured.uses.texts if captured else words
+    _check_files(source, texts, files)
     listing = list(files)
     if captured:
         listing.append(f"{source.name} and the values that it uses, from {source.path.name}")
@@ -116,7 +121,7 @@ def pack(
     if captured:
         files[_PICKLE], hashes[_PICKLE] = captured.pickled, captured.digest
     content = digest([hashes, requirements and requirements.digest, RUNTIME])
-    return Package(files, requirements, form, content, listing, _missing_variables(words))
+    return Package(files, requirements, form, content, listing, _missing_variables(texts))
 
 
 def _place(source: Source, root: Path | None) -> tuple[str, str]:
@@ -150,8 +155,24 @@ def _check_modules_unchanged(dag_file: Path, used: Collection[str], copied: Coll
             )
 
 
-def _missing_variables(words: set[str]) -> list[str]:
-    named = words & os.environ.keys() if words & {"environ", "getenv"} else ()
+def _check_files(source: Source, texts: Collection[str], packed: Collection[str]) -> None:
+    """A trial would miss a file that is read in a rare branch, or only if it exists."""
+    for name in sorted(os.path.normpath(text) for text in texts if _FILE_NAME.fullmatch(text)):
+        if (source.path.parent / name).is_file() and not any(f"/{each}".endswith(f"/{name}") for each in packed):
+            raise InvalidInputError(
+                f"The reward function names the file {name}, which is beside {source.path.name} and which Lambda would"
+                " lack under that path. Set source_folder to the folder of both, or read the file into a constant at"
+                " the top of the DAG file. Hidden files and files of secrets are never packed."
+            )
+
+
+def _missing_variables(texts: set[str]) -> list[str]:
+    """A name may be spelled out, be built from a prefix as in `f"WEIGHT_{kind}"`, or stand in `expandvars("$MARK")`."""
+    if not texts & {"environ", "getenv", "expandvars"}:
+        return []
+    spelled = texts | {name for text in texts for name in re.findall(r"\$\{?(\w+)", text)}
+    prefixes = tuple(text for text in texts if re.fullmatch(r"[A-Z][A-Z0-9_]*_", text))
+    named = (name for name in os.environ if name in spelled or name.startswith(prefixes))
     return sorted(name for name in named if not name.startswith(_LAMBDA_VARIABLES))
 
 

@@ -1,4 +1,4 @@
-"""Recognises passwords and keys, so that they stay out of a reward's zip. It goes by their names, as Airflow does."""
+"""Recognises passwords and keys, so that they stay out of a reward's zip. It goes by their names and their forms."""
 
 import os
 import re
@@ -14,7 +14,11 @@ _NAME = re.compile(
     r"|(?<!eos_)(?<!bos_)(?<!pad_)(?<!unk_)(?<!sep_)(?<!end_)(?<!stop_)(?<!start_)(?<!answer_)token)$",
     re.IGNORECASE,
 )
-_IN_VALUE = re.compile(r"://[^/\s:@]*:[^/\s@{$]+@|-----BEGIN [A-Z ]*PRIVATE KEY")
+#: A URL with a password, a private key, a Slack webhook, and the keys of AWS, Slack, GitHub, Hugging Face and OpenAI.
+_IN_VALUE = re.compile(
+    r"://[^/\s:@]*:[^/\s@{$]+@|-----BEGIN [A-Z ]*PRIVATE KEY|hooks\.slack\.com/services/\w"
+    r"|\b(A[KS]IA[A-Z0-9]{16}\b|xox[abp]-[\w-]{20}|(gh[pos]|hf)_[A-Za-z0-9]{30}|sk-[\w-]{32})"
+)
 _SETTING = re.compile(r"""(?<![\w.-])([\w.-]++)["']?[ \t]*[:=][ \t]*["']?([^\s"',}]+)""")
 _FILE = re.compile(
     r".*\.(env|pem|key|p12|pfx|jks|tfstate|tfvars)|env(\..*)?|.*\.env\..*|id_(rsa|ecdsa|ed25519)|airflow\.(cfg|db)"

@@ -129,17 +129,22 @@ def named_constants(tree: ast.AST) -> Iterator[tuple[Any, Any]]:
         yield from ((name, value.value) for name, value in pairs if isinstance(value, ast.Constant))
 
 
-def changes_to_modules(tree: ast.Module, copied: Collection[str]) -> Iterator[tuple[str, ast.stmt]]:
+def changes_to_modules(tree: ast.Module, copied: Collection[str]) -> Iterator[tuple[str, ast.stmt | ast.expr]]:
     """The statements that change another module while the file is imported, each with that module's top-level name.
 
-    Such are `rewards.MARK = 0.9` and `decimal.getcontext().prec = 3`. A change to a variable in `copied` is not one.
+    Such are `rewards.MARK = 0.9`, `decimal.getcontext().prec = 3` and `@rules.register`. A change to a variable in
+    `copied` is not one.
     """
     origin: dict[str, str] = {}
-    for node in _run_on_import(tree):
+    for node in _run_with_calls(tree, copied):
         if isinstance(node, ast.Import | ast.ImportFrom):
             for alias in node.names:
                 module = alias.name if isinstance(node, ast.Import) else node.module or ""
                 origin[alias.asname or alias.name.partition(".")[0]] = module.partition(".")[0]
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name not in copied:
+            # The reward does not name it, so it can matter only if the decorator puts it somewhere.
+            decorators = ((origin.get(_root_name(each)), each) for each in node.decorator_list)
+            yield from ((name, each) for name, each in decorators if name and name not in sys.stdlib_module_names)
         changed: list[ast.expr] = []
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
             changed = [node.value]
@@ -152,11 +157,27 @@ def changes_to_modules(tree: ast.Module, copied: Collection[str]) -> Iterator[tu
         yield from ((origin[name], node) for name in map(_root_name, changed) if name in origin)
 
 
-def _run_on_import(node: ast.AST) -> Iterator[ast.stmt]:
-    for child in ast.iter_child_nodes(node):
-        if not isinstance(child, _SCOPES) and not _is_guard(child):
-            yield from [child] if isinstance(child, ast.stmt) else ()
-            yield from _run_on_import(child)
+def _run_with_calls(tree: ast.Module, copied: Collection[str]) -> Iterator[ast.stmt]:
+    """The statements at the top, and in the file's functions that those call, such as the one under `@dag`."""
+    scopes: list[ast.AST] = [tree]
+    functions: dict[str, ast.FunctionDef] = {}
+    called: set[str] = set()
+    while scopes:
+        for node in _run_in(scopes.pop()):
+            if isinstance(node, ast.Call):
+                called.add(_root_name(node))
+            # Calling a function under `@task` only adds a task.
+            if isinstance(node, ast.FunctionDef) and "task" not in map(_root_name, node.decorator_list):
+                functions[node.name] = node
+            yield from [node] if isinstance(node, ast.stmt) else ()
+        scopes += [functions.pop(name) for name in sorted(called.difference(copied) & functions.keys())]
+
+
+def _run_in(scope: ast.AST) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(scope):
+        if not _is_guard(child):
+            yield child
+            yield from () if isinstance(child, _SCOPES) else _run_in(child)
 
 
 def _is_guard(node: ast.AST) -> bool:

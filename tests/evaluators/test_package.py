@@ -159,6 +159,50 @@ WORKING = {
         def bonus(): return SETTINGS["marks"]["b"]
         use(lambda row, answer: SETTINGS["marks"]["a"] + bonus())
     """,
+    "settings that are read with get": """
+        SETTINGS = {"a": 1, "more": {"b": 1, "db": "hunter2"}, "slack": "hunter2"}
+        use(lambda row, answer: SETTINGS.get("a") + SETTINGS.get("more", {}).get("b", 0) + SETTINGS.get("c", 1))
+    """,
+    "a key that only starts with a constant": """
+        SETTINGS = {"x": 0, "xabc": 3}
+        use(lambda row, answer: SETTINGS.get("x" + answer))
+    """,
+    "settings in a dataclass, a class, a namespace and a named tuple": """
+        import collections, dataclasses, types
+        @dataclasses.dataclass
+        class Settings:
+            mark: int = 0
+            warehouse: str = "hunter2"
+        class Rules: marks, login = {"a": 1, "db": "hunter2"}, "hunter2"
+        pair = collections.namedtuple("Pair", "mark db")(1, "hunter2")
+        ONE, MORE = Settings(1), types.SimpleNamespace(pair=pair, db="hunter2")
+        use(lambda row, answer: ONE.mark + Rules.marks["a"] + MORE.pair.mark)
+    """,
+    "settings inside a DAG function": """
+        @dag
+        def pipeline():
+            settings = {"mark": 3, "db": "hunter2"}
+            use(lambda row, answer: settings["mark"])
+        pipeline()
+    """,
+    "an object that a method changes, and a property": """
+        class Counter:
+            n = 0
+            def add(self): self.n += 1
+            @property
+            def twice(self): return 2 * self.n
+        ONE = Counter()
+        add, OTHER = ONE.add, Counter()
+        OTHER.n = 1
+        use(lambda row, answer: add() or ONE.n + OTHER.twice)
+    """,
+    "readers that are entries themselves": """
+        def third(): return STEPS["mark"]
+        def second(): return STEPS["third"]()
+        def first(): return STEPS["second"]()
+        STEPS = {"first": first, "second": second, "third": third, "mark": 3, "db": "hunter2"}
+        use(lambda row, answer: STEPS["first"]())
+    """,
     "a loop's variable, and a variable of the function around it": """
         def make(j): return [lambda row, answer, k=k: j + k for k in (1, 5)]
         use(make(2)[0])
@@ -221,12 +265,22 @@ def test_an_annotation_from_airflow_needs_no_airflow(from_dag):
             "def score(row, answer): return Decimal(1)",
             "uses decimal, which line 6",
         ),
-        ("S = {'mark': 1, 'db_password': 'x'}\ndef score(row, answer): return S.get('mark')", "holds db_password"),
+        ("S = {'mark': 1, 'db_password': 'x'}\ndef score(row, answer): return S.get(answer)", "holds db_password"),
+        ("S = {'to': 'https://hooks.slack.com/services/T0/B0/x'}\nuse(lambda row, answer: S[answer])", "holds to"),
+        (
+            "import decimal\n@dag\ndef d():\n  decimal.getcontext().prec = 3\n  use(lambda row, answer: decimal)\nd()",
+            "uses decimal, which line 6",
+        ),
+        (
+            "import pathlib\nP = pathlib.Path(__file__).parent / 'marks.txt'\nP.write_text('1')\n"
+            "def score(row, answer): return P.exists()",
+            "names the file marks.txt",
+        ),
         (
             "from collections import namedtuple\nS = namedtuple('S', 'a pwd')(1, 'x')\nuse(lambda row, answer: S[0])",
             "holds pwd",
         ),
-        ("class S: mark, url = 1, 'db://me:x@host'\ndef score(row, answer): return S.mark", "holds url, which looks"),
+        ("class S: mark, url = 1, 'db://me:x@host'\ndef score(row, answer): return S()", "holds url, which looks"),
         (
             "import os\nK = 'Bearer ' + os.environ['GRADER_API_KEY']\ndef score(row, answer): return len(K)",
             "value of the environment variable GRADER_API_KEY",
@@ -273,6 +327,26 @@ def test_a_dag_file_may_not_change_the_rewards_module(write):
     source = Source.named(f"{write('marks.py', 'def score(row, answer): return 1')}:score")
     with pytest.raises(InvalidInputError, match=r"uses marks, which line 2 of dag.py may change: `marks.MARK`"):
         pack(source, dag_file=write("dag.py", "import marks\nmarks.MARK = 0.9"))
+
+
+def test_a_dag_file_may_not_add_to_the_rewards_module_by_a_decorator(write):
+    source = Source.named(f"{write('marks.py', 'def score(row, answer): return 1')}:score")
+    with pytest.raises(InvalidInputError, match=r"uses marks, which line 2 of dag.py may change: `rule`"):
+        pack(source, dag_file=write("dag.py", "from marks import rule\n@rule\ndef bonus(): pass"))
+    pack(source, dag_file=write("dag.py", "import marks\n@task\ndef tidy(): marks.reset()\ntidy()"))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "from os import getenv as read\nNAME = 'WEIGHT_A'\nuse(lambda row, answer: read(NAME))",
+        "import os\nuse(lambda row, answer: os.environ.get(f'WEIGHT_{answer}'))",
+        "import os\nuse(lambda row, answer: os.path.expandvars('${WEIGHT_A}'))",
+    ],
+)
+def test_a_variable_of_the_worker_is_noticed_however_it_is_named(from_dag, code, monkeypatch):
+    monkeypatch.setenv("WEIGHT_A", "1")
+    assert from_dag(code).missing_variables == ["WEIGHT_A"]
 
 
 def test_secrets_in_the_folder_stay_out_or_are_refused(write, tmp_path):
