@@ -10,7 +10,7 @@ from airflow.sdk import NEVER_EXPIRE
 
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import QualityGateError
-from airflow_agentrft.operators.aws import AwsOperator
+from airflow_agentrft.operators.aws import AwsOperator, SkipsInPlan
 from airflow_agentrft.registry import packages, review
 from airflow_agentrft.registry.pairs import PairedRows
 from airflow_agentrft.registry.review import QUESTION_KEY, Question
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 RECORD_RETRY_SECONDS = 120.0
 
 
-class ReviewModelOperator(AwsOperator, ApprovalOperator):
+class ReviewModelOperator(SkipsInPlan, ApprovalOperator):
     """Show a person the candidate beside the model in use, and record the answer on the package.
 
     The scores are those of the gates upstream. It takes the arguments of `ApprovalOperator`, and returns what it does.

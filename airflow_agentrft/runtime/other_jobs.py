@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Hashable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from airflow_agentrft import rendered
@@ -27,24 +28,65 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class _LaterJob:
+    task: upstream.Task
+    caps: Caps
+    charge: Charge
+    #: The least that it will cost.
+    least: float
+
+
 def check_caps(later: LaterTask, running: TaskAccount) -> None:
-    """Raise if the later task's caps are bound to refuse its job. `running` is the account of the task that asks."""
+    """Raise if the later task's caps are bound to refuse a job. `running` is the account of the task that asks."""
+    for instance in later.instances():
+        if job := _later_job(instance):
+            _check_with_others(later, job, running)
+
+
+def _later_job(later: LaterTask) -> _LaterJob | None:
     caps = _caps(later)
     if not caps or _flag(later, "plan_only") or later.has_succeeded(later.task):
-        return
-    if _flag(later, "reuse") and not upstream.sources(later.task, "model"):
-        return  # An earlier job may serve, at no cost.
-    refusal = f"No job was created, since the cost cap would refuse the job of task {later.task.task_id} later."
+        return None
+    reuse = _flag(later, "reuse")
+    if reuse and not upstream.sources(later.task, "model"):
+        return None  # An earlier job may serve, at no cost.
     try:
         charge = _forecast(later, later.model_to_come())
     except NoPriceError as error:
-        raise (CostCapBusyError if error.transient else CostCapError)(f"{refusal} {error}") from None
-    if charge and charge.estimate:
-        if not _value(later, "benchmark"):
-            later.require_final_inputs()
-        spent = later.once("spent in the run", running.spent_in_run) if caps.max_run_cost else 0.0
-        if problem := caps.shortfall(charge, spent, ahead=running.least_planned):
-            raise CostCapError(f"{refusal} {problem}")
+        raise (CostCapBusyError if error.transient else CostCapError)(f"{_refusal(later.task)} {error}") from None
+    if not (charge and charge.estimate):
+        return None
+    if not _value(later, "benchmark"):
+        later.require_final_inputs()
+    # The jobs of a mapped task that has partly run are already counted as spent.
+    may_cost_less = reuse or upstream.argument(later.task, "stop_when") is not None or later.has_begun()
+    return _LaterJob(later.task, caps, charge, 0.0 if may_cost_less else charge.estimate.low)
+
+
+def _check_with_others(later: LaterTask, job: _LaterJob, running: TaskAccount) -> None:
+    """Check the job alone, and then with the later jobs seen so far: one of them starts last, after all the others."""
+    spent = later.once("spent in the run", running.spent_in_run) if job.caps.max_run_cost else 0.0
+
+    def refusal(last: _LaterJob, before: float) -> str | None:
+        ahead, room = running.least_planned + before, running.needed_by_planned + before
+        problem = last.caps.shortfall(last.charge, spent, ahead=ahead, room=room)
+        return problem and f"{_refusal(last.task)} {problem}"
+
+    if problem := refusal(job, 0.0):
+        raise CostCapError(problem)
+    if job.caps.max_run_cost:
+        jobs = later.once("later jobs", list[_LaterJob])
+        jobs.append(job)
+        tasks, total = {each.task.task_id: each.task for each in jobs}, sum(each.least for each in jobs)
+        followed = {name for name, task in tasks.items() if task.get_flat_relative_ids(upstream=False) & tasks.keys()}
+        may_be_last = [each for each in jobs if each.task.task_id not in followed]
+        if all(refusal(each, total - each.least) for each in may_be_last):
+            raise CostCapError(refusal(may_be_last[-1], total - may_be_last[-1].least))
+
+
+def _refusal(task: upstream.Task) -> str:
+    return f"No job was created, since the cost cap would refuse the job of task {task.task_id} later."
 
 
 def others_of(context: Context, parallel_tasks: list[str], *, keep_for_later: bool) -> Others:

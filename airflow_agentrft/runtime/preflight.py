@@ -11,6 +11,7 @@ Each class among the operator's bases is asked on its own, so none calls `super`
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cached_property
@@ -45,19 +46,32 @@ class NotKnownYet(Exception):
 class LaterTask:
     """A task of the running task's DAG, with as much of its arguments as the run has settled."""
 
-    def __init__(self, context: Context, task: Task, cache: dict[Hashable, Any]) -> None:
+    def __init__(self, context: Context, task: Task, cache: dict[Hashable, Any], own: Mapping[str, Any] = {}) -> None:
         #: The context of the running task, which is about to create a job.
         self.context = context
         #: As written in the DAG. It may be mapped.
         self.task = task
         self._cache = cache
+        #: The expanded arguments, if this stands for one instance of a mapped task.
+        self._own = own
+
+    def instances(self) -> list[LaterTask]:
+        """One for each combination of the values that the DAG file spells out in `expand`, or else the task itself."""
+        expanded = self.task.expand_input.value if self.task.is_mapped else None
+        each: list[dict[str, Any]] = [{}]
+        if isinstance(expanded, Mapping):
+            lists = {name: values for name, values in expanded.items() if _is_spelled_out(values)}
+            each = [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
+        return [LaterTask(self.context, self.task, self._cache, own) for own in each]
 
     def other(self, task: Task) -> LaterTask:
         return LaterTask(self.context, task, self._cache)
 
     def value(self, name: str, default: Any = None) -> Any:
         """The rendered argument. `default` stands in where a mapped task was not given it. Raises `NotKnownYet`."""
-        task = self.task
+        task, running = self.task, upstream.as_written(self.context["task"])
+        if name in self._own:
+            return self._own[name]
         if task.is_mapped:
             expanded = task.expand_input.value
             if name in expanded if isinstance(expanded, Mapping) else name not in task.partial_kwargs:
@@ -65,11 +79,20 @@ class LaterTask:
             if name not in task.partial_kwargs:
                 return default
         written = upstream.argument(task, name)
-        if not all(map(self.has_succeeded, upstream.sources(task, name))) or upstream.varies_by_task(written):
+        settled = all(map(self.has_succeeded, upstream.sources(task, name)))
+        if not settled or upstream.varies_by_task(written, task, running):
             raise NotKnownYet(name)
         if name not in task.template_fields:
             return written
-        return self.context["task"].render_template(written, self.context)
+        return self.context["task"].render_template(written, self._its_context)
+
+    @cached_property
+    def _its_context(self) -> Context:
+        """The running task's context, with this task's own `params`. As in Airflow, the run's `conf` comes first."""
+        context, conf = self.context.copy(), self.context["dag_run"].conf or {}
+        layers = (self.task.dag.params, self.task.params)
+        context["params"] = {name: layer[name] for layer in layers for name in layer if name not in conf} | conf
+        return context
 
     def dataset(self) -> str | None:
         """The argument `dataset`, once its files are final. Raises `NotKnownYet`."""
@@ -104,6 +127,11 @@ class LaterTask:
             return bool(instances) and all(each.state == "success" for each in instances)
 
         return self.once(("succeeded", task.task_id), look)
+
+    def has_begun(self) -> bool:
+        """Whether an instance of the task has a state, as after a clear of only the running task."""
+        reader = RunReader(self.context)
+        return self.once(("begun", self.task.task_id), lambda: any(each.state for each in reader.instances(self.task)))
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Share a costly answer among all the tasks that are asked."""
@@ -141,6 +169,11 @@ def ask_later_tasks(context: Context) -> None:
         problems += [f"No job was created, since task {task.task_id} would fail later. {each}" for each in found]
     if problems:
         raise InvalidInputError(problems)
+
+
+def _is_spelled_out(values: Any) -> bool:
+    """Whether it is a list that holds neither another task's output nor a template."""
+    return isinstance(values, list) and not list(XComArg.iter_xcom_references(values)) and "{{" not in repr(values)
 
 
 def _checks(tasks: list[Task]) -> Iterator[tuple[Task, Callable[[LaterTask], list[str]]]]:

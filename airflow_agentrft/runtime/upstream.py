@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 Task = Any
 
 _QUOTED = re.compile(r"""['"]([\w.-]+)['"]""")
+#: Gives the same value in every task that has only one instance.
+_PULL_BY_NAME = re.compile(r"""\b(ti|task_instance)\.xcom_pull\(\s*(task_ids\s*=\s*)?['"][\w.-]+['"]\s*[,)]""")
 _OWN_CONTEXT = re.compile(r"\b(task|ti|task_instance|task_state_store|loop|map_index)\b")
 
 
@@ -58,9 +60,13 @@ def references(task: Task, name: str) -> set[tuple[str, str]]:
     return wired | {(task_id, "return_value") for task_id in named}
 
 
-def varies_by_task(value: Any) -> bool:
-    """Whether it holds a template that may render differently in another task of the run, or at another time."""
-    return any(_OWN_CONTEXT.search(template) for template in _templates(value))
+def varies_by_task(value: Any, *tasks: Task) -> bool:
+    """Whether it holds a template that may render differently in each of these tasks, or at another time."""
+    repeated = any(
+        task.is_mapped or task.get_closest_mapped_task_group() or task_sdk.enclosing_loop(task) for task in tasks
+    )
+    templates = (template if repeated else _PULL_BY_NAME.sub("", template) for template in _templates(value))
+    return any(map(_OWN_CONTEXT.search, templates))
 
 
 def sources(task: Task, name: str) -> list[Task]:

@@ -52,15 +52,18 @@ class Caps:
         earlier = f", and the task's earlier jobs have used {dollars(self.spent)}" if self.spent else ""
         return f"max_cost is {dollars(self.max_cost)}{earlier}"
 
-    def shortfall(self, charge: Charge, spent_in_run: float, *, ahead: float = 0, watched: bool = True) -> str | None:
+    def shortfall(
+        self, charge: Charge, spent_in_run: float, *, ahead: float = 0, room: float = 0, watched: bool = True
+    ) -> str | None:
         """Why the job can never start, whatever the jobs in progress leave over. None if it may.
 
-        :param ahead: The least that a job will cost which must come first, and is not created yet.
+        :param ahead: The least that the jobs will cost which must come first, and are not created yet.
+        :param room: What the advice leaves for those jobs, so that it still holds after they have run.
         """
         limits = [(self.left_to_task, self.task_limit)]
         if self.max_run_cost is not None:
             limit = Usage(spent_in_run).describe(self.max_run_cost)
-            limit += f", and the job before it costs at least {dollars(ahead)}" if ahead else ""
+            limit += f", and what runs before it costs at least {dollars(ahead)}" if ahead else ""
             limits.append((self.max_run_cost - spent_in_run - ahead, limit))
         (left, limit), need = min(limits), charge.need(watched=watched)
         if left > 0 and need <= left + ROUNDING:
@@ -71,7 +74,8 @@ class Caps:
                 f"{why}Nothing bounds what the job may cost: its estimate is {charge.estimate} Let Airflow's role read "
                 "its data and its recipe, or set the task's max_cost and max_run_cost to None."
             )
-        fewer = charge.estimate.answer_tokens_within(left) if charge.estimate else None
+        safe = min(left, (self.max_run_cost or math.inf) - spent_in_run - room)
+        fewer = charge.estimate.answer_tokens_within(safe) if charge.estimate else None
         less = f'set hyperparameters={{"max_new_tokens": {fewer}}} on each evaluation' if fewer else "ask for less work"
         return (
             f"{why}The job needs {dollars(need)}, and {dollars(max(0.0, left))} is left: {limit}. "

@@ -74,6 +74,8 @@ class TaskAccount:
     others: Callable[[bool], Others]
     #: The low estimate of the job that was last quoted.
     least_planned: float = 0.0
+    #: The allowance that it needs.
+    needed_by_planned: float = 0.0
 
     def quote(self, step_args: StepArgs, workload: Workload, *, reused: bool = False, jobs: int = 1) -> Charge:
         """Price and estimate a request. Raises if there is a cap and the job cannot fit within it.
@@ -96,6 +98,7 @@ class TaskAccount:
         expected = estimate(job, workload, price)
         log.info("Estimated cost: %s The price is %s. %s", expected, price, CAVEAT)
         charge, self.least_planned = replace(charge, price=price, estimate=expected), expected.low
+        self.needed_by_planned = charge.need()
         if caps:
             # This comes before an old job is stopped to make way for the new one.
             first = (jobs - 1) * expected.low

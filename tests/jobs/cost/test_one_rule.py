@@ -91,6 +91,48 @@ def test_no_training_is_paid_for_if_a_cap_must_refuse_a_later_job(run_in_memory,
     assert [text for text in ("task score", words) if text not in str(error)] == []
 
 
+@pytest.mark.parametrize("way", ["params", "xcom_pull", "expand"])
+def test_a_later_job_is_checked_however_its_known_arguments_are_written(run_dag, service, prices, way):
+    prices({"Evaluation/*": {"million_tokens": 1}})
+    with DAG("ahead", default_args={"max_run_cost": 50}, params={"name": "gpqa"}) as dag:
+        sft = task(lambda: "mmlu", task_id="choose")() >> trainer(service, task_id="sft")
+        given = {"model": sft.output, "role": service.role_arn, "s3_output_path": service.output_path}
+        if way == "expand":
+            rft.ModelEvaluationOperator.partial(task_id="score", **given).expand(benchmark=["gpqa", "mmlu"])
+        else:
+            name = "{{ params.name }}" if way == "params" else "{{ ti.xcom_pull('choose') }}"
+            rft.ModelEvaluationOperator(task_id="score", benchmark=name, params={"name": "mmlu"}, **given)
+
+    error = run_dag(dag)["sft"].error
+
+    assert (type(error), "14,042" in str(error), service.jobs) == (CostCapError, True, [])
+
+
+@pytest.mark.parametrize(("cap", "fits"), [(100, False), (130, True)])
+def test_later_jobs_are_added_up(run_in_memory, service, prices, cap, fits):
+    prices({"SFT/*": {"million_tokens": 1}, "RLVR/*": {"hour": 3600}})  # Each RLVR job costs at least its minute.
+    with DAG("sum", default_args={"max_run_cost": cap}) as dag:
+        sft = trainer(service, task_id="sft")
+        for name in ("one", "two"):
+            trainer(service, "RLVR", task_id=name, model=sft.output, max_runtime=60)
+
+    run = run_in_memory(dag)
+
+    assert (len(service.jobs), isinstance(run["sft"].error, CostCapError)) == ((3, False) if fits else (0, True))
+
+
+def test_the_answer_length_that_a_trainer_advises_still_fits_after_training(run_in_memory, service, prices):
+    prices({"SFT/*": {"million_tokens": 10}, "Evaluation/*": {"million_tokens": 100}})
+
+    def run(**options):
+        with DAG("advice", default_args={"max_run_cost": 5}) as dag:
+            evaluation(service, model=trainer(service, task_id="sft").output, **options)
+        return run_in_memory(dag)
+
+    advice = json.loads(re.search(r"hyperparameters=(\{.*?\})", str(run()["sft"].error))[1])
+    assert run(hyperparameters=advice).states == {"sft": "success", "score": "success"}
+
+
 @pytest.mark.parametrize("technique", ["RLVR", "AgentRFT"])
 def test_a_trainer_leaves_an_evaluation_what_it_needs_and_no_more(run_in_memory, service, prices, technique):
     """Beside RLVR it starts later, with a model that is not known yet. After AgentRFT it scores what a stop leaves."""
