@@ -52,6 +52,8 @@ def evaluation_sample(row: Row, answer: str, sample_id: str) -> Row:
     if isinstance(row.get("prompt"), list) and not row.keys() & {"completion", "chosen"}:
         verl = {"prompt": [*row["prompt"], _turn(answer)], "response": answer}
         extra = row["extra_info"] if isinstance(row.get("extra_info"), dict) else {}
+        if extra.get("answer") not in (None, ""):
+            reference = {"reference_answer": {"text": right_answer({"response": extra["answer"]}) or ""}}
         return {"data_source": "customized"} | row | verl | {"extra_info": extra | reference}
     return common | {"completion": answer}
 

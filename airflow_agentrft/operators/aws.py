@@ -53,18 +53,25 @@ class AwsOperator(ReportsLineage, ProviderOperator):
         )
 
 
-class SkipsInPlan(AwsOperator):
-    """An operator that changes or pays for something, and has no plan to show.
+class HeedsPlan(AwsOperator):
+    """An operator that runs no job, but writes or changes something.
 
-    :param plan_only: Do nothing, and skip. So `plan_only` in `default_args` makes a whole run harmless.
+    :param plan_only: Write and change nothing. So `plan_only` in `default_args` makes a whole run harmless.
     """
 
     def __init__(self, *, plan_only: bool | str = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.plan_only = plan_only
 
+    def _plans(self, context: Context) -> bool:
+        # Rendered here, since each subclass lists its own template fields.
+        return flag("plan_only", self.plan_only and self.render_template(self.plan_only, context))
+
+
+class SkipsInPlan(HeedsPlan):
+    """An operator that has no plan to show, and so skips with `plan_only`."""
+
     def pre_execute(self, context: Context) -> None:
         super().pre_execute(context)
-        # Rendered here, since each subclass lists its own template fields.
-        if flag("plan_only", self.render_template(self.plan_only, context)):
+        if self._plans(context):
             raise AirflowSkipException("plan_only is set, so nothing was changed.")

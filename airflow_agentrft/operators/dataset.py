@@ -9,15 +9,17 @@ from airflow_agentrft.aws.arns import check_arn
 from airflow_agentrft.aws.s3 import is_s3_uri
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.requests.lookups import dataset_location
-from airflow_agentrft.operators.aws import AwsOperator
+from airflow_agentrft.operators.aws import AwsOperator, HeedsPlan
 from airflow_agentrft.rendered import Problems, is_empty, text, whole_number
+from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.openlineage import keeps_result
+from airflow_agentrft.runtime.planned_data import push_unwritten, unwritten_data
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
 
-class ValidateDatasetOperator(AwsOperator):
+class ValidateDatasetOperator(HeedsPlan):
     """Runs the trainers' dataset check alone, and fails without retries if the data is unfit.
 
     Returns the URI to train on: ``dataset``, or its clean copy. The whole report is pushed to the XCom ``report``.
@@ -32,6 +34,7 @@ class ValidateDatasetOperator(AwsOperator):
     :param encoding: The code page of files that are not UTF-8, UTF-16 or UTF-32, such as ``"cp1252"``.
     """
 
+    task_kind = TaskKind.DATA
     template_fields: Sequence[str] = (
         "dataset",
         "technique",
@@ -78,6 +81,11 @@ class ValidateDatasetOperator(AwsOperator):
                 batch_size = whole_number("batch_size", self.batch_size)
         problems.raise_any()
         dataset, validation = str(self._location("dataset")), self._location("validation_dataset")
+        unwritten = unwritten_data(context) if (plans := self._plans(context)) else {}
+        if dataset in unwritten:
+            self.log.info("%s is only planned, so it was not checked.", dataset)
+            return dataset
+        validation = None if validation in unwritten else validation
         destination = text("destination", self.destination)
         uses_s3 = any(is_s3_uri(uri) for uri in (dataset, validation, destination) if uri)
         report = check_dataset(
@@ -90,6 +98,7 @@ class ValidateDatasetOperator(AwsOperator):
             destination=destination,
             kms_key_id=text("kms_key_id", self.kms_key_id),
             encoding=text("encoding", self.encoding),
+            write=not plans,
         )
         self.log.info("%s", report.summary())
         for warning in report.warnings:
@@ -98,6 +107,8 @@ class ValidateDatasetOperator(AwsOperator):
             context["ti"].xcom_push("report", report.to_json())
         if report.errors:
             raise InvalidInputError(report.errors)
+        if plans and report.usable_uri != dataset:
+            push_unwritten(context, {report.usable_uri: (report.rows, report.estimated_tokens)})
         return str(text("dataset", self.dataset)) if report.usable_uri == dataset else report.usable_uri
 
     def _location(self, name: str) -> str | None:

@@ -18,6 +18,7 @@ from airflow_agentrft.jobs.requests.lookups import dataset_location, resolve_mod
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.rendered import Problems, digest, flag, is_empty, literal, text, whole_number
 from airflow_agentrft.runtime.openlineage import keeps_result
+from airflow_agentrft.runtime.planned_data import unwritten_data
 from airflow_agentrft.runtime.reward_model import models_trained_on
 
 if TYPE_CHECKING:
@@ -130,8 +131,10 @@ class RegisterEvaluatorOperator(AwsOperator):
             problems += [f"{one} has no effect without reward_function. Remove it." for one in unused]
         problems.raise_any()
         if chosen == ["judge_prompt"]:
-            return self._register_prompt(name)
-        return self._register_lambda(name) if chosen == ["lambda_arn"] else self._register_function(name, context)
+            return self._register_prompt(name, context)
+        return (
+            self._register_lambda(name, context) if chosen == ["lambda_arn"] else self._register_function(name, context)
+        )
 
     def _register_function(self, name: str, context: Context) -> str:
         from airflow_agentrft.evaluators import functions, hub, trial
@@ -148,7 +151,7 @@ class RegisterEvaluatorOperator(AwsOperator):
         with problems.collect():
             package = self._pack(self._reply_form(context))
         with problems.collect():
-            rows = self._sample_rows()
+            rows = self._sample_rows(context)
         with problems.collect():
             repeatable = flag("repeatable", self.repeatable, True)
         problems.raise_any()
@@ -211,26 +214,26 @@ class RegisterEvaluatorOperator(AwsOperator):
         for warning in comparison.warnings if comparison else ():
             self.log.warning("%s", warning)
 
-    def _register_lambda(self, name: str) -> str:
+    def _register_lambda(self, name: str, context: Context) -> str:
         from airflow_agentrft.evaluators import functions, hub, trial
 
         aws, arn = self.hook.aws, str(text("lambda_arn", self.lambda_arn))
         check_arn("lambda_arn", arn, aws.region, "lambda")
-        rows = self._sample_rows()
+        rows = self._sample_rows(context)
         if self._plans:
             return hub.planned(aws, name, functions.existing(aws, arn).digest)
         function = functions.pinned(aws, arn)
         self._report(trial.try_foreign_reward(functions.invoker(aws, function), rows) if rows else None)
         return hub.register(aws, name, "RewardFunction", function.arn, function.digest)
 
-    def _register_prompt(self, name: str) -> str:
+    def _register_prompt(self, name: str, context: Context) -> str:
         from airflow_agentrft.evaluators import hub, prompts
 
         aws, output = self.hook.aws, text("s3_output_path", self.s3_output_path) or ""
         if not is_s3_uri(output):
             raise InvalidInputError("judge_prompt needs s3_output_path, an s3:// prefix that the job's role can read.")
         prompt = prompts.read_prompt(self.judge_prompt, self._dag_folder, aws)
-        for warning in prompts.check_prompt(prompt, self._sample_rows()):
+        for warning in prompts.check_prompt(prompt, self._sample_rows(context)):
             self.log.warning("%s", warning)
         if self._plans:
             return hub.planned(aws, name, digest(prompt))
@@ -247,10 +250,12 @@ class RegisterEvaluatorOperator(AwsOperator):
         dag = self.get_dag()
         return Path(dag.folder if dag else ".").absolute()
 
-    def _sample_rows(self) -> list[PlacedRow]:
+    def _sample_rows(self, context: Context) -> list[PlacedRow]:
         from airflow_agentrft.evaluators.samples import sample_rows
 
         if (dataset := text("dataset", self.dataset)) is None:
+            return []
+        if self._plans and dataset in unwritten_data(context):
             return []
         if dataset.startswith("arn:"):
             check_arn("dataset", dataset, self.hook.aws.region, "dataset")

@@ -9,6 +9,7 @@ from airflow.sdk import XComArg
 
 from airflow_agentrft.jobs.requests.arguments import Arguments, normal_form
 from airflow_agentrft.operators.base import JobOperator
+from airflow_agentrft.runtime.planned_data import unwritten_data
 from airflow_agentrft.runtime.template_fields import counted_values, declared
 
 if TYPE_CHECKING:
@@ -95,4 +96,18 @@ class ModelJobOperator(JobOperator):
 
     def _rendered(self) -> Arguments:
         names = (*self._request_fields(), *JobOperator.template_fields, *self.template_fields)
-        return Arguments({name: getattr(self, name) for name in names}, self.hook.aws.region)
+        arguments = Arguments({name: getattr(self, name) for name in names}, self.hook.aws.region)
+        if arguments.flag("plan_only") and self.upstream_task_ids:
+            self._take_planned_data(arguments)
+        return arguments
+
+    def _take_planned_data(self, arguments: Arguments) -> None:
+        """Data that a task upstream has only planned cannot be read, so its size comes from that task."""
+        unwritten = unwritten_data(self._run_context)
+        data = str(arguments.given.get("training_dataset") or arguments.given.get("dataset"))
+        if data in unwritten:
+            self.log.info("%s is only planned, so it is not checked against this job.", data)
+            arguments.given = {**arguments.given, "check_dataset": False}
+            arguments.workload.rows, arguments.workload.tokens = unwritten[data]
+        elif str(arguments.given.get("validation_dataset")) in unwritten:
+            arguments.given = {**arguments.given, "check_dataset": False}

@@ -10,10 +10,12 @@ from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_agentrft.aws.s3 import is_s3_uri
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.operators.aws import AwsOperator
+from airflow_agentrft.operators.aws import AwsOperator, HeedsPlan
 from airflow_agentrft.rendered import flag
 from airflow_agentrft.runtime.compat.task_sdk import redact
+from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.openlineage import keeps_result
+from airflow_agentrft.runtime.planned_data import push_unwritten, unwritten_data
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -40,7 +42,7 @@ _OPTIONS = (
 )
 
 
-class PrepareDatasetOperator(AwsOperator):
+class PrepareDatasetOperator(HeedsPlan):
     """Merges raw files, converts their layout, drops duplicates and bad rows, and splits the rest.
 
     Returns ``{split: URI}``. Each split is also an XCom, as is ``report``.
@@ -62,6 +64,7 @@ class PrepareDatasetOperator(AwsOperator):
     :param kms_key_id: Encrypts what is written to S3.
     """
 
+    task_kind = TaskKind.DATA
     template_fields: Sequence[str] = (*_OPTIONS, "skip_if_unchanged", *AwsOperator.template_fields)
 
     def __init__(
@@ -111,6 +114,8 @@ class PrepareDatasetOperator(AwsOperator):
         from airflow_agentrft.jobs.requests.data_target import find_target
 
         options = read_options(transform=self.transform, **{name: getattr(self, name) for name in _OPTIONS})
+        if self._plans(context) and unwritten_data(context).keys() & set(options.sources):
+            raise AirflowSkipException("A source is only planned, so there is nothing to read.")
         may_skip = flag("skip_if_unchanged", self.skip_if_unchanged)
         target = find_target(self.hook.aws, options.model, options.schema.name) if options.model else Target()
         s3 = self.hook.client("s3") if options.uses_s3 else None
@@ -140,6 +145,12 @@ class PrepareDatasetOperator(AwsOperator):
         last = self._last_run(options, context, report.rows_digest) if may_skip or self._may_ever_skip else None
         if last:
             self._skip_if_repeated(last, may_skip)
+        if self._plans(context):
+            uris = preparation.publish(write=False)
+            splits = {uri: report.splits[name] for name, uri in uris.items()}
+            push_unwritten(context, {uri: (split.rows_out, split.estimated_tokens) for uri, split in splits.items()})
+            return uris
+        if last:
             last.claim()
         self.log.info("Writing the splits.")
         uris = preparation.publish()

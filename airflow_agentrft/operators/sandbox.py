@@ -15,9 +15,12 @@ from airflow.sdk import Context
 from airflow_agentrft import rendered
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.hooks.sandbox import SandboxHook
+from airflow_agentrft.operators.aws import HeedsPlan
 from airflow_agentrft.operators.episodes import EpisodeOperator, SandboxOperator
 from airflow_agentrft.rendered import real_number, whole_number
+from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.openlineage import keeps_result
+from airflow_agentrft.runtime.planned_data import push_unwritten
 from airflow_agentrft.runtime.scores import push_scores
 
 if TYPE_CHECKING:
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
 _PROGRESS_SECONDS = 10
 
 
-class SandboxDatasetOperator(SandboxOperator):
+class SandboxDatasetOperator(SandboxOperator, HeedsPlan):
     """Write a split's tasks as an AgentRFT prompt dataset that the bridge reads. Returns `destination`.
 
     :param destination: A `.jsonl` file, in S3 or on the worker.
@@ -34,6 +37,7 @@ class SandboxDatasetOperator(SandboxOperator):
         than `global_batch_size`.
     """
 
+    task_kind = TaskKind.DATA
     template_fields: Sequence[str] = (*SandboxOperator.template_fields, "split", "destination", "min_rows")
 
     def __init__(
@@ -53,6 +57,11 @@ class SandboxDatasetOperator(SandboxOperator):
         with NamedTemporaryFile("w") as rows:
             rows.writelines(json.dumps({"prompt": task.to_prompt()}) + "\n" for task in tasks)
             rows.flush()
+            if self._plans(context):
+                from airflow_agentrft.datasets.rules.measures import BYTES_PER_TOKEN
+
+                push_unwritten(context, {destination: (len(tasks), rows.tell() // BYTES_PER_TOKEN)})
+                return destination
             self._store(Path(rows.name), destination)
         self.log.info("Wrote %d rows of %d tasks to %s", len(tasks), len({one.task_id for one in tasks}), destination)
         return destination

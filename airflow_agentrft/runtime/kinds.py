@@ -20,6 +20,8 @@ class TaskKind(Flag):
     ROLLBACK = auto()
     #: Puts a package into service, or deletes a deployment.
     DEPLOYMENT = auto()
+    #: Writes a dataset.
+    DATA = auto()
 
 
 def is_kind(task: Any, kinds: TaskKind) -> bool:

@@ -46,8 +46,11 @@ def check_caps(later: LaterTask, running: TaskAccount) -> None:
 
 def _later_job(later: LaterTask) -> _LaterJob | None:
     caps = _caps(later)
-    if not caps or _flag(later, "plan_only") or later.has_succeeded(later.task):
+    if not caps or later.has_succeeded(later.task):
         return None
+    running: Any = later.context["task"]
+    if _flag(later, "plan_only") and not rendered.flag("plan_only", running.plan_only):
+        return None  # It starts no job. A plan of the whole run, though, shows what the real run would meet.
     reuse = _flag(later, "reuse")
     if reuse and not upstream.sources(later.task, "model"):
         return None  # An earlier job may serve, at no cost.

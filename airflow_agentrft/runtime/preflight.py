@@ -14,7 +14,7 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from airflow.sdk import XComArg
@@ -26,6 +26,7 @@ from airflow_agentrft.errors import AgentRFTError, InvalidInputError
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
+from airflow_agentrft.runtime.planned_data import planned_by
 from airflow_agentrft.runtime.upstream import RunReader, Task
 
 if TYPE_CHECKING:
@@ -105,6 +106,11 @@ class LaterTask:
         for task in self.task.get_flat_relatives(upstream=True):
             if task not in harmless and not is_kind(task, _WRITE_NO_DATA) and not self.has_succeeded(task):
                 raise NotKnownYet("input")
+            if is_kind(task, TaskKind.DATA) and self.once(("only planned", task.task_id), partial(self._planned, task)):
+                raise NotKnownYet("input")
+
+    def _planned(self, task: Task) -> bool:
+        return any(planned_by(each) for each in RunReader(self.context).instances(task))
 
     def model_to_come(self) -> str:
         """The argument `model`, or a stand-in with the same base: the model that its chain of trainers starts from."""

@@ -310,6 +310,25 @@ def test_an_argument_and_a_hyperparameter_must_agree(run_in_memory, service, sha
     assert (trainer.state == "skipped", "Remove one of the two" not in str(trainer.error)) == (agree, agree)
 
 
+def test_no_other_job_lets_a_hyperparameter_replace_an_argument(run_in_memory, service, shared):
+    preset, judge = {"preset_reward_function": "gsm8k"}, {"judge_model_id": "amazon.nova-lite-v1:0"}
+    with DAG("others", default_args=shared | {"plan_only": True, "model": service.model}) as dag:
+        data = {"training_dataset": service.datasets["RLVR"], "preset_reward_function": "prime_math"}
+        RLVROperator(task_id="preset", hyperparameters=preset, **data)
+        RLVROperator(task_id="path", hyperparameters={"data_path": "s3://other/rows.jsonl"}, **data)
+        scoring = {"dataset": service.datasets["Evaluation"]}
+        ModelEvaluationOperator(task_id="scorer", evaluator="prime_math", hyperparameters=preset, **scoring)
+        ModelEvaluationOperator(task_id="benchmark", benchmark="mmlu", hyperparameters={"task": "bbh"})
+        scoring |= {"evaluator_model": "amazon.nova-pro-v1:0", "builtin_metrics": ["Correctness"]}
+        ModelEvaluationOperator(task_id="judge", hyperparameters=judge, **scoring)
+
+    run = run_in_memory(dag)
+
+    words = {"preset": "has two", "path": "'data_path' comes from", "scorer": "no 'preset_reward_function'"}
+    words |= {"benchmark": "no 'task'", "judge": "no 'judge_model_id'"}
+    assert {name: str(run[name].error) for name in words if words[name] not in str(run[name].error)} == {}
+
+
 def test_a_prompt_reaches_the_judge_unrendered_from_text_a_file_or_a_task(run_in_memory, service, shared, tmp_path):
     (file := tmp_path / "judge.jinja").write_bytes(PROMPT.replace("\n", "\r\n").encode("utf-16"))
     with DAG("judge", default_args=shared) as dag:

@@ -1,5 +1,8 @@
-"""`plan_only` in `default_args` also holds back the operators that have no plan to show."""
+"""`plan_only` in `default_args` holds back every operator."""
 
+import json
+
+import pytest
 from airflow.sdk import DAG
 
 import airflow_agentrft as rft
@@ -13,8 +16,68 @@ def test_a_plan_stops_plays_and_changes_nothing(run_in_memory, service):
         rft.DeleteEndpointOperator(task_id="endpoint", endpoint_name="support")
         rft.DeleteBedrockOperator(task_id="bedrock", name="support")
         rft.PromoteModelOperator(task_id="promote", model=service.add_package())
+        rft.ReviewModelOperator(task_id="review", model=service.add_package())
         rft.RollbackModelOperator(task_id="rollback", model_package_group=service.group)
     service.calls.clear()
 
     assert set(run_in_memory(dag).states.values()) == {"skipped"}
     assert service.calls == []
+
+
+def exact(row, answer):
+    return answer == row["ground_truth"]
+
+
+def retraining(service, **options):
+    rows = [{"prompt": f"What is {n} + 1?", "completion": f"{n + 1}"} for n in range(400)]
+    raw, rows_as_json = service.put("s3://raw/sums.jsonl", rows), service.put("s3://raw/sums.json", json.dumps(rows))
+    shared = {"role": service.role_arn, "lambda_role": service.role_arn, "s3_output_path": service.output_path}
+    shared |= {"model_package_group": service.group, "destination": service.output_path, "max_run_cost": 200}
+    with DAG("retrain", default_args=shared | options) as dag:
+        data = rft.PrepareDatasetOperator(
+            task_id="data", sources=raw, technique="SFT", split={"train": 0.8, "test": 0.2}
+        )
+        train = rft.ValidateDatasetOperator(task_id="check", dataset=data.output["train"], technique="SFT").output
+        scorer = rft.RegisterEvaluatorOperator(
+            task_id="scorer", name="exact", reward_function=exact, dataset=data.output["test"]
+        )
+        scoring = {"evaluator": scorer.output, "dataset": data.output["test"]}
+        sft = rft.SFTOperator(task_id="sft", model=service.model, training_dataset=train)
+        before = rft.ModelEvaluationOperator(task_id="before", model=service.model, **scoring)
+        after = rft.ModelEvaluationOperator(task_id="after", model=sft.output, **scoring)
+        rft.QualityGateOperator(task_id="gate", scores=after.output, baseline=before.output, min_gain={"reward": 0.01})
+        copy = rft.ValidateDatasetOperator(task_id="copy", dataset=rows_as_json, technique="SFT")
+        rft.SFTOperator(task_id="on_copy", model=service.model, training_dataset=copy.output)
+    return dag
+
+
+def test_a_plan_writes_no_data_and_estimates_as_if_it_had(run_dag, service):
+    def stored():
+        return service.client("s3").list_objects_v2(Bucket=service.bucket)["KeyCount"]
+
+    before = stored()
+    plan = run_dag(retraining(service, plan_only=True)).check()
+    assert stored() == before
+
+    dag = retraining(service, plan_only=True)
+    for name in ("data", "check", "copy"):
+        dag.get_task(name).plan_only = False
+    written = run_dag(dag).check()
+
+    assert (stored() > before, plan["data"].output) == (True, written["data"].output)
+    for name in ("sft", "before", "on_copy"):
+        assert (
+            plan[name].xcom["step_args"]["request"]["InputDataConfig"]
+            == (written[name].xcom["step_args"]["request"]["InputDataConfig"])
+        )
+        high = [run[name].xcom["cost"]["estimate"]["high"] for run in (plan, written)]
+        assert high[0] == pytest.approx(high[1], rel=0.01)
+
+
+def test_a_plan_shows_that_the_cap_would_refuse_the_evaluation(run_in_memory, service):
+    shared = {"role": service.role_arn, "s3_output_path": service.output_path, "model_package_group": service.group}
+    with DAG("plan", default_args=shared | {"plan_only": True, "max_run_cost": 20}) as dag:
+        sft = rft.SFTOperator(task_id="sft", model=service.model, training_dataset=service.datasets["SFT"])
+        rft.ModelEvaluationOperator(task_id="score", model=sft.output, benchmark="mmlu")
+
+    assert "would refuse the job of task score" in str(run_in_memory(dag)["sft"].error)

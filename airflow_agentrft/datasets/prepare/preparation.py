@@ -105,16 +105,19 @@ class Preparation:
         if not report.errors:
             self._finish()
 
-    def publish(self) -> dict[str, str]:
+    def publish(self, *, write: bool = True) -> dict[str, str]:
         """Each split's URI. A folder is whole once it has its manifest, and what is already there is left alone."""
         report, options, sorter = self.report, self._options, self._sorter
         if report.errors:
             raise InvalidInputError(report.errors)
+        name = digest(self._sha256)[:_NAME_LENGTH]
+        if not write:
+            files = {split.name: split.path.name for split in sorter.splits}
+            return {split: f"{options.destination}/{name}/{files[split]}" for split in options.shares}
         if report.dropped["bad"]:
             # Other bad rows may come with the same splits, so they cannot share the splits' folder.
             path = sorter.bad_rows_path
             report.bad_rows_uri = self._store(path, f"{_BAD_ROWS_FOLDER}/{_name_of(path)}.jsonl")
-        name = digest(self._sha256)[:_NAME_LENGTH]
         # `train` is the last of the splits, so it never stands without those that are held out from it.
         uris = {split.name: self._store(split.path, f"{name}/{split.path.name}") for split in sorter.splits}
         write_manifest(f"{options.destination}/{name}", self._manifest(), self._s3, options.kms_key_id)

@@ -25,6 +25,13 @@ def test_a_job_sends_what_the_providers_trial_sends(row):
     assert reward_calls.evaluation_event(row, "Cusco", 7) == protocol.evaluation_sample(row, "Cusco", "7")
 
 
+def test_an_evaluation_takes_the_answer_in_extra_info_first():
+    row = ROWS["verl"] | {"extra_info": {"answer": "It is Lima."}}
+    event = reward_calls.evaluation_event(row, "Cusco", 7)
+    assert event["extra_info"]["reference_answer"] == {"text": "It is Lima."}
+    assert event == protocol.evaluation_sample(row, "Cusco", "7")
+
+
 def test_results_are_matched_to_samples_by_id():
     reply = [{"id": 1, "aggregate_reward_score": 0.25}, {"id": "0", "aggregate_reward_score": 1}]
     assert reward_calls.read_results(reply, [{"id": "0"}, {"id": "1"}]) == [(1, {}), (0.25, {})]

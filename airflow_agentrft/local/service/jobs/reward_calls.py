@@ -98,6 +98,8 @@ def evaluation_event(row: Json, answer: str, number: int) -> Json:
         # verl's format gains no id, and holds the reference in `extra_info`.
         extra = row["extra_info"] if isinstance(row.get("extra_info"), dict) else {}
         event = {"data_source": "customized", **row, "prompt": [*row["prompt"], turn], "response": answer}
+        if extra.get("answer") not in (None, ""):  # AWS's guide puts it before `reward_model.ground_truth`.
+            reference = {"text": reference_text({"response": extra["answer"]})}
         event["extra_info"] = {**extra, "reference_answer": reference}
     else:
         event["completion"] = answer
