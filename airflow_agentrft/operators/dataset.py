@@ -108,7 +108,7 @@ class ValidateDatasetOperator(HeedsPlan):
         if report.errors:
             raise InvalidInputError(report.errors)
         if plans and report.usable_uri != dataset:
-            push_unwritten(context, {report.usable_uri: (report.rows, report.estimated_tokens)})
+            push_unwritten(context, {report.usable_uri: (report.rows, report.estimated_tokens or 0)})
         return str(text("dataset", self.dataset)) if report.usable_uri == dataset else report.usable_uri
 
     def _location(self, name: str) -> str | None:

@@ -75,6 +75,15 @@ def test_datasets_are_seeded_and_fill_a_batch_in_whole_epochs(run_dag, connectio
     assert (tasks[0].env_type, tasks[0].params, tasks[0].prompts) == ("boxes", {"simple": True}, {"user": "Hi"})
 
 
+def test_a_planned_dataset_is_not_written(run_dag, connections, tmp_path):
+    with DAG("plan", default_args={"plan_only": True}) as dag:
+        SandboxDatasetOperator(task_id="data", env_type="boxes", destination=str(tmp_path / "rows.jsonl"), min_rows=50)
+
+    ((uri, rows, _),) = run_dag(dag, connections=connections).check()["data"].xcom["planned_data"]
+
+    assert (uri, rows >= 50, (tmp_path / "rows.jsonl").exists()) == (str(tmp_path / "rows.jsonl"), True, False)
+
+
 def test_rollouts_feed_the_gate_within_their_concurrency(run_dag, connections, sandbox, model_server, tmp_path):
     held, first_four = [], threading.Barrier(4, timeout=120)
     model_server.fail(CHAT, *[lambda _: first_four.wait() and None] * 4)
