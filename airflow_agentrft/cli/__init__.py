@@ -21,6 +21,7 @@ _COMMANDS = (
     "compare",
     "endpoints",
     "cost",
+    "init",
     "doctor",
     "reward",
     "agent",
