@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from airflow_agentrft.local.demo.examples import seed_examples
+from tests.iam.calls import Policies
 
 DAGS = Path(__file__).parents[2] / "dags"
 
@@ -10,6 +11,13 @@ DAGS = Path(__file__).parents[2] / "dags"
 @pytest.fixture
 def service(local_sagemaker_with_mlflow):
     return local_sagemaker_with_mlflow
+
+
+@pytest.fixture(autouse=True)
+def every_call_is_allowed(service):
+    """By the policy that `agentrft init` gives Airflow with no options."""
+    yield
+    Policies(service, "Airflow", endpoint="approved-model", one_role=service.role_arn).check()
 
 
 @pytest.fixture

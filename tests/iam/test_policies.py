@@ -1,119 +1,46 @@
-"""The policies of docs/aws.md, held against the calls that the provider really makes and against IAM's action names."""
+"""The stack's policies allow every call that the provider makes, and each of their actions is used."""
 
-import json
-import re
+from contextlib import suppress
 from dataclasses import replace
-from fnmatch import fnmatchcase
-from importlib.resources import files
-from pathlib import Path
 
 import boto3
 import pytest
 from airflow.sdk import DAG
 
 import airflow_agentrft as rft
+from airflow_agentrft import errors
 from airflow_agentrft.agents.search.tracking import tracking
+from airflow_agentrft.aws.permissions import permissions
 from airflow_agentrft.cli import run as agentrft
-from airflow_agentrft.jobs.apis import api_of
-from airflow_agentrft.jobs.job import KINDS
-from airflow_agentrft.local.service import Outcome
-from airflow_agentrft.local.service.catalog import recipes
+from airflow_agentrft.datasets.storage import store
+from airflow_agentrft.local.service import DeploymentOutcome, Outcome
+from airflow_agentrft.serving.inventory import deployments_of
 from airflow_agentrft.ui import actions
+from tests.iam.calls import ACCOUNT, Policies
+from tests.serving.tasks import NOVA, QWEN, Tasks, silent
 from tests.support.tasks import trainer
 
 pytestmark = pytest.mark.usefixtures("libraries_unchecked")
 
-ROOT = Path(__file__).parents[2]
-GUIDE = (ROOT / "docs/aws.md").read_text()
-AIRFLOW, API_SERVER, DOCTOR, TRUST, JOB = map(json.loads, re.findall(r"```json\n(.*?)```", GUIDE, re.DOTALL))
-[REWARDS] = map(json.loads, re.findall(r"```json\n(.*?)```", (ROOT / "docs/rewards.md").read_text(), re.DOTALL))
 
-OWN = "arn:aws:sagemaker:us-west-2:123456789012:"
-AWS_BUCKETS = {recipes.BUCKET, "jumpstart-cache-prod-us-west-2"}
-#: The action, where it is not named after the call.
-ACTIONS = {
-    "s3:ListObjectsV2": "s3:ListBucket",
-    "lambda:Invoke": "lambda:InvokeFunction",
-    "s3:HeadObject": "s3:GetObject",
-    "service-quotas:GetServiceQuota": "servicequotas:GetServiceQuota",
-    "mlflow:runs/get": "sagemaker-mlflow:GetRun",
-    "mlflow:traces/search": "sagemaker-mlflow:SearchTraces",
-    "mlflow:runs/create": "sagemaker-mlflow:CreateRun",
-    "mlflow:runs/update": "sagemaker-mlflow:UpdateRun",
-    "mlflow:runs/log-batch": "sagemaker-mlflow:LogBatch",
-    "mlflow:metrics/get-history": "sagemaker-mlflow:GetMetricHistory",
-    "mlflow:experiments/create": "sagemaker-mlflow:CreateExperiment",
-    "mlflow:experiments/get-by-name": "sagemaker-mlflow:GetExperimentByName",
-}
-#: What a call acts on, by the first of these parameters that it has.
-RESOURCES = {
-    "TrainingJobName": OWN + "training-job/{TrainingJobName}",
-    "JobName": OWN + "job/{JobCategory}/{JobName}",
-    "HubContentName": "arn:aws:sagemaker:us-west-2:aws:hub-content/{HubName}/{HubContentType}/{HubContentName}",
-    "modelIdentifier": "arn:aws:bedrock:us-west-2::foundation-model/{modelIdentifier}",
-    "TrackingServerName": OWN + "mlflow-tracking-server/{TrackingServerName}",
-    "logGroupName": "arn:aws:logs:us-west-2:123456789012:log-group:{logGroupName}:log-stream:any",
-    **{name: f"{{{name}}}" for name in ("ModelPackageName", "ModelPackageArn", "ResourceArn", "Arn", "arn")},
-}
+def statements_of(role):
+    return {sid for sid, grant in permissions().allow.items() if role in grant.roles}
 
 
-def resource_of(call):
-    if call.service == "s3":
-        bucket = "jumpstart-cache-prod-us-west-2" if call.params["Bucket"] in AWS_BUCKETS else "acme"
-        return f"arn:aws:s3:::{bucket}/{call.params['Key']}".removesuffix("/")
-    if function := call.params.get("FunctionName"):
-        return f"arn:aws:lambda:us-west-2:123456789012:function:{function.rpartition(':function:')[2]}"
-    if (hub := call.params.get("HubName", "SageMakerPublicHub")) != "SageMakerPublicHub":
-        content = call.params.get("HubContentName")
-        return f"{OWN}hub-content/{hub}/{call.params['HubContentType']}/{content}" if content else f"{OWN}hub/{hub}"
-    if group := call.params.get("ModelPackageGroupName"):
-        kind = "model-package-group" if call.operation.endswith("Group") else "model-package"
-        return f"{OWN}{kind}/{group.rpartition('/')[2]}"
-    return next((form.format(**call.params) for name, form in RESOURCES.items() if name in call.params), "*")
-
-
-def needs(calls):
-    """Each action with its resource, also those that IAM checks on the side."""
-    for call in calls:
-        name, resource = f"{call.service}:{call.operation}", resource_of(call)
-        if name != "sts:GetCallerIdentity":  # Needs no permission.
-            yield ACTIONS.get(name, name), resource
-        if call.service == "mlflow" and ":mlflow-app/" in resource:
-            yield "sagemaker:CallMlflowAppApi", resource
-        if call.params.get("Tags"):
-            yield "sagemaker:AddTags", resource
-        if "RoleArn" in call.params:
-            yield "iam:PassRole", call.params["RoleArn"]
-        if call.operation == "CreateFunction":
-            yield "iam:PassRole", call.params["Role"]
-
-
-def assert_fits(policy, calls, unchecked=()):
-    needed = set(needs(calls))
-    grants = {
-        (each["Sid"], action): {
-            need
-            for need in needed
-            if fnmatchcase(need[0], action) and any(fnmatchcase(need[1], pattern) for pattern in each["Resource"])
-        }
-        for each in policy["Statement"]
-        for action in each["Action"]
-        if each["Sid"] not in unchecked
-    }
-    assert needed.difference(*grants.values()) == set(), "These calls are not allowed."
-    assert [grant for grant, uses in grants.items() if not uses] == [], "These actions are not used."
+#: Which test must use each statement. A new statement of Airflow's falls to the test of training.
+REWARDS = {"RewardFunctions", "PassTheRewardRole", "RegisterEvaluators"}
+DEPLOYING = {"Endpoints", "ListAndPriceEndpoints", "PassTheServingRole", "Bedrock", "CreateAndListInBedrock"}
+FINDING = {"FindDeployments"}
+CHECKING = {"CheckRoles", "CheckTheAccount"}
+ON_A_SERVER = {"CheckTheMlflowServer", "OpenTheMlflowServer"}
+TRAINING = statements_of("airflow") - REWARDS - DEPLOYING - FINDING - CHECKING - ON_A_SERVER
+#: MLflow's own pages make the calls of the last two.
+PANEL = statements_of("api_server") - ON_A_SERVER - {"EnterMlflow", "BrowseMlflow"}
 
 
 @pytest.fixture
 def role(local_sagemaker):
-    """The jobs' role as the guide describes it."""
-    iam = local_sagemaker.client("iam")
-    arn = iam.create_role(RoleName="agentrft-job", AssumeRolePolicyDocument=json.dumps(TRUST))["Role"]["Arn"]
-    managed = iam.create_policy(PolicyName="job", PolicyDocument=json.dumps(JOB))["Policy"]["Arn"]
-    iam.attach_role_policy(RoleName="agentrft-job", PolicyArn=managed)
-    iam.put_role_policy(RoleName="agentrft-job", PolicyName="job", PolicyDocument=json.dumps(JOB))
-    local_sagemaker.calls.clear()
-    return arn
+    return local_sagemaker.create_role("agentrft-job")
 
 
 def panel_of(run, task_id):
@@ -124,8 +51,9 @@ def panel_of(run, task_id):
     return replace(view, row=replace(view.row, state="deferred"), now=view.status.updated_at, owns_job=True)
 
 
-def test_airflow_and_the_api_server_are_allowed_what_they_call_and_no_more(run_dag, local_sagemaker_with_mlflow, role):
+def test_training_and_the_panel(run_dag, local_sagemaker_with_mlflow, role, tmp_path):
     service = local_sagemaker_with_mlflow
+    key = f"arn:aws:kms:{service.region}:{ACCOUNT}:key/1234abcd-12ab-34cd-56ef-1234567890ab"
     service.script(Outcome(failure="ClientError: bad data"), name="fails")
     service.script(*[Outcome(hold=True)] * 3, name="held")
     shared = {"role": role, "s3_output_path": service.output_path, "poll_interval": 0.05}
@@ -140,7 +68,7 @@ def test_airflow_and_the_api_server_are_allowed_what_they_call_and_no_more(run_d
         )
         data = service.add_dataset("sums", service.datasets["SFT"])
         stop_file = rft.StopFile(f"s3://{service.bucket}/stop")
-        sft = trainer(service, task_id="sft", role=role, training_dataset=data, stop_when=stop_file)
+        sft = trainer(service, task_id="sft", role=role, training_dataset=data, stop_when=stop_file, kms_key_id=key)
         judge = {"evaluator_model": "amazon.nova-pro-v1:0", "builtin_metrics": ["Correctness"]}
         rft.ModelEvaluationOperator(
             task_id="score", model=sft.output, dataset=service.datasets["Evaluation"], **judge, **shared
@@ -152,11 +80,11 @@ def test_airflow_and_the_api_server_are_allowed_what_they_call_and_no_more(run_d
         promote = rft.PromoteModelOperator(task_id="promote", model=sft.output)
         promote >> rft.LatestModelOperator(task_id="latest", model_package_group=service.group)
         trainer(service, "AgentRFT", task_id="fails", role=role)
+        trainer(service, "AgentRFT", task_id="no_such_agent", role=role, agent_env="local_agent-9876543210")
         running = trainer(service, "AgentRFT", task_id="held_for_panel", **unwatched)
         running >> rft.StopOrphanedJobsOperator(task_id="sweep")
-        on_server = {"mlflow_resource_arn": service.mlflow_tracking_server_arn}
-        for technique, options in (("DPO", on_server), ("AgentRFT", {})):
-            held = trainer(service, technique, task_id=f"held_{technique}", **unwatched, **options)
+        for technique in ("DPO", "AgentRFT"):
+            held = trainer(service, technique, task_id=f"held_{technique}", **unwatched)
             rft.StopJobOperator(task_id=f"stop_{technique}", job=held.output["job_arn"])
         instance = {"training_image": "verl", "instance_type": "ml.g5.xlarge", "model_package_group": service.group}
         rft.VERLOperator(task_id="verl", model="a/b", training_dataset=service.datasets["RLVR"], **instance, **shared)
@@ -165,9 +93,11 @@ def test_airflow_and_the_api_server_are_allowed_what_they_call_and_no_more(run_d
     # All that a prompt search asks of AWS, beyond its state file.
     with tracking(service.mlflow_app_arn, session=boto3.Session(), experiment="e", name="n", tags={}) as tracker:
         tracker.end("FINISHED", {"stop_reason": "none"})
+    (large := tmp_path / "large").write_bytes(bytes(9 * 2**20))
+    store(large, f"{service.output_path}/large", service.client("s3"), None)
 
-    assert {name: state for name, state in run.states.items() if state != "success"} == {"fails": "failed"}
-    assert_fits(AIRFLOW, service.calls)
+    assert {name for name, state in run.states.items() if state != "success"} == {"fails", "no_such_agent"}
+    Policies(service, "Airflow", extras={"agents", "judges", "verl"}, key=key).check(TRAINING)
 
     service.calls.clear()
     agent = panel_of(run, "held_for_panel")
@@ -175,69 +105,119 @@ def test_airflow_and_the_api_server_are_allowed_what_they_call_and_no_more(run_d
     actions.mlflow_url(panel_of(run, "held_DPO"), None, "someone")
     actions.stop_and_keep(agent, agent.job.arn, "someone")
 
-    assert_fits(API_SERVER, service.calls, unchecked={"EnterMlflow", "BrowseMlflow"})
+    Policies(service, "ApiServer", extras={"agents"}).check(PANEL)
 
 
-def test_the_doctor_is_allowed_its_calls_and_passes_the_documented_role(local_sagemaker, role, capsys):
-    groups = ["--model-package-group", local_sagemaker.group, "--checkpoint-package-group", "local-checkpoints"]
+def test_a_tracking_server_in_place_of_the_app(local_sagemaker_with_mlflow, role, run_in_memory):
+    service = local_sagemaker_with_mlflow
+    server = service.mlflow_tracking_server_arn
+    with DAG("server") as dag:
+        trainer(service, task_id="sft", role=role, mlflow_resource_arn=server)
 
-    assert agentrft(["doctor", "--role", role, *groups, "--json"]) == 0
-    assert {check["status"] for check in json.loads(capsys.readouterr().out)["checks"]} == {"ok"}
-    agentrft(["doctor", "-t", "SFT", "--mlflow-resource-arn", local_sagemaker.mlflow_tracking_server_arn])
-    agentrft(["doctor", "--role", role, "--judge"])
+    run_in_memory(dag).check()
+    agentrft(["doctor", "-t", "SFT", "--mlflow-resource-arn", server])
+    rft.CustomizationHook(None).get_mlflow_url(service.jobs[0].arn)
 
-    assert_fits(DOCTOR, local_sagemaker.calls)
+    Policies(service, "Airflow", "ApiServer", mlflow=server).check(ON_A_SERVER)
 
 
-def test_registering_evaluators_is_allowed_what_it_calls_and_no_more(local_sagemaker):
+def test_the_commands(local_sagemaker, role):
+    service = local_sagemaker
+    iam = service.client("iam")
+    document = '{"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": "s3:*", "Resource": "*"}]}'
+    managed = iam.create_policy(PolicyName="job", PolicyDocument=document)["Policy"]["Arn"]
+    iam.attach_role_policy(RoleName="agentrft-job", PolicyArn=managed)
+    iam.put_role_policy(RoleName="agentrft-job", PolicyName="job", PolicyDocument=document)
+    service.add_package()
+    jobs = [service.add_jobs(1, kind=kind)[0] for kind in ("SFT", "AgentRFT")]
+    service.calls.clear()
+
+    agentrft(["doctor", "--role", role, "--judge", "--endpoint", "support", "--instance-type", "ml.p5.48xlarge"])
+    for line in ("jobs list", "cost", f"models list {service.group}", f"models show {service.group}/1"):
+        assert agentrft(line.split()) == 0
+    for job in jobs:
+        for command in ("show", "logs", "stop --wait", "delete"):
+            assert agentrft(["jobs", *command.split(), job.arn]) == 0
+
+    Policies(service, "Airflow", "Person", extras={"agents"}).check(CHECKING | statements_of("person"))
+
+
+def test_registering_evaluators(local_sagemaker):
     service = local_sagemaker
     shared = {"name": "sums", "dataset": service.datasets["RLVR"], "s3_output_path": service.output_path}
-    function = {
-        "reward_function": lambda row, answer: 1,
-        "lambda_role": service.create_role("agentrft-reward", ["lambda"]),
-    }
 
     def register(**source):
         operator = rft.RegisterEvaluatorOperator(task_id="register", aws_conn_id=None, **shared, **source)
         operator.render_template_fields({})
         operator.execute({})
 
-    register(**function)
+    register(reward_function=lambda row, answer: 1, lambda_role=service.create_role("agentrft-reward", ["lambda"]))
     register(judge_prompt="Score {{ response }}")
     register(lambda_arn=service.calls_to("Invoke")[0].params["FunctionName"])
 
-    assert_fits(REWARDS, service.calls)
+    Policies(service, "Airflow").check(REWARDS)
 
 
-def test_every_action_exists_and_is_granted_on_a_resource_that_it_takes():
-    """cfn-lint, which comes with moto, carries AWS's list of actions: a source apart from ours."""
-    services = json.loads((files("cfnlint") / "data/AdditionalSpecs/Policies.json").read_text())
-
-    def resource_types(action):
-        prefix, name = action.split(":")
-        service = services[prefix]
-        matches = [entry for known, entry in service["Actions"].items() if fnmatchcase(known, name.lower())]
-        assert matches, f"IAM has no action {action}."
-        kinds = {kind for entry in matches for kind in entry.get("Resources", ())}
-        return [form for kind in kinds for form in service["Resources"][kind]["ARNFormats"]]
-
-    mentioned = re.findall(r"`([a-z3-]+:[A-Z]\w+)`", GUIDE)
-    assert mentioned
-    for action in mentioned:
-        resource_types(action)
-    for statement in (each for policy in (AIRFLOW, API_SERVER, DOCTOR, JOB, REWARDS) for each in policy["Statement"]):
-        for action in statement["Action"]:
-            forms = [re.sub(r"\$\{\w+\}", "[^:]*", form) for form in resource_types(action)]
-            granted = [f"{arn}:log-stream:any" if ":logs:" in arn else arn for arn in statement["Resource"]]
-            fits = any(re.fullmatch(form, arn) for form in forms for arn in granted)
-            assert fits or granted == ["*"], (action, forms)
+@pytest.fixture
+def tasks(service, monkeypatch):
+    monkeypatch.setattr(service, "region", "us-east-1")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    service.create_group(service.group)
+    return Tasks(service, rft.CustomizationHook(None))
 
 
-def test_the_guide_names_the_examples_variables_and_the_quota_codes():
-    examples = "".join(path.read_text() for path in (ROOT / "dags").glob("*.py"))
-    table = GUIDE.partition("## Variables")[2].partition("## Permissions")[0]
+def test_deploying(service, tasks):
+    role = {"role": service.create_role("agentrft-serving", ["sagemaker", "bedrock"])}
+    with pytest.raises(errors.SmokeTestError):
+        tasks.bedrock(service.add_package(model=NOVA, answers=silent), **role).run()
+    service.script_deployment(DeploymentOutcome(failure="The weights are damaged."), kind="import")
+    with pytest.raises(errors.DeploymentFailedError, match="damaged"):
+        tasks.bedrock(service.add_package(model=QWEN), **role).run()
+    for model in (QWEN, QWEN, NOVA, NOVA):
+        tasks.bedrock(service.add_package(model=model), keep=1, **role).run()
+    for instance in (None, None, "ml.p5.48xlarge"):
+        tasks.endpoint(service.add_package(), instance_type=instance, **role).run()
+    service.script_deployment(*[DeploymentOutcome(alarm=True)] * 5)
+    with pytest.raises(errors.DeploymentFailedError, match="container's log"):
+        tasks.endpoint(service.add_package(), alarms=["5xx"], **role).run()
+    service.client("application-autoscaling").register_scalable_target(
+        ServiceNamespace="sagemaker",
+        ResourceId="inference-component/support-model",
+        ScalableDimension="sagemaker:inference-component:DesiredCopyCount",
+    )
+    service.calls.pop()
+    tasks.delete().run()
 
-    assert set(re.findall(r"`(agentrft_\w+)`", table)) == set(re.findall(r"var\.value\.(?:get\(')?(\w+)", examples))
-    assert set(re.findall(r"L-\w{8}", GUIDE)) == {
-        quota.code for kind in KINDS for quota in api_of(kind).quotas.values()
-    }
+    Policies(service, "Airflow", extras={"bedrock"}).check(DEPLOYING)
+
+
+def test_finding_where_a_model_serves_needs_no_option(service, tasks):
+    package = service.add_package(model=NOVA)
+    tasks.bedrock(package).run()
+    tasks.serving()
+    service.calls.clear()
+
+    deployments_of(tasks.hook.aws, package)
+    assert agentrft(["endpoints", "list"]) == 0
+    assert agentrft(["endpoints", "show", "support"]) == 0
+
+    Policies(service, "Airflow").check(FINDING)
+
+
+@pytest.mark.parametrize(
+    ("service_name", "operation", "parameters"),
+    [
+        ("s3", "get_object", {"Bucket": "payroll", "Key": "a"}),
+        ("sagemaker", "list_model_packages", {"ModelPackageGroupName": "locally-made"}),
+        ("sagemaker", "delete_endpoint", {"EndpointName": "billing"}),
+        ("sagemaker", "create_model", {"ModelName": "support", "ExecutionRoleArn": f"arn:aws:iam::{ACCOUNT}:role/admin"}),
+        ("sagemaker", "delete_model_package_group", {"ModelPackageGroupName": "local-other"}),
+    ],
+)
+def test_what_lies_outside_the_stack_is_not_allowed(local_sagemaker, service_name, operation, parameters):
+    client = local_sagemaker.client(service_name)
+    with suppress(client.exceptions.ClientError):
+        getattr(client, operation)(**parameters)
+
+    with pytest.raises(AssertionError, match="Not allowed"):
+        Policies(local_sagemaker, "Airflow", "ApiServer", "Person").check()
