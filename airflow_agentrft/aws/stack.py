@@ -166,14 +166,17 @@ def _policies(stack: Stack) -> Json:
 
 
 def _outputs(stack: Stack) -> Json:
-    agents = "agents" in stack.features
+    agents, checkpoints = "agents" in stack.features, stack.group + CHECKPOINTS_SUFFIX
     outputs = {
         "Role": ("role in default_args", "${JobRole.Arn}"),
         "LambdaRole": ("lambda_role in default_args", "${RewardRole.Arn}"),
         "S3OutputPath": ("s3_output_path in default_args", f"s3://{stack.bucket}/out"),
         "ModelPackageGroup": ("model_package_group in default_args", stack.group),
         "MlflowResourceArn": ("mlflow_resource_arn in default_args", stack.names.mlflow),
-        "CheckpointPackageGroup": ("checkpoint_package_group in default_args", agents and stack.group + CHECKPOINTS_SUFFIX),
+        "CheckpointPackageGroup": (
+            "checkpoint_package_group in default_args",
+            agents and checkpoints,
+        ),
         "KmsKeyId": ("kms_key_id in default_args", stack.key),
         "ServingRole": ("role of a task that deploys", "${ServingRole.Arn}"),
         "AgentRole": ("The role of the agent's function or runtime", agents and "${AgentRole.Arn}"),

@@ -16,7 +16,7 @@ _NAME_RULE = "a name of up to 63 letters and digits, with hyphens between them"
 _ARN = r"arn:aws[a-z-]*:{}:[a-z0-9-]+:\d{{12}}:{}/[\w-]+"
 #: What each option must match. The values go into policies, where a `*` or a `${` would widen or break them.
 _RULES = {
-    "--bucket": (r"(?!.*\.\.)[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", "a bucket's name in lower case, with no s3:// or path"),
+    "--bucket": (r"(?!.*\.\.)[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", "a bucket's name, in lower case and without s3://"),
     "--group": (_NAME, _NAME_RULE),
     "--endpoint": (_NAME, _NAME_RULE),
     "--mlflow": (_ARN.format("sagemaker", "mlflow-(?:app|tracking-server)"), "the ARN of an MLflow app or server"),
@@ -33,7 +33,7 @@ def init(
     bucket: Annotated[str, typer.Option(help="The S3 bucket for data and models.")],
     group: Annotated[str, typer.Option(help="The model package group.")],
     airflow_role: Annotated[str | None, typer.Option(help="Attach Airflow's policies to this IAM role.")] = None,
-    endpoint: Annotated[str | None, typer.Option(help="How endpoints' names start. By default, as the group's.")] = None,
+    endpoint: Annotated[str | None, typer.Option(help="How endpoints' names start. Default: the group.")] = None,
     existing_bucket: Annotated[bool, typer.Option("--existing-bucket", help="Do not create the bucket.")] = False,
     existing_group: Annotated[bool, typer.Option("--existing-group", help="Do not create the group.")] = False,
     mlflow: Annotated[str | None, typer.Option(help="Use the MLflow app or tracking server with this ARN.")] = None,
@@ -49,7 +49,7 @@ def init(
 
     _check(bucket=bucket, group=group, endpoint=endpoint, mlflow=mlflow, kms_key=kms_key, airflow_role=airflow_role)
     if agents and not re.fullmatch(_NAME, group + CHECKPOINTS_SUFFIX):
-        raise InvalidInputError(f"--agents adds the group {group}{CHECKPOINTS_SUFFIX}, which is too long. Shorten --group.")
+        raise InvalidInputError(f"--agents adds a group whose name ends in {CHECKPOINTS_SUFFIX}. Shorten --group.")
     extras = {"agents": agents, "judges": judges, "bedrock": bedrock, "verl": verl, "vpc": vpc}
     stack = Stack(
         bucket=bucket,

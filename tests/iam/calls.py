@@ -5,6 +5,7 @@ Which resources an action takes comes from AWS's own list, which cfn-lint carrie
 
 import json
 import re
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache
 from importlib.resources import files
@@ -98,6 +99,8 @@ def resources_of(call):
 
 def needs_of(call, bucket_key=None):
     """The call's own action on each of its resources, and the permissions that AWS checks beside it."""
+    if call.operation.startswith("runtimes/"):  # The local service has no AgentCore, and records only the path.
+        call = replace(call, operation="GetAgentRuntime", params={"agentRuntimeId": call.operation.split("/")[1]})
     service, params = SERVICES.get(call.service, call.service), call.params
     name = f"{service}:{call.operation}"
     if name == "sts:GetCallerIdentity":  # Needs no permission.
@@ -171,5 +174,5 @@ class Policies:
         unused = [grant for grant, used in uses.items() if grant[0] in all_used and not used]
         assert needed, "No call was recorded."
         assert set(all_used) <= {sid for sid, _ in uses}
-        assert not denied, f"Not allowed: {denied}. Add them to airflow_agentrft/aws/permissions.toml."
-        assert not unused, f"Never used: {unused}."
+        problems = [*(f"Not allowed: {need}" for need in denied), *(f"Never used: {grant}" for grant in unused)]
+        assert not problems, "\n".join(["See airflow_agentrft/aws/permissions.toml.", *problems])

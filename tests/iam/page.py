@@ -1,4 +1,4 @@
-"""Writes the tables of docs/permissions.md from permissions.toml. Run it with `python -m tests.iam.page`."""
+"""Writes the tables of docs/permissions.md from permissions.toml. Run it with `python tests/iam/page.py`."""
 
 import re
 from itertools import groupby

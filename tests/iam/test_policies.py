@@ -27,6 +27,7 @@ def statements_of(role):
     return {sid for sid, grant in permissions().allow.items() if role in grant.roles}
 
 
+ADMIN = f"arn:aws:iam::{ACCOUNT}:role/admin"
 #: Which test must use each statement. A new statement of Airflow's falls to the test of training.
 REWARDS = {"RewardFunctions", "PassTheRewardRole", "RegisterEvaluators"}
 DEPLOYING = {"Endpoints", "ListAndPriceEndpoints", "PassTheServingRole", "Bedrock", "CreateAndListInBedrock"}
@@ -210,7 +211,11 @@ def test_finding_where_a_model_serves_needs_no_option(service, tasks):
         ("s3", "get_object", {"Bucket": "payroll", "Key": "a"}),
         ("sagemaker", "list_model_packages", {"ModelPackageGroupName": "locally-made"}),
         ("sagemaker", "delete_endpoint", {"EndpointName": "billing"}),
-        ("sagemaker", "create_model", {"ModelName": "support", "ExecutionRoleArn": f"arn:aws:iam::{ACCOUNT}:role/admin"}),
+        (
+            "sagemaker",
+            "create_model",
+            {"ModelName": "support", "ExecutionRoleArn": ADMIN},
+        ),
         ("sagemaker", "delete_model_package_group", {"ModelPackageGroupName": "local-other"}),
     ],
 )

@@ -31,10 +31,10 @@ def init(capsys):
     return run
 
 
-def cfn_lint(text):
+def cfn_lint(text, regions=("us-west-2",)):
     from cfnlint.api import lint
 
-    return lint(text, config={"regions": ["us-east-1", "us-west-2", "eu-west-1", "ap-northeast-1"]})
+    return lint(text, config={"regions": list(regions)})
 
 
 def resources(printed):
@@ -42,9 +42,14 @@ def resources(printed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", ["", *ADDING, *REUSING, " ".join(ADDING), " ".join(ADDING + REUSING)])
+@pytest.mark.parametrize("options", ["", *ADDING, *REUSING, " ".join(ADDING + REUSING)])
 def test_cfn_lint_accepts_the_template(init, options):
     assert cfn_lint(init(options).out) == []
+
+
+@pytest.mark.slow
+def test_cfn_lint_accepts_all_of_it_in_each_region_that_customizes_models(init):
+    assert cfn_lint(init(" ".join(ADDING)).out, ["us-east-1", "us-west-2", "eu-west-1", "ap-northeast-1"]) == []
 
 
 @pytest.mark.slow
@@ -128,17 +133,18 @@ def test_a_bad_name_is_refused_and_nothing_is_printed(options, capsys):
 def test_every_action_exists_and_is_granted_on_a_resource_that_it_takes():
     role = f"arn:aws:iam::{ACCOUNT}:role/a"
     for sid, grant in permissions().allow.items():
-        mlflow = SERVER if "mlflow_server" in grant.features else APP
-        names = Names(partition="aws", job_role=role, reward_role=role, serving_role=role, mlflow=mlflow, key=KEY)
-        granted = [f"{arn}:log-stream:any" if ":logs:" in arn else arn for arn in grant.arns(names)]
         for action in grant.actions:
+            # AWS's list gives MLflow's own actions only servers, though its managed policies grant them on apps too.
+            mlflow = APP if "MlflowApp" in action else SERVER
+            names = Names(partition="aws", job_role=role, reward_role=role, serving_role=role, mlflow=mlflow, key=KEY)
+            granted = [f"{arn}:log-stream:any" if ":logs:" in arn else arn for arn in grant.arns(names)]
             forms = arn_forms(action)
             fits = any(re.match(form, arn) for form in forms for arn in granted)
             assert fits or granted == ["*"], (sid, action, forms)
 
 
 def test_the_page_on_permissions_is_current():
-    assert page.PAGE.read_text() == page.current(), "Run `python -m tests.iam.page`."
+    assert page.PAGE.read_text() == page.current(), "Run `python tests/iam/page.py`."
 
 
 def test_the_docs_name_only_actions_that_exist():
