@@ -14,8 +14,6 @@ from airflow_agentrft.local.service import Outcome
 from airflow_agentrft.runtime.compat import HAS_LOOPS
 from tests.support.tasks import OPERATORS, arguments, both_ways, once_watched, one_task, trainer
 
-ENDLESS = Outcome(steps=1000, step_seconds=0.05)
-
 
 def takes(service, minutes, end=lambda job: job.complete()):
     """The next job is held, and ends that much later on the service's clock."""
@@ -130,7 +128,9 @@ def test_a_cap_shortens_a_runtime_limit_and_never_lengthens_it(run_dag, service)
 
 @both_ways
 def test_an_agent_job_is_stopped_on_its_billed_tokens_and_hands_on_its_checkpoint(run_dag, service, deferrable):
-    service.script(ENDLESS)
+    # One step for each look, so that a busy machine does not change the overshoot.
+    service.script(Outcome(hold=True, steps=1000))
+    service.before("DescribeJob", lambda call: [job.step() for job in service.jobs if job.status == "InProgress"])
     result = run_dag(one_task(service, "AgentRFT", max_cost=0.1, deferrable=deferrable))["train"]
 
     assert (result.state, service.jobs[0].status) == ("success", "Stopped")
