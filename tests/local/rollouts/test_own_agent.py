@@ -13,7 +13,7 @@ import pytest
 
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.local.airflow.processes import ProcessGroup
-from airflow_agentrft.local.demo.examples import seed_examples
+from airflow_agentrft.local.demo.examples import script_own_agent, seed_examples
 from airflow_agentrft.local.demo.order_agent import OrderAgent
 from airflow_agentrft.testing import tool_call
 from tests.release.test_docs import blocks
@@ -45,11 +45,12 @@ def mean_reward(job):
 def test_the_example_goes_from_tasks_to_a_gated_model(run_dag, local_sagemaker_with_mlflow, attach_agent):
     service = local_sagemaker_with_mlflow
     variables = seed_examples(service)
+    script_own_agent(service)
     with ProcessGroup() as processes:
         rollouts = attach_agent(OrderAgent(service, processes), arn=variables["agentrft_order_agent"], timeout=120)
         run = run_dag(ROOT / "dags/own_agent.py", variables=variables).check()
 
-    assert run["gate"].output["passed"]
+    assert run["gate"].output["passed"], run["gate"].output
     assert len(rollouts) == 16 * (4 + 2)
     assert {one.reward for one in rollouts} == {0, 1}
     assert all(one.turns[1].messages[-1]["role"] == "tool" for one in rollouts if one.reward)

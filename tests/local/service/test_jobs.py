@@ -262,8 +262,9 @@ def test_single_turn_scores_are_a_file_in_s3(service, api):
     service.script(Outcome(scores={"f1": 0.75}))
     api.create("Evaluation").wait()
 
-    [uri] = service.storage.under(f"{service.output_path}/job/output/output/")
+    rows, uri = sorted(service.storage.under(f"{service.output_path}/job/output/output/"))
 
+    assert "/details/" in rows
     assert uri.rpartition("/")[2].startswith("results_")
     assert list(json.loads(service.read(uri))["results"].values()) == [{"f1": 0.75}]
 
