@@ -22,7 +22,7 @@ _UNSAFE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud8
 _STYLES = {
     **dict.fromkeys(("Completed", "ok"), "green"),
     **dict.fromkeys(("Failed", "DeleteFailed", "fail"), "red"),
-    **dict.fromkeys(("Stopping", "Stopped", "warn"), "yellow"),
+    **dict.fromkeys(("Stopping", "Stopped", "warn", "unchecked"), "yellow"),
     "InProgress": "cyan",
     "skip": "dim",
 }

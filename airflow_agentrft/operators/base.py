@@ -182,9 +182,12 @@ class JobOperator(DeferringOperator):
         self._lifecycle.begin()
         push_cost(context, self._account)  # Airflow has wiped that of the earlier tries.
         if rendered.flag("plan_only", self.plan_only):
+            from airflow_agentrft.runtime.needs.plan import check_plan
+
             plan = self.plan_job([])
             reporting.push_plan(context, self.hook, plan.step_args.without_secrets().to_json())
             push_cost(context, self._account, planned=plan.charge)
+            check_plan(context)
             raise AirflowSkipException("plan_only is set, so nothing was created.")
 
     def _run_to_outcome(self, context: Context, event: WaitEvent | None) -> Any:

@@ -331,10 +331,13 @@ class DeployOperator(DeploymentOperator):
         record.approval = record.approval or self._approval(record.release.package)
         if not rendered.flag("plan_only", self.plan_only):
             return
+        from airflow_agentrft.runtime.needs.plan import check_plan
+
         retry_transient(procedure.look, self._retry_seconds())  # Refuses a name that is not ours, as a real run would.
         plan = self._shown_plan(record)
         context["ti"].xcom_push("plan", plan)
         self.log.info("The requests would be:\n%s", json.dumps(plan, indent=2))
+        check_plan(context)
         self._show(context, procedure, "planned", "plan_only is set, so nothing was changed.")
         raise AirflowSkipException("plan_only is set, so nothing was changed.")
 

@@ -164,6 +164,9 @@ class RegisterEvaluatorOperator(AwsOperator):
         self.log.info("The reward's package holds: %s", ", ".join(package.listing))
         settings: dict[str, Any] = {"role": role, "timeout": timeout, "memory": memory}
         if self._plans:
+            from airflow_agentrft.runtime.needs.plan import check_plan
+
+            check_plan(context, skips=False)
             package.as_zip()  # Finds a requirement that cannot be installed, or a zip that is too large.
             return hub.planned(aws, name, functions.content_of(package, **settings))
         function = functions.deploy(aws, name, package, **settings)

@@ -45,7 +45,7 @@ def check_caps(later: LaterTask, running: TaskAccount) -> None:
 
 
 def _later_job(later: LaterTask) -> _LaterJob | None:
-    caps = _caps(later)
+    caps = caps_of(later)
     if not caps or later.has_succeeded(later.task):
         return None
     running: Any = later.context["task"]
@@ -55,12 +55,12 @@ def _later_job(later: LaterTask) -> _LaterJob | None:
     if reuse and not upstream.sources(later.task, "model"):
         return None  # An earlier job may serve, at no cost.
     try:
-        charge = _forecast(later, later.model_to_come())
+        charge = forecast(later, later.model_to_come())
     except NoPriceError as error:
         raise (CostCapBusyError if error.transient else CostCapError)(f"{_refusal(later.task)} {error}") from None
     if not (charge and charge.estimate):
         return None
-    if not _value(later, "benchmark"):
+    if not value_of(later, "benchmark"):
         later.require_final_inputs()
     # The jobs of a mapped task that has partly run are already counted as spent.
     may_cost_less = reuse or upstream.argument(later.task, "stop_when") is not None or later.has_begun()
@@ -99,11 +99,11 @@ def others_of(context: Context, parallel_tasks: list[str], *, keep_for_later: bo
     def most(task: upstream.Task) -> float:
         other, usd = LaterTask(context, task, cache), math.inf
         try:
-            usd = _caps(other).left_to_task
+            usd = caps_of(other).left_to_task
             model = getattr(context["task"], "model", None)
             with suppress(NotKnownYet):
                 model = other.model_to_come()
-            charge = _forecast(other, model)
+            charge = forecast(other, model)
             return min(usd, charge.most) if charge else usd
         except Exception as error:
             log.debug("What task %s needs is not known: %r", task.task_id, error)
@@ -119,29 +119,30 @@ def others_of(context: Context, parallel_tasks: list[str], *, keep_for_later: bo
     )
 
 
-def _forecast(other: LaterTask, model: Any) -> Charge | None:
+def forecast(other: LaterTask, model: Any, *, price_only: bool = False) -> Charge | None:
     operator, fields = other.task.operator_class, other.task.template_fields
     technique = EVALUATION if is_kind(other.task, TaskKind.EVALUATION) else getattr(operator, "technique", None)
     if not technique and "instance_type" not in fields:
         return None  # Its request is a document of the user's.
-    given, sized = {"model": model} | {name: _value(other, name) for name in PRICE_ARGUMENTS}, False
-    with suppress(NotKnownYet):
-        given, sized = given | {name: _value(other, name) for name in SIZE_ARGUMENTS}, True
+    given, sized = {"model": model} | {name: value_of(other, name) for name in PRICE_ARGUMENTS}, False
+    if not price_only:
+        with suppress(NotKnownYet):
+            given, sized = given | {name: value_of(other, name) for name in SIZE_ARGUMENTS}, True
     running: Any = other.context["task"]
     job = FutureJob(technique, "agent_env" in fields, given, sized)
     return other.once(repr(job), lambda: job.forecast(other.aws, running.hook.price_list.through(other.aws)))
 
 
-def _caps(other: LaterTask) -> Caps:
-    max_cost, max_run_cost = (read_cap(name, _value(other, name)) for name in ("max_cost", "max_run_cost"))
+def caps_of(other: LaterTask) -> Caps:
+    max_cost, max_run_cost = (read_cap(name, value_of(other, name)) for name in ("max_cost", "max_run_cost"))
     return Caps(max_cost, max_run_cost)
 
 
 def _flag(other: LaterTask, name: str) -> bool:
-    return rendered.flag(name, _value(other, name))
+    return rendered.flag(name, value_of(other, name))
 
 
-def _value(other: LaterTask, name: str) -> Any:
+def value_of(other: LaterTask, name: str) -> Any:
     """Airflow applies a mapped task's default arguments only when it runs."""
     task = other.task
     if name not in task.template_fields:

@@ -70,7 +70,7 @@ class LaterTask:
 
     def value(self, name: str, default: Any = None) -> Any:
         """The rendered argument. `default` stands in where a mapped task was not given it. Raises `NotKnownYet`."""
-        task, running = self.task, upstream.as_written(self.context["task"])
+        task = self.task
         if name in self._own:
             return self._own[name]
         if task.is_mapped:
@@ -81,11 +81,15 @@ class LaterTask:
                 return default
         written = upstream.argument(task, name)
         settled = all(map(self.has_succeeded, upstream.sources(task, name)))
-        if not settled or upstream.varies_by_task(written, task, running):
+        if not settled or upstream.varies_by_task(written, task, self._asker):
             raise NotKnownYet(name)
         if name not in task.template_fields:
             return written
         return self.context["task"].render_template(written, self._its_context)
+
+    @property
+    def _asker(self) -> Task:
+        return upstream.as_written(self.context["task"])
 
     @cached_property
     def _its_context(self) -> Context:
@@ -146,10 +150,13 @@ class LaterTask:
         answer: T = self._cache[key]
         return answer
 
+    def connection_settings(self) -> dict[str, Any]:
+        return {name: self.value(name, default) for name, default in _CONNECTION.items()}
+
     @cached_property
     def aws(self) -> AwsClients:
         """The clients of the task's own connection and region."""
-        settings = {name: self.value(name, default) for name, default in _CONNECTION.items()}
+        settings = self.connection_settings()
         return self.once(("aws", repr(settings)), lambda: CustomizationHook(**settings).aws)
 
 
@@ -159,7 +166,7 @@ def ask_later_tasks(context: Context) -> None:
         return
     cache: dict[Hashable, Any] = {}
     problems = []
-    for task, preflight in _checks(_bound_to_follow(upstream.as_written(context["task"]))):
+    for task, preflight in checks_of(bound_to_follow(upstream.as_written(context["task"]))):
         try:
             found = preflight(LaterTask(context, task, cache))
         except NotKnownYet as unknown:
@@ -182,7 +189,7 @@ def _is_spelled_out(values: Any) -> bool:
     return isinstance(values, list) and not list(XComArg.iter_xcom_references(values)) and "{{" not in repr(values)
 
 
-def _checks(tasks: list[Task]) -> Iterator[tuple[Task, Callable[[LaterTask], list[str]]]]:
+def checks_of(tasks: list[Task]) -> Iterator[tuple[Task, Callable[[LaterTask], list[str]]]]:
     for task in tasks:
         operator = task.operator_class
         # The user's own code, in a subclass or a callback, may change the arguments before the task uses them.
@@ -195,7 +202,7 @@ def _checks(tasks: list[Task]) -> Iterator[tuple[Task, Callable[[LaterTask], lis
             yield from ((task, check.__get__(None, operator)) for check in own if check)
 
 
-def _bound_to_follow(running: Task) -> list[Task]:
+def bound_to_follow(running: Task) -> list[Task]:
     """The tasks downstream, except those that a branch may skip while the job's result is used elsewhere."""
     branches = [task for task in running.dag.tasks if hasattr(task.operator_class, "do_branch")]
     optional = {

@@ -20,7 +20,7 @@ from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.local.service import LocalService
 from airflow_agentrft.registry.verdict import GATE_KEY, Verdict
 from airflow_agentrft.runtime import upstream
-from airflow_agentrft.runtime.compat import dag_test
+from airflow_agentrft.runtime.compat import dag_files, dag_test
 from airflow_agentrft.stopping import StopCondition
 from airflow_agentrft.testing.results import Clear, DagResult, TaskResult
 
@@ -51,7 +51,7 @@ class DagRunner:
             for name, value in (variables or {}).items()
         }
         with _environment(environment, connections or {}):
-            dags = [dag] if isinstance(dag, DAG) else dag_test.parse(Path(dag))
+            dags = [dag] if isinstance(dag, DAG) else dag_files.parse(Path(dag))
         if isinstance(dag, DAG):  # Airflow does this to each DAG that it finds in a file.
             dag.resolve_template_files()
         candidates = [each for each in dags if dag_id in (None, each.dag_id)]

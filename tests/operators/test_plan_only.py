@@ -1,6 +1,7 @@
-"""`plan_only` in `default_args` holds back every operator."""
+"""`plan_only` holds back every operator, and checks the account for the tasks that it skips."""
 
 import json
+import re
 
 import pytest
 from airflow.sdk import DAG
@@ -81,3 +82,45 @@ def test_a_plan_shows_that_the_cap_would_refuse_the_evaluation(run_in_memory, se
         rft.ModelEvaluationOperator(task_id="score", model=sft.output, benchmark="mmlu")
 
     assert "would refuse the job of task score" in str(run_in_memory(dag)["sft"].error)
+
+
+def plan(service, **deployment):
+    shared = {"role": service.role_arn, "s3_output_path": service.output_path, "model_package_group": service.group}
+    with DAG("plan", default_args=shared | {"plan_only": True}) as dag:
+        sft = rft.SFTOperator(task_id="sft", model=service.model, training_dataset=service.datasets["SFT"])
+        rft.DeployEndpointOperator(task_id="deploy", model=sft.output, endpoint_name="support", **deployment)
+    return dag
+
+
+def test_a_plan_fails_for_what_a_skipped_task_will_lack(run_in_memory, service):
+    assert run_in_memory(plan(service)).states["sft"] == "skipped"
+    service.quotas["endpoint instances"] = 0
+
+    run = run_in_memory(plan(service, role=f"{service.role_arn}-gone"))
+
+    assert run.states["sft"] == "failed"
+    assert re.search(r"(?s)Task deploy would fail.*-gone does not exist.*quota-increase", str(run["sft"].error))
+
+
+def test_a_check_that_is_denied_fails_no_plan(run_in_memory, service, caplog):
+    service.inject("access_denied", service="iam")
+
+    assert run_in_memory(plan(service, role=f"{service.role_arn}-gone")).states["sft"] == "skipped"
+    assert "unchecked: role local-sagemaker-gone" in caplog.text
+
+
+def test_each_task_with_a_plan_checks_its_own_role(run_in_memory, service):
+    gone = f"{service.role_arn}-gone"
+    shared = {"role": gone, "lambda_role": gone, "s3_output_path": service.output_path, "plan_only": True}
+    with DAG("plan", default_args=shared | {"model_package_group": service.group}) as dag:
+        rft.SFTOperator(task_id="sft", model=service.model, training_dataset=service.datasets["SFT"])
+        rft.DeployEndpointOperator(task_id="deploy", model=service.add_package(), endpoint_name="support")
+        rft.RegisterEvaluatorOperator(task_id="scorer", name="resolved", reward_function=resolved)
+
+    run = run_in_memory(dag)
+
+    assert [task for task in dag.task_ids if f"{gone} does not exist" not in str(run[task].error)] == []
+
+
+def resolved(row, answer):
+    return row["ground_truth"] in answer

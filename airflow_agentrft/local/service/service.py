@@ -362,7 +362,8 @@ class LocalService(Cloud, Samples, Apis):
         self.put(*judge_list(self.region))
         for name, uri in self.datasets.items():
             self.put(uri, sample_data(name))
-        self.create_role(self.role_arn.rpartition("/")[2], ("sagemaker", "job.sagemaker", "lambda", "bedrock"))
+        trusted = [f"{service}.amazonaws.com" for service in ("sagemaker", "job.sagemaker", "lambda", "bedrock")]
+        self.storage.create_role(self.role_arn.rpartition("/")[2], trusted, allows="*")
         self.create_group(self.group)
         self.create_group(self.checkpoint_group)
 

@@ -150,7 +150,8 @@ class Storage:
                 logs.create_log_stream(group, stream)
             logs.put_log_events(group, stream, [{"timestamp": int(time.time() * 1000), "message": line}])
 
-    def create_role(self, name: str, principals: list[str]) -> str:
+    def create_role(self, name: str, principals: list[str], allows: str = "s3:*") -> str:
+        """The service enforces no permissions. `allows` is for the checks that read a role's policies."""
         statement = {
             "Effect": "Allow",
             "Principal": {"Service": principals},
@@ -160,7 +161,9 @@ class Storage:
         arn = f"arn:aws:iam::{ACCOUNT}:role/{name}"
         path, _, bare_name = f"/{name}".rpartition("/")
         if self._role(arn) is None:
-            self._backends["iam"][ACCOUNT]["aws"].create_role(bare_name, policy, f"{path}/", None, "", [], "3600")
+            iam, grant = self._backends["iam"][ACCOUNT]["aws"], {"Effect": "Allow", "Action": allows, "Resource": "*"}
+            iam.create_role(bare_name, policy, f"{path}/", None, "", [], "3600")
+            iam.put_role_policy(bare_name, "local", json.dumps({"Version": "2012-10-17", "Statement": [grant]}))
         return arn
 
     def role_trusts(self, arn: str, principal: str, action: str = "sts:AssumeRole") -> bool:

@@ -8,14 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import pytest
 from airflow import settings
 from airflow.dag_processing.bundles.manager import DagBundlesManager
 from airflow.dag_processing.collection import update_dag_parsing_results_in_db
-from airflow.dag_processing.dagbag import DagBag
 from airflow.models import Connection, DagRun, TaskInstance, dagrun, taskinstance
 from airflow.models.asset import AssetEvent
 from airflow.sdk import DAG
@@ -61,15 +59,6 @@ def _serve_newest_version_only(patch: pytest.MonkeyPatch) -> None:
     for router in (routes.execution_api_router, routes.dag_runs.router):
         current = [route for route in router.routes if _ONLY_IN_OLDER_VERSIONS not in getattr(route, "tags", ())]
         patch.setattr(router, "routes", current)
-
-
-def parse(path: Path) -> list[DAG]:
-    if not path.is_file():
-        raise InvalidInputError(f"There is no DAG file at {path}.")
-    bag = DagBag(path.resolve(), safe_mode=False)
-    if bag.import_errors:
-        raise InvalidInputError(f"{file} does not import:\n{error}" for file, error in bag.import_errors.items())
-    return [dag for dag in bag.dags.values() if isinstance(dag, DAG)]
 
 
 def register(dags: list[DAG]) -> None:

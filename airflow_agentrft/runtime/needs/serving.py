@@ -1,13 +1,13 @@
-"""The doctor's checks of what a deployment needs. They only read."""
+"""Checks of what a deployment needs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 from airflow_agentrft.aws.clients import AwsClients
-from airflow_agentrft.cli.findings import Verdict
+from airflow_agentrft.runtime.needs.findings import Check, Verdict
 from airflow_agentrft.serving import names
 from airflow_agentrft.serving.bedrock_import import MODELS_QUOTA
 from airflow_agentrft.serving.bedrock_plan import IMPORT_REGIONS, NOVA_REGION
@@ -28,13 +28,13 @@ class ServingCheckup:
         hosting = ["sagemaker.amazonaws.com"] if self.endpoints or self.instance_types else []
         return hosting + (["bedrock.amazonaws.com"] if self.bedrock else [])
 
-    def checks(self) -> Iterator[tuple[str, Callable[[], Verdict]]]:
-        yield from ((f"endpoint {name}", partial(self._endpoint, name)) for name in self.endpoints)
-        yield from ((f"{each} quota", partial(self._instance_quota, each)) for each in self.instance_types)
+    def checks(self) -> Iterator[tuple[str, Check]]:
+        yield from ((f"endpoint {name}", partial(self.endpoint, name)) for name in self.endpoints)
+        yield from ((f"{each} quota", partial(self.instance_quota, each)) for each in self.instance_types)
         if self.bedrock:
-            yield "Bedrock", self._bedrock
+            yield "Bedrock", self.imports
 
-    def _endpoint(self, name: str) -> Verdict:
+    def endpoint(self, name: str) -> Verdict:
         found = list(on_endpoint(self.aws, names.endpoint_name(name)))
         if not found:
             return "ok", "The name is free."
@@ -51,7 +51,7 @@ class ServingCheckup:
             return "warn", f"{each.address} is half-made or untested, unless {run} is still at work. {fix}"
         return "ok", f"It serves {f'{len(found) - 1} named adapters' if 'shared' in states else found[0].package}."
 
-    def _instance_quota(self, instance_type: str) -> Verdict:
+    def instance_quota(self, instance_type: str) -> Verdict:
         name = f"{instance_type} for endpoint usage"
         if (quota := next((each for each in self._sagemaker_quotas if each["QuotaName"] == name), None)) is None:
             return "warn", f"Service Quotas lists no '{name}' in {self.aws.region}. Check the instance type."
@@ -64,7 +64,7 @@ class ServingCheckup:
         message = f"It is {quota['Value']:.0f}. An endpoint needs 1, and 2 during a trial or an update. Run: {fix}"
         return "warn" if quota["Value"] else "fail", message
 
-    def _bedrock(self) -> Verdict:
+    def imports(self) -> Verdict:
         if self.aws.region not in IMPORT_REGIONS:
             return "fail", f"Bedrock imports models only in {', '.join(IMPORT_REGIONS)}. Train in one of those."
         used = len(BedrockCalls(self.aws).listing("list_imported_models", "modelSummaries"))

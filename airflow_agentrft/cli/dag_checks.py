@@ -1,0 +1,172 @@
+"""`agentrft doctor DAG_FILE`: asks each task of the file what it needs, as a plan asks the tasks of its run."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+from airflow.sdk import Variable
+from jinja2 import TemplateError
+
+from airflow_agentrft.aws.clients import AwsClients
+from airflow_agentrft.cli import checks
+from airflow_agentrft.cli.account import connect
+from airflow_agentrft.errors import ConnectionMissingError, InvalidInputError
+from airflow_agentrft.hooks.customization import CustomizationHook
+from airflow_agentrft.runtime.compat import dag_files
+from airflow_agentrft.runtime.needs.findings import Finding, Verdict
+from airflow_agentrft.runtime.needs.tasks import TaskNeeds, not_known, uses_aws
+from airflow_agentrft.runtime.preflight import LaterTask, NotKnownYet, checks_of
+from airflow_agentrft.runtime.upstream import Task
+
+
+@dataclass(frozen=True)
+class TaskFinding(Finding):
+    #: Those that have the need, each as `dag_id.task_id`.
+    tasks: list[str] = field(default_factory=list)
+
+
+class _Variables:
+    """`var.value` or `var.json` in a template."""
+
+    def __init__(self, *, as_json: bool) -> None:
+        self.get = partial(Variable.get, deserialize_json=as_json)
+
+    def __getattr__(self, name: str) -> Any:
+        if (value := self.get(name, None)) is None:
+            raise AttributeError(name)
+        return value
+
+
+class _UnstartedTask(LaterTask):
+    """A task before any run. Its templates see the Variables and the defaults of the params, and no date or XCom."""
+
+    def __init__(self, task: Task, cache: dict[Hashable, Any], profile: str | None, region: str | None) -> None:
+        params = {name: task.params.get_param(name).value for name in task.params}
+        context: Any = {
+            # In place of a run's running task.
+            "task": SimpleNamespace(task_id=None, render_template=task.render_template),
+            "params": {name: value for name, value in params.items() if type(value).__module__ == "builtins"},
+            "var": SimpleNamespace(value=_Variables(as_json=False), json=_Variables(as_json=True)),
+        }
+        super().__init__(context, task, cache)
+        self._profile, self._region = profile, region
+
+    def other(self, task: Task) -> LaterTask:
+        return _UnstartedTask(task, self._cache, self._profile, self._region)
+
+    def has_succeeded(self, task: Task) -> bool:
+        return False
+
+    @property
+    def _asker(self) -> Task:
+        return self.task
+
+    @cached_property
+    def _its_context(self) -> Any:
+        return self.context
+
+    def value(self, name: str, default: Any = None) -> Any:
+        try:
+            return super().value(name, default)
+        except (TemplateError, KeyError, AttributeError) as error:
+            raise NotKnownYet(name) from error
+
+    @cached_property
+    def aws(self) -> AwsClients:
+        settings = self.connection_settings()
+        settings["region_name"] = settings["region_name"] or self._region
+        hook = self.once(("hook", repr(settings)), partial(self._hook, settings))
+        asker: Any = self.context["task"]
+        asker.hook = hook
+        return hook.aws
+
+    def _hook(self, settings: dict[str, Any]) -> CustomizationHook:
+        hook = CustomizationHook(**settings)
+        if self._profile:
+            hook.aws = connect(self._profile, settings["region_name"])
+        return hook
+
+    def connection(self) -> Verdict:
+        try:
+            aws = self.aws
+        except ConnectionMissingError as error:
+            return "fail", f"{error} Or pass --profile, to check with other credentials than Airflow's."
+        except NotKnownYet as unknown:
+            return not_known(unknown)
+        identity = self.once(("identity", id(aws)), lambda: aws.client("sts").get_caller_identity()["Arn"])
+        return "ok", f"{identity} in {aws.region}"
+
+
+def check_file(path: Path, profile: str | None, region: str | None) -> list[Finding]:
+    """One finding for each need, with all the tasks that have it."""
+    found: dict[Finding, list[str]] = {checks.run_check("libraries", checks.libraries): []}
+    # Airflow puts the DAGs' folder on the path, so a file may import its neighbours.
+    with dag_files.reading_the_database(), patch.object(sys, "path", [*sys.path, str(path.resolve().parent)]):
+        cache: dict[Hashable, Any] = {}
+        ours = [task for dag in dag_files.parse(path) for task in dag.tasks if uses_aws(task)]
+        if not ours:
+            raise InvalidInputError(f"{path} has no task of this provider that uses AWS. Name the file with the DAG.")
+        tasks = [_UnstartedTask(task, cache, profile, region) for task in ours]
+        with _logged_warnings() as warnings:
+            for later in tasks:
+                for finding in _findings(later, tasks, warnings):
+                    found.setdefault(finding, []).append(f"{later.task.dag_id}.{later.task.task_id}")
+    return [TaskFinding(each.check, each.status, each.message, [*dict.fromkeys(ids)]) for each, ids in found.items()]
+
+
+def _findings(
+    later: _UnstartedTask, beside: list[_UnstartedTask], warnings: list[logging.LogRecord]
+) -> Iterator[Finding]:
+    yield (connection := checks.run_check("connection", later.connection))
+    if connection.status != "ok":
+        yield Finding("other needs", "unchecked", "They can be checked only with a working connection.")
+        return
+    failed = False
+    for need in (needs := TaskNeeds(later, beside)):
+        yield (finding := checks.run_check(need.name, partial(needs.verdict, need)))
+        failed |= finding.status == "fail"
+    # A request that is built on a failed need would only repeat the failure.
+    if not failed and (preflights := [check for _, check in checks_of([later.task])]):
+        name, warnings[:] = f"arguments of {later.task.task_id}", []
+        finding = checks.run_check(name, partial(_preflight, later, preflights, warnings))
+        if finding.status != "ok":
+            yield finding
+
+
+def _preflight(
+    later: LaterTask, preflights: list[Callable[[LaterTask], list[str]]], warnings: list[logging.LogRecord]
+) -> Verdict:
+    """What a job task asks of the tasks after it: a trainer, for one, builds its request and checks its rows."""
+    problems = []
+    for preflight in preflights:
+        try:
+            problems += preflight(later)
+        except NotKnownYet as unknown:
+            return not_known(unknown)
+    if problems:
+        return "fail", " ".join(problems)
+    said = " ".join(dict.fromkeys(record.getMessage() for record in warnings))
+    return "warn" if said else "ok", said
+
+
+@contextmanager
+def _logged_warnings() -> Iterator[list[logging.LogRecord]]:
+    """The provider's warnings, which then go nowhere else."""
+    logger, handler = logging.getLogger("airflow_agentrft"), BufferingHandler(sys.maxsize)
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        with patch.multiple(logger, handlers=[handler], propagate=False):
+            yield handler.buffer
+    finally:
+        logger.setLevel(level)
