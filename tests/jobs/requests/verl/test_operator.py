@@ -155,7 +155,9 @@ def test_plan_only_writes_nothing_and_shows_no_secret(run_in_memory, service):
     assert result.state == "skipped"
     assert "HF_ACCESS" in result.xcom["step_args"]["request"]["Environment"]
     assert "hf_abc123" not in f"{result.xcom} {result.store} {result.log}"
-    assert {call.operation for call in service.calls} == {"ListObjectsV2", "GetObject", "ListMlflowApps", "GetProducts"}
+    calls = {call.operation for call in service.calls}
+    of_the_role = {"GetCallerIdentity", "GetRole", "ListRolePolicies", "GetRolePolicy", "ListAttachedRolePolicies"}
+    assert calls == {"ListObjectsV2", "GetObject", "ListMlflowApps", "GetProducts", *of_the_role}
 
 
 def test_all_mistakes_are_reported_before_anything_is_made(run_dag, service, verl_configs):
