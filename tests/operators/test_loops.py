@@ -161,13 +161,17 @@ def test_the_loop_fails_when_the_next_round_does_not_fit_the_cap(run_dag, servic
             rft.PromoteModelOperator(task_id="promote", model=rounds["sft"].output) >> tell()
         return run_dag(dag)
 
-    one_round = run_with("uncapped", [0.5])["tell"].output["cost"]["usd"]
-    run = run_with("capped", [0.5] * 9, max_run_cost=1.5 * one_round)
+    uncapped = run_with("uncapped", [0.5])
+    one_round = uncapped["tell"].output["cost"]["usd"]
+    sft, score = (result.xcom["cost"] for result in uncapped.tasks.values() if "cost" in result.xcom)
+    # A job starts only if its high estimate fits. This is enough for the first round's jobs, and not for the second's.
+    cap = max(sft["estimate"]["high"], sft["usd"] + score["estimate"]["high"]) + one_round / 4
+    run = run_with("capped", [0.5] * 9, max_run_cost=cap)
 
     [error] = [result.error for result in run.tasks.values() if result.state == "failed"]
     assert isinstance(error, CostCapError)
     assert (run["promote"].state, run["tell"].output["outcome"]) == ("upstream_failed", "failed")
-    assert one_round <= run["tell"].output["cost"]["usd"] <= 1.5 * one_round
+    assert one_round <= run["tell"].output["cost"]["usd"] < 2 * one_round
     assert "Approved" not in statuses(service)
 
 
