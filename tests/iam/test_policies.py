@@ -1,7 +1,10 @@
 """The stack's policies allow every call that the provider makes, and each of their actions is used."""
 
+import json
+import re
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import boto3
 import pytest
@@ -11,12 +14,13 @@ import airflow_agentrft as rft
 from airflow_agentrft import errors
 from airflow_agentrft.agents.search.tracking import tracking
 from airflow_agentrft.aws.permissions import permissions
+from airflow_agentrft.aws.stack import Stack, template
 from airflow_agentrft.cli import run as agentrft
 from airflow_agentrft.datasets.storage import store
 from airflow_agentrft.local.service import DeploymentOutcome, Outcome
 from airflow_agentrft.serving.inventory import deployments_of
 from airflow_agentrft.ui import actions
-from tests.iam.calls import ACCOUNT, Policies
+from tests.iam.calls import ACCOUNT, Policies, filled_in
 from tests.serving.tasks import NOVA, QWEN, Tasks, silent
 from tests.support.tasks import trainer
 
@@ -32,7 +36,7 @@ ADMIN = f"arn:aws:iam::{ACCOUNT}:role/admin"
 REWARDS = {"RewardFunctions", "PassTheRewardRole", "RegisterEvaluators"}
 DEPLOYING = {"Endpoints", "ListAndPriceEndpoints", "PassTheServingRole", "Bedrock", "CreateAndListInBedrock"}
 FINDING = {"FindDeployments"}
-CHECKING = {"CheckRoles", "CheckTheAccount"}
+CHECKING = {"CheckRoles", "CheckTheBucket", "CheckTheAccount"}
 ON_A_SERVER = {"CheckTheMlflowServer", "OpenTheMlflowServer"}
 TRAINING = statements_of("airflow") - REWARDS - DEPLOYING - FINDING - CHECKING - ON_A_SERVER
 #: MLflow's own pages make the calls of the last two.
@@ -124,23 +128,57 @@ def test_a_tracking_server_in_place_of_the_app(local_sagemaker_with_mlflow, role
 
 def test_the_commands(local_sagemaker, role):
     service = local_sagemaker
-    iam = service.client("iam")
-    document = '{"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": "s3:*", "Resource": "*"}]}'
-    managed = iam.create_policy(PolicyName="job", PolicyDocument=document)["Policy"]["Arn"]
-    iam.attach_role_policy(RoleName="agentrft-job", PolicyArn=managed)
-    iam.put_role_policy(RoleName="agentrft-job", PolicyName="job", PolicyDocument=document)
     service.add_package()
     jobs = [service.add_jobs(1, kind=kind)[0] for kind in ("SFT", "AgentRFT")]
     service.calls.clear()
 
-    agentrft(["doctor", "--role", role, "--judge", "--endpoint", "support", "--instance-type", "ml.p5.48xlarge"])
+    agentrft(["doctor", "--role", role, "--judge"])
     for line in ("jobs list", "cost", f"models list {service.group}", f"models show {service.group}/1"):
         assert agentrft(line.split()) == 0
     for job in jobs:
         for command in ("show", "logs", "stop --wait", "delete"):
             assert agentrft(["jobs", *command.split(), job.arn]) == 0
 
-    Policies(service, "Airflow", "Person", extras={"agents"}).check(CHECKING | statements_of("person"))
+    Policies(service, "Airflow", "Person", extras={"agents"}).check(statements_of("person"))
+
+
+def test_a_plan_that_checks_a_role(service, role, run_in_memory):
+    iam = service.client("iam")
+    document = '{"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": "logs:*", "Resource": "*"}]}'
+    managed = iam.create_policy(PolicyName="job", PolicyDocument=document)["Policy"]["Arn"]
+    iam.attach_role_policy(RoleName="agentrft-job", PolicyArn=managed)
+    iam.put_role_policy(RoleName="agentrft-job", PolicyName="local", PolicyDocument=document)
+    service.calls.clear()
+    with DAG("plan", default_args={"plan_only": True, "role": role}) as dag:
+        trainer(service, task_id="sft", role=role, mlflow_resource_arn=service.mlflow_app_arn)
+        rft.DeployEndpointOperator(task_id="deploy", model=service.add_package(), endpoint_name="support")
+
+    run_in_memory(dag)
+
+    Policies(service, "Airflow").check(CHECKING)
+
+
+def test_the_doctor_finds_no_fault_with_the_stacks_roles_for_the_readmes_dags(service, tmp_path, capsys):
+    stack = Stack(bucket=service.bucket, group="local", endpoint="support", mlflow=service.mlflow_app_arn)
+    resources, iam = template(stack)["Resources"], service.client("iam")
+    for name in ("JobRole", "RewardRole"):
+        role = filled_in(resources[name]["Properties"], **{"AWS::Region": service.region})
+        trusted, allowed = role["AssumeRolePolicyDocument"], role["Policies"][0]["PolicyDocument"]
+        iam.create_role(RoleName=role["RoleName"], AssumeRolePolicyDocument=json.dumps(trusted))
+        iam.put_role_policy(RoleName=role["RoleName"], PolicyName="stack", PolicyDocument=json.dumps(allowed))
+    service.create_group("local")
+    service.put(f"s3://{service.bucket}/chats/monday.jsonl", [{"prompt": "Hi", "completion": "Hello"}])
+    dags = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "README.md").read_text(), re.DOTALL)[1]
+    outputs = f'group": "local", "mlflow_resource_arn": "{stack.mlflow}"'
+    dags = dags.replace("acme", stack.bucket).replace('group": "support"', outputs)
+    (file := tmp_path / "support.py").write_text(dags)
+    service.calls.clear()
+
+    assert agentrft(["doctor", str(file), "--json"]) == 0
+
+    checks = json.loads(capsys.readouterr().out)["checks"]
+    assert {each["status"] for each in checks if each["check"].startswith("role")} == {"ok"}, checks
+    Policies(service, "Airflow").check()
 
 
 def test_registering_evaluators(local_sagemaker):

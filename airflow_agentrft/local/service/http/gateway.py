@@ -182,6 +182,8 @@ def _s3_operation(request: Request, key: str) -> str:
         return "ListObjectsV2"
     if not key and request.method == "GET" and "versions" in request.query:
         return "ListObjectVersions"
+    if not key and request.method == "GET" and request.query == "policy":
+        return "GetBucketPolicy"
     return request.method.title() + ("Object" if key else "Bucket")
 
 
