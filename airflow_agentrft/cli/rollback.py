@@ -27,6 +27,7 @@ def rollback(
     """Reject the model in use, and put the one before it back. A repeat goes back no further."""
     from airflow_agentrft.registry.endpoint_rollback import PROMPT, GroupRollback
     from airflow_agentrft.registry.markdown import short_name
+    from airflow_agentrft.registry.packages import version_of
 
     if adapter is not None and endpoint is None:
         raise InvalidInputError("--adapter names an adapter of an endpoint. Pass --endpoint too.")
@@ -34,7 +35,10 @@ def rollback(
     plan = GroupRollback.plan(aws, group.strip(), to, endpoint, adapter)
     target, move = short_name(plan.registry.target), plan.move
     if plan.registry.reject:
-        note(f"This rejects {', '.join(map(short_name, plan.registry.reject))}, so that {target} is in use.")
+        rejected = ", ".join(map(short_name, sorted(plan.registry.reject, key=version_of)))
+        note(f"This rejects {rejected}, so that {target} is in use.")
+        if endpoint and not move:
+            note(f"{endpoint} serves {target} already, and will not change. To leave {target} too, pass --to.")
     else:
         note(f"The registry has gone back to {target} already. To go further, pass --to with an earlier version.")
     if move:

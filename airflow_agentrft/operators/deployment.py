@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from datetime import timedelta
 from functools import partial
@@ -33,6 +33,7 @@ from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.upstream import RunReader
 from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
 from airflow_agentrft.serving.calls import Json
+from airflow_agentrft.serving.ledger import check_group
 from airflow_agentrft.serving.packages import package_arn
 from airflow_agentrft.serving.procedure import STATE_KEY, Busy, DeploymentRecord, Procedure
 from airflow_agentrft.serving.smoke_test import Check, prompts_check, run_smoke_test
@@ -92,11 +93,14 @@ class DeploymentOperator(DeferringOperator):
         """Look up and check everything. Changes nothing."""
         raise NotImplementedError
 
+    def _check_plan(self, context: Context, arguments: Json, record: DeploymentRecord) -> None:
+        """Holds a new plan against the registry and the run."""
+
     def _procedure(self, record: DeploymentRecord, save: Callable[[DeploymentRecord], None]) -> Procedure[Any]:
         raise NotImplementedError
 
     def _check_not_rejected(self, record: DeploymentRecord) -> None:
-        """Called before each step that gives callers the model."""
+        """Called before each step that gives callers the model, and after the last."""
 
     def _before_start(self, context: Context, procedure: Procedure[Any]) -> None:
         """The last chance to refuse."""
@@ -119,7 +123,7 @@ class DeploymentOperator(DeferringOperator):
             self._before_start(context, procedure)
             procedure.save()
         self._if_killed = procedure.unfinished
-        procedure.check_wanted = partial(self._check_not_rejected, record)
+        procedure.check_wanted = procedure.check_still_wanted = partial(self._check_not_rejected, record)
         try:
             try:
                 result = self._run_to_result(context, procedure, state.deadline, event)
@@ -160,6 +164,7 @@ class DeploymentOperator(DeferringOperator):
             if earlier and resumed:
                 return replace(earlier, at_work=True).taken_up(arguments, region, counters)
             record = retry_transient(lambda: self._plan(arguments), self._retry_seconds())
+            self._check_plan(context, arguments, record)
         except InvalidInputError as refusal:
             # Release 0.2 did not record whether its try had ended.
             if not (earlier and earlier.release and earlier.at_work and (resumed or earlier.made is not None)):
@@ -245,7 +250,7 @@ class DeployOperator(DeploymentOperator):
     :param role: The IAM role with which AWS reads the weights.
     :param smoke_test: Prompts, each of which must get an answer. Or a function that is given `chat`, which takes text
         or messages and returns text, and that raises or returns False to refuse.
-    :param take_over: Let a name that serves one package group serve another.
+    :param take_over: Let a name that serves one package group serve another, or a rejected package.
     :param plan_only: Push the requests as the XCom ``plan``, change nothing, and skip.
     """
 
@@ -312,17 +317,39 @@ class DeployOperator(DeploymentOperator):
 
     def _check_still_in_use(self, context: Context, arguments: Json) -> None:
         """A task that starts late, or is cleared in an old run, would serve what was in use at its run's lookup."""
-        for lookup in comparison.producers(self, "model", TaskKind.LOOKUP):
-            instance = RunReader(context).sole(lookup)
-            stored = instance and instance.pull(LOOKUP_KEY)
-            if not stored or (found := Lookup.from_json(stored)).package != arguments["model"]:
+        for task_id, found in self._lookups(context):
+            if found.package != arguments["model"]:
                 continue
             in_use = model_in_use(self.hook.client("sagemaker"), str(found.group), retrying=found.package)
             if in_use != found.package:
                 raise InvalidInputError(
-                    f"{lookup.task_id} found {found.package}, but {in_use or 'nothing'} is in use now. "
-                    f"Clear {lookup.task_id} and what is downstream of it."
+                    f"{task_id} found {found.package}, but {in_use or 'nothing'} is in use now. "
+                    f"Clear {task_id} and what is downstream of it."
                 )
+
+    def _lookups(self, context: Context) -> Iterator[tuple[str, Lookup]]:
+        """The tasks that looked `model` up, and what each found."""
+        for lookup in comparison.producers(self, "model", TaskKind.LOOKUP):
+            instance = RunReader(context).sole(lookup)
+            if stored := instance and instance.pull(LOOKUP_KEY):
+                yield lookup.task_id, Lookup.from_json(stored)
+
+    def _check_plan(self, context: Context, arguments: Json, record: DeploymentRecord) -> None:
+        package, served = arguments["model"], record.served_before
+        if not group_of(package):
+            record.group = next((found.group for _, found in self._lookups(context)), None)
+        record.approval = self._approval(package)
+        if "take_over" in arguments or not served:
+            return
+        if record.group:
+            check_group(record.address, served, record.group)
+        if record.approval == "Rejected":
+            hold_back_if_rejected(context, package)
+            raise InvalidInputError(
+                f"{package} is rejected, and {record.address} {'still serves it' if served == package else 'is live'}. "
+                "Take model from a LatestModelOperator, or approve the package. To look at a rejected package, deploy "
+                "it to a new name, or set take_over=True."
+            )
 
     def _before_start(self, context: Context, procedure: Procedure[Any]) -> None:
         record = procedure.record

@@ -68,14 +68,15 @@ class GroupRollback:
         if endpoint is None:
             return cls(aws, group, _registry_part(sagemaker, group, to, None), None)
         live = _serving(aws, group, names.endpoint_name(endpoint), adapter_name)
+        place = deployments.place("endpoint", live.address)
         served = live.package if _is_of(group, live.package) else None
-        registry = _registry_part(sagemaker, group, to, served)
+        registry = _registry_part(sagemaker, group, to, served, place)
         if (served, live.state) == (registry.target, "serving") and not live.pending_run:
             return cls(aws, group, registry, None)
         settings = EndpointSettings(live.name, registry.target, adapter_name=live.adapter_name)
         record = replace(plan_deployment(aws, settings), started_at=started_at)
         passed_on = packages.places(packages.describe_package(sagemaker, registry.target), PASSED_ON)
-        has_served = registry.target in live.passed or deployments.place("endpoint", live.address) in passed_on
+        has_served = registry.target in live.passed or place in passed_on
         return cls(aws, group, registry, Move(live, settings, record, needs_trial=not has_served))
 
     def carry_out(self, by: str, report: Callable[[str], None] = log.info) -> None:
@@ -104,20 +105,23 @@ class GroupRollback:
                 report(f"{move.deployment.address} may be half-way, with a trial that bills. Repeat the rollback.")
             raise
         deployments.record_pass(sagemaker, target, where)
+        self._check_in_use()  # Only reported, since going back would bring back the model that was rolled back.
 
     def _check_in_use(self) -> None:
         if (in_use := packages.model_in_use(self.aws.client("sagemaker"), self.group)) != self.registry.target:
             raise DeploymentFailedError(f"The model in use changed to {in_use or 'nothing'} during the rollback.")
 
 
-def _registry_part(sagemaker: Any, group: str, to: str | None, served: str | None) -> Rollback:
+def _registry_part(
+    sagemaker: Any, group: str, to: str | None, served: str | None, place: str | None = None
+) -> Rollback:
     in_use = packages.model_in_use(sagemaker, group)
     if to or in_use is None:
         return plan_rollback(sagemaker, group, to)
     # The registry has gone back already, by an earlier rollback or by someone's rejection of what serves.
     if (served and version_of(served) > version_of(in_use)) or follows_a_rollback(sagemaker, group, in_use):
         return plan_rollback(sagemaker, group, in_use)
-    rollback = plan_rollback(sagemaker, group, None)
+    rollback = plan_rollback(sagemaker, group, None, place)
     if served and version_of(served) < version_of(rollback.target):  # A rollback never moves an endpoint forward.
         return plan_rollback(sagemaker, group, served)
     return rollback

@@ -27,16 +27,17 @@ class Rollback:
     reject: list[str]
 
 
-def plan_rollback(sagemaker: Any, group: str, to: str | None) -> Rollback:
+def plan_rollback(sagemaker: Any, group: str, to: str | None, place: str | None = None) -> Rollback:
     """Changes nothing.
 
     :param group: The group's ARN.
     :param to: A package's ARN or version. By default, the last package before the model in use that served well.
+    :param place: A deployment. A package that has served there comes before one that has served only elsewhere.
     """
     approved = packages.approved_packages(sagemaker, group)
     in_use = packages.first_usable(sagemaker, approved)
     if to is None:
-        target = _last_good(sagemaker, group, approved[approved.index(in_use) + 1 :] if in_use else [])
+        target = _last_good(sagemaker, group, approved[approved.index(in_use) + 1 :] if in_use else [], place)
     else:
         target = _named(sagemaker, group, approved, to)
     # The model in use goes last, so that no version in between is in use even for a moment.
@@ -76,13 +77,16 @@ def follows_a_rollback(sagemaker: Any, group: str, in_use: str) -> bool:
     )
 
 
-def _last_good(sagemaker: Any, group: str, earlier: list[str]) -> str:
+def _last_good(sagemaker: Any, group: str, earlier: list[str], place: str | None) -> str:
     """The highest that has served. If none has, the highest that has not failed."""
+    elsewhere = None
     for arn in earlier[:_SEARCH_DEPTH]:
         package = packages.describe_package(sagemaker, arn)
         if places(package, PASSED_ON) and not places(package, FAILED_ON):
-            return arn
-    if usable := packages.first_usable(sagemaker, earlier):
+            if place is None or place in places(package, PASSED_ON):
+                return arn
+            elsewhere = elsewhere or arn
+    if usable := elsewhere or packages.first_usable(sagemaker, earlier):
         return usable
     found = "has no earlier approved package"
     if earlier:

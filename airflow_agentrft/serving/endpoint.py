@@ -105,7 +105,9 @@ class EndpointRollout(Rollout[LiveEndpoint]):
         failed = (each for each in resources if each.status == "Failed")
         named = (each for each in resources if (each.kind, each.name) == (change.kind, change.name))
         if (state := next(failed, None) or next(named, None)) is None:
-            return DeploymentFailedError(f"{change.name} was deleted while this task deployed to it.")
+            return DeploymentFailedError(
+                f"{change.name} was deleted while this task deployed to it, by a later run or by a person."
+            )
         what = f"{state.name} is {state.secondary_status}"
         if change.verb in {"Updating", "Scaling"} and state.status == "Completed":
             what = f"AWS rolled the update of {state.name} back"

@@ -30,7 +30,7 @@ UNTESTED = "untested"
 _FORMAT_TAG = "agentrft:format"
 _TARGET_TAG, _SINCE_TAG, _RUN_TAG = "agentrft:target", "agentrft:target-since", "agentrft:target-run"
 _SWITCHED_TAG, _PASSED_BY_TAG = "agentrft:switched-to", "agentrft:passed-by"
-_RELEASE_TAG = "agentrft:release:"
+_RELEASE_TAG, _GROUP_TAG = "agentrft:release:", "agentrft:fallback-of"
 _MAX_VALUE_LENGTH = 256
 
 
@@ -74,6 +74,14 @@ class Ledger(Stored):
     passed_by: str = ""
     #: The release that a run last began to give to callers, or `LAST_PASSED` once it went back. Release 0.2 kept none.
     switched_to: str | None = None
+    #: While a base model serves, the ARN of the group or the package that it stands in for.
+    fallback_of: str = ""
+
+    @property
+    def owner(self) -> str | None:
+        """The ARN of a package or a group, which tells to which group the name belongs."""
+        package = self.last_passed.package if self.last_passed else None
+        return package if parse_arn(package, "package") else self.fallback_of or None
 
     @property
     def last_passed(self) -> Release | None:
@@ -113,12 +121,16 @@ class Ledger(Stored):
             passed_at=float(tags[heads[0]]) if heads else 0.0,
             passed_by=tags.get(_PASSED_BY_TAG, ""),
             switched_to=tags.get(_SWITCHED_TAG),
+            fallback_of=tags.get(_GROUP_TAG, ""),
         )
 
 
 def check_group(name: str, served: str | None, package: str) -> None:
-    """Refuses to put a model of one package group where another group's serves, as a copied DAG would."""
-    old, new = (parse_arn(each, "package") for each in (served, package))
+    """Refuses to put a model of one package group where another group's serves, as a copied DAG would.
+
+    A group's ARN may stand for either package.
+    """
+    old, new = (parse_arn(each, "package") or parse_arn(each, "group") for each in (served, package))
     if old and (not new or (old.account, old.path[1].lower()) != (new.account, new.path[1].lower())):
         raise InvalidInputError(
             f"{name} serves the group {old.path[1]}, and {package} is not in that group. If this DAG is a copy, give "
@@ -140,6 +152,10 @@ def claim_tags(target: str, since: float, run: str) -> dict[str, str]:
 
 def switch_tags(target: str) -> dict[str, str]:
     return {_SWITCHED_TAG: target}
+
+
+def fallback_tags(owner: str) -> dict[str, str]:
+    return {_GROUP_TAG: owner}
 
 
 def passed_by_tags(run: str) -> dict[str, str]:

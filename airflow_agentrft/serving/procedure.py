@@ -98,6 +98,8 @@ class DeploymentRecord(Stored):
     hosting: Hosting | None = None
     #: The package that served when the plan was made.
     served_before: str | None = None
+    #: For a base model, the ARN of the group whose lookup fell back on it.
+    group: str | None = None
     #: False once a try has left AWS in a known state. Until then there may be a trial to delete.
     at_work: bool = True
 
@@ -154,6 +156,8 @@ class Procedure(ABC, Generic[Seen]):
         self.ended = False
         #: Called before callers get the model. It raises a `DeploymentError` if the package is no longer wanted.
         self.check_wanted: Callable[[], None] = lambda: None
+        #: The same once AWS has made the switch, which can take an hour. An error then undoes the switch.
+        self.check_still_wanted: Callable[[], None] = lambda: None
 
     @abstractmethod
     def look(self) -> Seen: ...

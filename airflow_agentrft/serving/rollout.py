@@ -197,9 +197,14 @@ class Rollout(Procedure[SomeLive]):
             raise LookAgain
 
     def _check_group(self, book: Ledger) -> None:
-        if self.record.release and book.last_passed and not self.record.take_over:
+        record = self.record
+        if record.release and book.last_passed and not record.take_over:
+            new = record.group or record.release.package
             try:
-                ledger.check_group(self.record.address, book.last_passed.package, self.record.release.package)
+                # A base model that no lookup chose has no group, and may replace another base model.
+                ledger.check_group(
+                    record.address, book.owner if new.startswith("arn:") else book.last_passed.package, new
+                )
             except InvalidInputError as error:
                 raise DeploymentFailedError(str(error)) from None
 
@@ -208,6 +213,7 @@ class Rollout(Procedure[SomeLive]):
     def go_forward(self, seen: SomeLive) -> Busy | Json:
         goal = self.record.release
         if goal and self.record.passed and not seen.busy and self.next_change(seen, goal) is None:
+            self.check_still_wanted()
             return self.end_trial(seen) or self._commit(seen, goal)
         self._claim(seen)
         if goal is None:
@@ -294,6 +300,8 @@ class Rollout(Procedure[SomeLive]):
     def _commit(self, live: SomeLive, goal: Release) -> Json:
         if (book := live.ledger) and (book.last_passed != goal or book.switching):
             tags = ledger.passed_tags(goal, _next_time(live, book)) | ledger.passed_by_tags(self.record.run)
+            if not goal.package.startswith("arn:") and (owner := self.record.group or book.owner):
+                tags |= ledger.fallback_tags(owner)
             self.tag(live, tags | ({} if book.switched_to == goal.id else ledger.switch_tags(goal.id)))
         self._tidy_up()
         self.serving = goal.package

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import logging
 import re
 from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from airflow_agentrft.aws.clients import AwsClients
@@ -62,9 +65,7 @@ def run_smoke_test(aws: AwsClients, check: Check, deployment: Json) -> None:
     refusal = bug = None
     try:
         verdict = check(chat)
-        if inspect.iscoroutine(verdict) or inspect.isgenerator(verdict):
-            verdict.close()
-            raise TypeError("It must be a plain function, with no async or yield.")
+        _check_is_a_verdict(check, verdict)
         if verdict is not None and not verdict:
             refusal = f"The function returned {verdict!r}."
     except NoAnswerError as error:
@@ -92,6 +93,31 @@ def run_smoke_test(aws: AwsClients, check: Check, deployment: Json) -> None:
     if refusal:
         raise SmokeTestError(f"{package} failed its smoke test. {refusal}")
     log.info("%s passed its smoke test.", package)
+
+
+def _check_is_a_verdict(check: Check, result: object) -> None:
+    """Raises for a result that would count as a pass, though its author may have meant a refusal."""
+    if inspect.iscoroutine(result) or inspect.isgenerator(result):
+        result.close()
+        raise TypeError("It must be a plain function, with no async or yield.")
+    if result is None and _returns_values(check):
+        raise TypeError("It returned None, as re.search() does with no match. Return True or False, or use no return.")
+    parts = result.values() if isinstance(result, dict) else result if isinstance(result, list | tuple | set) else ()
+    if any(part is False or part is None for part in parts):
+        raise TypeError("It returned several results, and not all are true. Return one, as all() does.")
+
+
+def _returns_values(check: Check) -> bool:
+    """Tells the None of a function that only asserts from the None of a failed search, or of a missing `else`."""
+    while isinstance(check, partial):
+        check = check.func
+    if (code := getattr(inspect.unwrap(check), "__code__", None)) is None:
+        return False
+    return any(
+        (step.opname == "RETURN_CONST" and step.argval is not None)
+        or (step.opname == "RETURN_VALUE" and (before.opname, before.argval) != ("LOAD_CONST", None))
+        for before, step in pairwise(dis.get_instructions(code))
+    )
 
 
 class _Chat:

@@ -35,7 +35,7 @@ def test_a_trained_model_is_served_and_torn_down(service, run_dag, deferrable):
         deploy = DeployEndpointOperator(
             task_id="deploy",
             model=sft.output,
-            smoke_test=lambda chat: answers.append(chat("Hello?")),
+            smoke_test=lambda chat: answers.append(chat("Hello?")) or True,
             outlets=[Asset("served")],
         )
         deploy >> DeleteEndpointOperator(task_id="delete").as_teardown(setups=deploy)

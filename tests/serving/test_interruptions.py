@@ -81,6 +81,18 @@ def test_the_triggerer_goes_back_for_a_task_that_is_marked_failed(service, tasks
     assert bool(leftovers(service)) != first
 
 
+@pytest.mark.usefixtures("in_us_east_1")
+def test_the_triggerer_deletes_the_import_of_a_task_that_is_marked_failed(service, tasks, cancel):
+    tasks.bedrock(earlier := service.add_package(model=QWEN)).run()
+    service.phase_seconds = 0.2
+    task = tasks.bedrock(service.add_package(model=QWEN), poll_interval=0.01).step()
+
+    cancel(task, "failed")
+
+    assert service.pending_changes == []
+    assert [model.package.arn for model in service.imports.models] == [earlier]
+
+
 @pytest.mark.parametrize("state", [None, "deferred"], ids=["cleared", "failover"])
 def test_any_other_cancelled_trigger_changes_nothing(service, tasks, cancel, state):
     task = tasks.endpoint(service.add_package()).step()

@@ -169,3 +169,28 @@ def test_a_trial_that_a_dead_worker_left_is_listed_with_its_price(service, tasks
     assert trial.split()[1] == "trial"
     assert float(trial.split()[-1]) > 0
     assert imported.split()[:3] == ["imported", "(Bedrock)", "serving"]
+
+
+def test_an_endpoint_goes_back_to_what_served_there_and_not_only_on_another(service, tasks, hook, agentrft):
+    first = serve(service, tasks)
+    serve(service, tasks, endpoint_name="staging")
+    serve(service, tasks)
+
+    assert agentrft("models", "rollback", service.group, "--endpoint", "support")[0] == 0
+    assert first in hook.chat("support", "Hello?")
+
+
+def test_a_rollback_that_leaves_the_endpoint_as_it_is_says_so(service, tasks, agentrft):
+    serve(service, tasks)
+    service.add_package(approval="Approved")
+
+    assert "will not change" in agentrft("models", "rollback", service.group, "--endpoint", "support")[2]
+
+
+def test_a_promotion_during_the_switch_is_reported_and_does_not_undo_it(service, hook, agentrft, three_weeks):
+    service.after("UpdateInferenceComponent", lambda _: service.add_package(approval="Approved"), times=1)
+
+    code, _, notes = agentrft("models", "rollback", service.group, "--endpoint", "support")
+
+    assert (code, "The model in use changed" in notes) == (1, True)
+    assert three_weeks[0] in hook.chat("support", "Hello?")

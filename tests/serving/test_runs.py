@@ -57,5 +57,6 @@ def test_two_quick_promotions_end_with_the_later_one_serving(
     assert ended[runs[1]] == "success"
     if ended[runs[0]] != "success":  # The later run took the name over, or deleted this one's trial to make its own.
         assert not same_package
-        assert "later run" in ended[runs[0]] or "was deleted while" in ended[runs[0]]
+        assert "has taken support over" in ended[runs[0]] or (first_deployment and "-trial-" in ended[runs[0]])
+        assert "later run" in ended[runs[0]]
     assert {name: endpoint.serves for name, endpoint in service.endpoints.by_name.items()} == {"support": [later]}

@@ -1,6 +1,8 @@
 """What `chat` sends and returns, and which outcomes of a smoke test are a verdict on the model."""
 
 import json
+import re
+from functools import partial
 
 import pytest
 
@@ -36,6 +38,16 @@ def asserts_bus(chat):
     assert "bus" in chat("Hi")
 
 
+def asserts_word(word, chat):
+    for prompt in ("Hi", "Hello"):
+        assert word in chat(prompt)
+
+
+def has_no_else(chat):  # noqa: RET503
+    if "bus" in chat("Hi"):
+        return True
+
+
 async def forgets_to_run(chat):
     return False
 
@@ -51,6 +63,12 @@ CHECKS = {
     "misses what was cut off": (lambda chat: "bus" in chat("Ramble"), "token limit"),
     "has a typo": (lambda chat: chat("Hi").lowercase(), "Fix the function"),
     "breaks before it asks": (lambda chat: int("x"), "Fix the function"),
+    "only asserts": (partial(asserts_word, "train"), PASSES),
+    "finds a match": (lambda chat: re.search("train", chat("Hi")), PASSES),
+    "finds no match": (lambda chat: re.search("bus", chat("Hi")), "returned None"),
+    "has no else": (has_no_else, "returned None"),
+    "returns a list": (lambda chat: [word in chat("Hi") for word in ("train", "bus")], "several results"),
+    "returns a reason too": (lambda chat: ("bus" in chat("Hi"), "No bus."), "several results"),
     "is async": (forgets_to_run, "plain function"),
     "sends a bad prompt": (lambda chat: chat("Hi") and chat([{"text": "Hi"}]), "A prompt must be"),
     "returns False": (lambda chat: "bus" in chat("Hi"), VERDICT),

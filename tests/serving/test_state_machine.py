@@ -193,6 +193,10 @@ class World:
             run.worker.switch()
         except errors.DeploymentError as error:
             self.check_failure(run, error)
+        except errors.InvalidInputError as error:
+            if f"{run.package} is rejected" not in str(error):
+                raise
+            run.ended = True
         else:
             self.observe()
             if run.worker:
@@ -260,6 +264,7 @@ class World:
         self.start(self.bad)
         self.finish()
         assert self.imports or self.serving() == before
+        self.sagemaker.update_model_package(ModelPackageArn=self.good[0], ModelApprovalStatus="Approved")
         run = self.start(self.good[0])
         self.finish()
         assert run.task.output
