@@ -145,6 +145,8 @@ class Job:
     max_runtime: int | None = None
     #: It goes on from an earlier job's checkpoint, and its steps count on from that job's.
     resumed: bool = False
+    #: The key that encrypts its output.
+    kms_key_id: str | None = None
 
     @property
     def finished(self) -> bool:

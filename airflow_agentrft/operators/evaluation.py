@@ -124,6 +124,8 @@ class EvaluationOperator(ModelJobOperator):
 
     @classmethod
     def preflight(cls, later: LaterTask) -> list[str]:
+        if failed := [task for name in ("evaluator", "agent_env", "dataset") for task in later.failed_sources(name)]:
+            return [f"It needs the result of {', '.join(failed)}, which has failed. Mend that, and clear both tasks."]
         given = {name: later.value(name) for name in _CHECKED_AHEAD if name in cls.template_fields}
         # Of these two, it is enough to know whether they are set. The scorer may still be being registered.
         for name in {"evaluator", "agent_env"}.intersection(cls.template_fields):

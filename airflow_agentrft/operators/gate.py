@@ -14,7 +14,6 @@ from airflow_agentrft.errors import InvalidInputError, QualityGateError
 from airflow_agentrft.jobs.results.metrics import aligned
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.registry import packages
-from airflow_agentrft.registry.noise import fewest_rows
 from airflow_agentrft.registry.rejection import note_rejection
 from airflow_agentrft.registry.rules import Rules
 from airflow_agentrft.registry.verdict import COLUMNS, GATE_KEY, Verdict
@@ -93,9 +92,7 @@ class QualityGateOperator(AwsOperator, SkipMixin):
 
     @classmethod
     def preflight(cls, later: LaterTask) -> list[str]:
-        rules = _rules(later.value)
-        fewest = fewest_rows(rules.level, loops.rounds(later.task)) if rules.tests_gains and rules.min_gain else 0
-        return foreseen_problems(later, slices=rules.slices, fewest_rows=fewest)
+        return foreseen_problems(later, _rules(later.value))
 
     def execute(self, context: Context) -> dict[str, Any]:
         rules = _rules(lambda name: getattr(self, name))

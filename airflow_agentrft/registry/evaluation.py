@@ -42,6 +42,9 @@ class EvaluationSetup(Stored):
     #: None until the job has ended, before release 0.3, and if `rows_problem` says why there are no rows.
     rows_uri: str | None = None
     rows_problem: str | None = None
+    #: The number of rows, and for each of their metrics the number that have a score.
+    rows: int = 0
+    rows_scored: dict[str, int] = field(default_factory=dict)
 
     def with_model_of(self, job: Json | None) -> EvaluationSetup:
         """Releases 0.1 and 0.2 stored the model only in the task's XCom `job`."""
@@ -57,12 +60,7 @@ class EvaluationSetup(Stored):
                 f"The candidate was scored on {_named(self.data)}, and the baseline on {_named(baseline.data)}."
             )
         ours, theirs = self.settings, baseline.settings
-        names = [
-            name
-            for name in ours | theirs
-            if name not in _BY_MODEL and not same_setting(ours.get(name), theirs.get(name))
-        ]
-        found += [_difference(name, ours, theirs) for name in names]
+        found += [_difference(name, ours, theirs) for name in differing_settings(ours, theirs)]
         if not found and self.scorer_code and baseline.scorer_code and self.scorer_code != baseline.scorer_code:
             found.append(
                 f"The scorer's code is {self.scorer_code} for the candidate, {baseline.scorer_code} for the baseline."
@@ -82,7 +80,12 @@ def score_differences(scores: Mapping[str, Any], baseline: Mapping[str, Any]) ->
     return [_difference(name, scores, baseline) for name in shared if scores[name] != baseline[name]]
 
 
-def same_setting(ours: object, theirs: object) -> bool:
+def differing_settings(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+    names = [name for name in {**ours, **theirs} if name not in _BY_MODEL]
+    return [name for name in names if not _same_setting(ours.get(name), theirs.get(name))]
+
+
+def _same_setting(ours: object, theirs: object) -> bool:
     """A request holds numbers as text, so a temperature may be "0" on one side and "0.0" on the other."""
     return ours == theirs or (finite(ours) is not None and finite(ours) == finite(theirs))
 

@@ -23,11 +23,17 @@ DEFAULT_CONFIDENCE = 0.95
 _MAX_EXACT = 10
 #: `reach` and `growth_needed` aim to pass a true gain this often.
 _POWER = 0.8
+#: A test set must either be large enough to show a loss on this share of all prompts, or allow for one.
+_RARE = 0.1
 
 
 def fewest_rows(confidence: float = DEFAULT_CONFIDENCE, tries: int = 1) -> int:
     """The smallest test set on which any result can pass. Five of five rows get better by luck 1 time in 32."""
     return math.ceil(math.log2(tries / (1 - confidence)))
+
+
+def rows_to_see_rare_losses(risk: float) -> int:
+    return math.ceil(math.log(risk) / math.log(1 - _RARE))
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,15 @@ class PairedGain:
         if self.gain >= bound:
             return False
         return replace(self, sums=bound * self.sizes - self.sums).is_above(0, risk)
+
+    def unseen_loss(self, risk: float) -> float:
+        """What a small test set's gain must outweigh: a total loss on the share of prompts that it could have missed.
+
+        Ten small gains in a row are no rarity for a model that loses them all back on every tenth prompt.
+        """
+        if self.samples >= rows_to_see_rare_losses(risk):
+            return 0
+        return float(1 - risk ** (1 / self.samples)) * self.span
 
     def _chance_of_hidden_loss(self, bound: float) -> float:
         """Ten rows that did not change cannot rule out a loss on one row in twenty, although they have no spread.

@@ -80,10 +80,17 @@ class Rules:
         return self.confidence is not None and self.tests_gains
 
     def judge(
-        self, scores: Scores, baseline: Scores | None, paired: Mapping[str, MetricPairs] | None = None
+        self,
+        scores: Scores,
+        baseline: Scores | None,
+        paired: Mapping[str, MetricPairs] | None = None,
+        coverage: Mapping[str, tuple[int, int]] | None = None,
     ) -> Verdict:
-        """`paired` holds the rows of each metric in `min_gain` that has them on both sides."""
-        paired = paired or {}
+        """`paired` holds the rows of each metric in `min_gain` that has them on both sides.
+
+        `coverage` says, for a metric with a floor or a ceiling, how many of how many rows have a score.
+        """
+        paired, coverage = paired or {}, coverage or {}
         if mistakes := list(self._wiring_mistakes(scores, baseline, paired)):
             raise InvalidInputError(mistakes)
         sides = {
@@ -98,8 +105,11 @@ class Rules:
         checks = [
             *(self._check_gain(name, sides[name], scores, baseline, paired.get(name)) for name in self.min_gain),
             *self._check_slices(paired),
-            *(_check_limit(name, "at least", float(limit), scores) for name, limit in self.floors.items()),
-            *(_check_limit(name, "at most", float(limit), scores) for name, limit in self.ceilings.items()),
+            *(
+                _check_limit(name, bound, float(limit), scores, coverage.get(name))
+                for bound, limits in (("at least", self.floors), ("at most", self.ceilings))
+                for name, limit in limits.items()
+            ),
         ]
         failures = list(dict.fromkeys(check.failure for check in checks if check.failure))
         warnings = list(dict.fromkeys(check.warning for check in checks if check.warning))
@@ -164,8 +174,17 @@ class Rules:
             failure = None if is_enough else f"{went}, under {limit:g}."
             return _Check(metric, rule, failure, untested if self.tests_gains else None)
         rule += f" at confidence {self.level:g}" + (f" over {self.tries} tries" if self.tries > 1 else "")
-        if is_enough and evidence.is_above(min(limit, 0), (1 - self.level) / self.tries):
-            return _Check(metric, rule)
+        bound, risk = min(limit, 0), (1 - self.level) / self.tries
+        if is_enough and evidence.is_above(bound, risk):
+            unseen = pairs.gain.unseen_loss(risk) if pairs else 0
+            if gain - unseen > bound or not unseen:
+                return _Check(metric, rule)
+            return _Check(
+                metric,
+                rule,
+                f"Too few rows to tell: {went}. {evidence.samples:g} independent rows could miss rare losses worth "
+                f"{unseen:.2g}, so a gain this small needs {noise.rows_to_see_rare_losses(risk)}.",
+            )
         return _Check(metric, rule, self._why_not(evidence, limit, went, pairs.counts.compared if pairs else None))
 
     def _check_first_model(self, metric: str, rule: str, score: float) -> _Check:
@@ -253,18 +272,24 @@ def _coverage_shortfall(metric: str, pairs: MetricPairs) -> str | None:
     compared, total = pairs.counts.compared, pairs.total
     if not total:
         return "Too few rows to tell: one of the models was trained on every test row. Score both on other data."
-    if compared < MIN_COVERAGE * total:
+    return _too_few_scored(f"both sides have {metric}", compared, total)
+
+
+def _too_few_scored(who_has: str, scored: int, total: int) -> str | None:
+    if scored < MIN_COVERAGE * total:
         return (
-            f"Too few rows to tell: both sides have {metric} for only {compared:,} of {total:,} rows, and a pass needs "
+            f"Too few rows to tell: {who_has} for only {scored:,} of {total:,} rows, and a pass needs "
             f"{math.ceil(MIN_COVERAGE * total):,}. Gate on a metric that applies to more of the rows."
         )
     return None
 
 
-def _check_limit(metric: str, bound: str, limit: float, scores: Scores) -> _Check:
+def _check_limit(metric: str, bound: str, limit: float, scores: Scores, coverage: tuple[int, int] | None) -> _Check:
     rule = f"{bound} {limit:g}"
     if (score := finite(scores[metric])) is None:
         return _Check(metric, rule, _not_finite(metric, scores, "scores"))
+    if coverage and (shortfall := _too_few_scored(f"the candidate has {metric}", *coverage)):
+        return _Check(metric, rule, shortfall)
     holds = score >= limit if bound == "at least" else score <= limit
     return _Check(metric, rule, None if holds else f"{metric} is {score:.10g} and must be {rule}.")
 

@@ -27,16 +27,55 @@ def producers(task: Task, argument: str, kinds: TaskKind) -> list[Task]:
 
 def evaluations_behind(context: Context, gate: Task, argument: str, scores: Any = None) -> list[Instance]:
     """The instance of each evaluation that the gate's argument comes from. `scores` is that argument, rendered."""
-    found, reader = [], RunReader(context)
-    for task in producers(gate, argument, TaskKind.EVALUATION):
-        if sole := reader.sole(task):
-            found.append(sole)
-        elif scores:
-            # Instances of two mapped tasks need not line up, so equal scores must say which one it is.
-            equal = [each for each in reader.instances(task) if each.state == "success" and each.pull() == scores]
-            lined_up = [each for each in equal if each.id.map_index == context["ti"].map_index]
-            found += lined_up or (equal if len(equal) == 1 else [])
-    return found
+    found, evaluators = [], producers(gate, argument, TaskKind.EVALUATION)
+    for sensor in sensors_behind(gate, argument):
+        starter = starter_of(sensor)
+        for each in _instances_behind(context, sensor, scores):
+            if each.pull(SETUP_KEY):
+                # The sensor has the scores and the rows. The task that started its job says where the model came from.
+                task = starter or sensor
+                found.append(replace(each, id=replace(each.id, task_id=task.task_id), task=task))
+                evaluators = [other for other in evaluators if other is not starter]
+    return found + [each for task in evaluators for each in _instances_behind(context, task, scores)]
+
+
+def sensors_behind(gate: Task, argument: str) -> list[Task]:
+    ends = TaskKind.LOOKUP | TaskKind.JOB | TaskKind.WAIT
+    return [each for each in upstream.trace(gate, argument, ends) if is_kind(each, TaskKind.WAIT)]
+
+
+def starter_of(task: Task) -> Task | None:
+    """The evaluation whose job a `JobSensor` waits for. None for any other task, and for a job from elsewhere."""
+    starters = producers(task, "job", TaskKind.EVALUATION) if is_kind(task, TaskKind.WAIT) else []
+    return starters[0] if len(starters) == 1 else None
+
+
+def _instances_behind(context: Context, task: Task, scores: Any) -> list[Instance]:
+    reader = RunReader(context)
+    if sole := reader.sole(task):
+        return [sole]
+    if not scores:
+        return []
+    # Instances of two mapped tasks need not line up, so equal scores must say which one it is.
+    equal = [each for each in reader.instances(task) if each.state == "success" and each.pull() == scores]
+    lined_up = [each for each in equal if each.id.map_index == context["ti"].map_index]
+    return lined_up or (equal if len(equal) == 1 else [])
+
+
+def swapped_sides(candidates: list[Task], baselines: list[Task]) -> str | None:
+    """The mistake, if these evaluations show that a gate's `scores` and `baseline` have changed places."""
+
+    def all_score(evaluations: list[Task], kind: TaskKind) -> bool:
+        makers = [upstream.trace(each, "model", TaskKind.LOOKUP | TaskKind.JOB) for each in evaluations]
+        return bool(makers) and all(tasks and all(is_kind(task, kind) for task in tasks) for tasks in makers)
+
+    if all_score(candidates, TaskKind.LOOKUP) and all_score(baselines, TaskKind.JOB):
+        return "scores come from the model in use, and baseline from the model that this run trained. Swap them."
+    return None
+
+
+def same_sides(evaluation: Task) -> str:
+    return f"scores and baseline both come from {evaluation.task_id}. Give baseline the evaluation of the model in use."
 
 
 def setup_of(evaluation: Instance) -> EvaluationSetup:
@@ -55,6 +94,9 @@ def expected_in_use(context: Context, gate: Task, *, has_baseline: bool) -> list
             found += setup.expected_in_use
         else:
             found += _unrecorded_in_use(context, evaluator, setup)
+    for sensor in sensors_behind(gate, "baseline"):
+        if setup := setups.get(sensor.task_id):
+            found += setup.expected_in_use or []
     if has_baseline:
         return found
     _refuse_lost_baseline(context, gate, found)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_message, is_transient
@@ -16,9 +17,10 @@ from airflow_agentrft.jobs.results.metrics import MetricsUnavailableError
 from airflow_agentrft.registry.evaluation import SETUP_KEY, EvaluationSetup, settings_of
 from airflow_agentrft.registry.origin.provenance import data_of
 from airflow_agentrft.runtime import upstream
-from airflow_agentrft.runtime.comparison import in_use_when_scored, producers
+from airflow_agentrft.runtime.comparison import in_use_when_scored, producers, sensors_behind, starter_of
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
-from airflow_agentrft.runtime.upstream import Task
+from airflow_agentrft.runtime.scores import push_scores
+from airflow_agentrft.runtime.upstream import RunReader, Task
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -33,6 +35,19 @@ def record_start(context: Context, aws: AwsClients, job: Job, earlier: list[Job]
             context["ti"].xcom_push(SETUP_KEY, _setup(context, aws, job, earlier).to_json())
     except Exception as error:
         log.warning("Could not record what job %s scores: %s", job.name, error_message(error))
+
+
+def record_awaited(context: Context, aws: AwsClients, job: Job, result: dict[str, float]) -> None:
+    """A sensor does what the job's own task would have, had it waited. It writes rows only for a gate."""
+    push_scores(context, result)
+    if not _gates(context):
+        return
+    starter = starter_of(upstream.as_written(context["task"]))
+    for instance in RunReader(context).instances(starter) if starter else []:
+        # That task saw which model was in use when the job began.
+        if instance.pull("job_arn") == job.arn and (stored := instance.pull(SETUP_KEY)):
+            context["ti"].xcom_push(SETUP_KEY, stored)
+    record_result(context, aws, job, [], output_path=None, kms_key_id=job.kms_key_id, reused=False)
 
 
 def record_result(
@@ -53,12 +68,18 @@ def record_result(
     ti, gated, problem = context["ti"], bool(_gates(context)), None
     uri = rows_uri_of(job, output_path)
 
+    counts: dict[str, Any] = {}
+
     def write() -> None:
         rows = collect_rows(aws, job)
         # Reading a model's training data takes time, and only a gate uses the marks. A benchmark has no inputs.
         if gated and (earlier or job.inputs):
             mark_trained_rows(aws, job.source_model_package_arn, rows)
         write_rows(rows, uri, aws.client("s3"), kms_key_id)
+        scored: Counter[str] = Counter()
+        for row in rows:
+            scored.update({name: int(score is not None) for name, score in row.scores.items()})
+        counts.update(rows=len(rows), rows_scored=dict(scored))
         log.info("Wrote %d scored rows to %s", len(rows), uri)
 
     try:
@@ -74,8 +95,8 @@ def record_result(
         stored = ti.xcom_pull(task_ids=ti.task_id, key=SETUP_KEY, map_indexes=ti.map_index)
         setup = EvaluationSetup.from_json(stored) if stored else _setup(context, aws, job, earlier)
         code = retry_transient(lambda: _code(aws, job, reused=reused), scores.RETRY_SECONDS)
-        result = {"scorer_code": code, "rows_uri": None if problem else uri, "rows_problem": problem}
-        ti.xcom_push(SETUP_KEY, replace(setup, settings=settings_of(job), **result).to_json())  # type: ignore[arg-type]
+        setup = replace(setup, settings=settings_of(job), scorer_code=code, rows_problem=problem)
+        ti.xcom_push(SETUP_KEY, replace(setup, rows_uri=None if problem else uri, **counts).to_json())
 
 
 def _gates(context: Context) -> list[Task]:
@@ -85,8 +106,11 @@ def _gates(context: Context) -> list[Task]:
 
 def _setup(context: Context, aws: AwsClients, job: Job, earlier: list[Job]) -> EvaluationSetup:
     task, model = upstream.as_written(context["task"]), job.source_model_package_arn or job.base_model_arn
-    is_baseline = any(task in producers(gate, "baseline", TaskKind.EVALUATION) for gate in _gates(context))
-    expected = in_use_when_scored(context, aws, task, model) if is_baseline else []
+    is_baseline = any(
+        task in producers(gate, "baseline", TaskKind.EVALUATION) + sensors_behind(gate, "baseline")
+        for gate in _gates(context)
+    )
+    expected = in_use_when_scored(context, aws, starter_of(task) or task, model) if is_baseline else []
     # A judge's second job reads the first one's answers, so the data is that of the first.
     return EvaluationSetup(model, data_of(aws, earlier[0] if earlier else job), settings_of(job), expected)
 

@@ -77,7 +77,7 @@ class GateInputs:
             if rules.min_gain and len(paired) < len(rules.min_gain):
                 raise _unfair(differences)
             differences = [f"The comparison may be unfair. {each}" for each in differences]
-        verdict = rules.judge(self._scores, self._baseline, paired)
+        verdict = rules.judge(self._scores, self._baseline, paired, self._coverage(rules))
         baselines = {each.setup.model for each in self._baselines}
         verdict = replace(
             verdict,
@@ -113,21 +113,19 @@ class GateInputs:
         gate = self._gate
         ours, theirs = upstream.references(gate, "scores"), upstream.references(gate, "baseline")
         if ours == theirs and self._scores == self._baseline and self._candidates:
-            raise InvalidInputError(
-                f"scores and baseline both come from {self._candidates[0].instance.id.task_id}. "
-                "Give baseline the evaluation of the model in use."
-            )
+            raise InvalidInputError(comparison.same_sides(self._candidates[0].instance.task))
+        sides = ([each.instance.task for each in side] for side in (self._candidates, self._baselines))
+        if mistake := comparison.swapped_sides(*sides):
+            raise InvalidInputError(mistake)
 
-        def all_score(evaluations: list[_Evaluation], kind: TaskKind) -> bool:
-            makers = [
-                upstream.trace(each.instance.task, "model", TaskKind.LOOKUP | TaskKind.JOB) for each in evaluations
-            ]
-            return bool(makers) and all(tasks and all(is_kind(task, kind) for task in tasks) for tasks in makers)
-
-        if all_score(self._candidates, TaskKind.LOOKUP) and all_score(self._baselines, TaskKind.JOB):
-            raise InvalidInputError(
-                "scores come from the model in use, and baseline from the model that this run trained. Swap them."
-            )
+    def _coverage(self, rules: Rules) -> dict[str, tuple[int, int]]:
+        """For each metric with a floor or a ceiling, how many rows have a score, and how many there are."""
+        found = {}
+        for metric in (*rules.floors, *rules.ceilings):
+            source, name = self._source(metric, "scores", self._scores, self._candidates)
+            if source and name in source.setup.rows_scored:
+                found[metric] = source.setup.rows_scored[name], source.setup.rows
+        return found
 
     def _rows_behind(self, metric: str, rules: Rules) -> tuple[MetricPairs, RowFiles] | None:
         baseline = self._baseline or {}
@@ -170,7 +168,8 @@ class GateInputs:
         name, written = metric, upstream.argument(self._gate, argument)
         if isinstance(written, Mapping) and isinstance(written.get(metric), XComArg):  # {"quality": after.output["f1"]}
             task, key = next(XComArg.iter_xcom_references(written[metric]))
-            if direct := [each for each in evaluations if each.instance.id.task_id == task.task_id]:
+            task_id = (comparison.starter_of(task) or task).task_id
+            if direct := [each for each in evaluations if each.instance.id.task_id == task_id]:
                 name, evaluations = key, direct
         same = (each for each in evaluations if name in each.scores and each.scores[name] == scores.get(metric))
         return next(same, None), name

@@ -4,14 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from copy import copy
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import XComArg
 
 from airflow_agentrft import rendered
 from airflow_agentrft.datasets import storage
+from airflow_agentrft.jobs.requests.arguments import Arguments
+from airflow_agentrft.jobs.requests.evaluation import sampling_settings
 from airflow_agentrft.jobs.requests.lookups import dataset_location
-from airflow_agentrft.registry.evaluation import same_setting
-from airflow_agentrft.runtime import upstream
-from airflow_agentrft.runtime.comparison import producers
+from airflow_agentrft.registry.evaluation import differing_settings
+from airflow_agentrft.registry.noise import fewest_rows
+from airflow_agentrft.registry.packages import group_of
+from airflow_agentrft.registry.pairs import NO_VALUE, values_of
+from airflow_agentrft.registry.rules import Rules
+from airflow_agentrft.runtime import loops, upstream
+from airflow_agentrft.runtime.comparison import producers, same_sides, starter_of, swapped_sides
 from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.preflight import LaterTask, NotKnownYet
 
@@ -20,26 +29,43 @@ if TYPE_CHECKING:
 
 #: Arguments of an evaluation that must be equal on both sides, in any case and order.
 _SAME_TEST = ("benchmark", "evaluator", "evaluator_model", "agent_env")
+_SAME_CHOICE = ("subtasks", "builtin_metrics")
 
 
-def foreseen_problems(gate: LaterTask, *, slices: Sequence[str], fewest_rows: int) -> list[str]:
-    """`fewest_rows` is the number of independent rows below which no result passes, or 0."""
+def foreseen_problems(gate: LaterTask, rules: Rules) -> list[str]:
     candidates, baselines = _evaluations(gate, "scores"), _evaluations(gate, "baseline")
     compares = len(baselines) == 1 and _will_run(baselines[0])
+    if rules.min_gain and compares and (mistake := _crossed_wires(gate, candidates, baselines[0])):
+        return [mistake]
+    # Below this number of independent rows, no result passes.
+    fewest = fewest_rows(rules.level, loops.rounds(gate.task)) if rules.tests_gains else 1
+    fewest = fewest if rules.min_gain and compares else 0
     problems: list[str] = []
     for candidate in candidates:
         with suppress(NotKnownYet):
             if compares and len(candidates) == 1:
                 problems += _differences(candidate, baselines[0])
         with suppress(NotKnownYet):
-            problems += _test_set_problems(candidate, slices, fewest_rows if compares else 0)
+            problems += _test_set_problems(candidate, rules.slices, fewest)
+        with suppress(NotKnownYet):
+            if fewest and not problems and _is_scored_by_row(candidate, rules):
+                problems += _trained_on_the_test(candidate, baselines[0], fewest)
     return problems
 
 
 def _evaluations(gate: LaterTask, argument: str) -> list[LaterTask]:
     """Only those that the gate reads directly. A user's task in between may hand on any numbers."""
-    direct = upstream.sources(gate.task, argument)
+    direct = [starter_of(task) or task for task in upstream.sources(gate.task, argument)]
     return [gate.other(task) for task in producers(gate.task, argument, TaskKind.EVALUATION) if task in direct]
+
+
+def _crossed_wires(gate: LaterTask, candidates: list[LaterTask], baseline: LaterTask) -> str | None:
+    task, sides = gate.task, ("scores", "baseline")
+    # A template or a mapped argument may pick another part of the same task's result for each side.
+    is_plain = not task.is_mapped and all(isinstance(upstream.argument(task, side), XComArg) for side in sides)
+    if is_plain and upstream.references(task, "scores") == upstream.references(task, "baseline"):
+        return same_sides(baseline.task)
+    return swapped_sides([each.task for each in candidates], [baseline.task])
 
 
 def _will_run(baseline: LaterTask) -> bool:
@@ -66,13 +92,17 @@ def _differences(candidate: LaterTask, baseline: LaterTask) -> Iterator[str]:
             # An agent may be named by its id or by its ARN.
             if ours.lower().rpartition("runtime/")[2] != theirs.lower().rpartition("runtime/")[2]:
                 yield differs(name, ours, theirs)
+    for name in _SAME_CHOICE:
+        with suppress(NotKnownYet):
+            ours, theirs = (_choice(each, name) for each in (candidate, baseline))
+            if ours != theirs:
+                yield differs(name, ours, theirs)
     with suppress(NotKnownYet):
-        mine, other_side = (
-            rendered.mapping("hyperparameters", each.value("hyperparameters")) for each in (candidate, baseline)
-        )
-        # A setting that only one side names may equal the recipe's default.
-        for name in sorted(mine.keys() & other_side.keys()):
-            if not same_setting(str(mine[name]), str(other_side[name])):
+        given = [rendered.mapping("hyperparameters", each.value("hyperparameters")) for each in (candidate, baseline)]
+        mine, other_side = given if given[0].keys() == given[1].keys() else map(_settings, (candidate, baseline))
+        # Where a default is not known, a setting that only one side names may equal it.
+        for name in differing_settings(mine, other_side):
+            if name in mine and name in other_side:
                 yield differs(name, mine[name], other_side[name])
     if (uri := candidate.dataset()) and (other := baseline.dataset()) and uri != other:
         questions = [sorted((row.id, str(row.ground_truth)) for row in _rows(each)) for each in (candidate, baseline)]
@@ -80,32 +110,84 @@ def _differences(candidate: LaterTask, baseline: LaterTask) -> Iterator[str]:
             yield differs("dataset", uri, other)
 
 
-def _test_set_problems(evaluation: LaterTask, slices: Sequence[str], fewest_rows: int) -> Iterator[str]:
-    from airflow_agentrft.jobs.results.dataset_rows import field_of
+def _choice(evaluation: LaterTask, argument: str) -> str:
+    names = {name.lower().removeprefix("builtin.") for name in rendered.names(evaluation.value(argument))}
+    return ", ".join(sorted(names)) if names and "all" not in names else "not set"
 
+
+def _settings(evaluation: LaterTask) -> dict[str, Any]:
+    """Those that it names, and the defaults of the others."""
+    names = {"hyperparameters", "benchmark", "evaluator_model", "hub_name"}.intersection(
+        evaluation.task.template_fields
+    )
+    given = {name: evaluation.value(name) for name in names}
+    if _is_agent(evaluation):
+        given["agent_env"] = "arn:"
+    with suppress(NotKnownYet):
+        given["model"] = evaluation.model_to_come()
+    return sampling_settings(evaluation.aws, Arguments(given, evaluation.aws.region))
+
+
+def _test_set_problems(evaluation: LaterTask, slices: Sequence[str], fewest: int) -> Iterator[str]:
     if benchmark := evaluation.value("benchmark"):
         for name in (name for name in slices if name != "subtask"):
             yield f"slices names {name!r}, but the only field of the rows of {benchmark} is 'subtask'."
         return
-    if not (slices or fewest_rows) or not (rows := _rows(evaluation)):
+    if not (slices or fewest) or not (rows := _rows(evaluation)):
         return
     uri, fields = evaluation.dataset(), ", ".join(sorted({name for row in rows for name in row.fields})) or "none"
     for name in slices:
-        if all(field_of(row.fields, name) is None for row in rows):
-            yield f"slices names {name!r}, which no row of {uri} has. Their own fields are: {fields}."
-    if (clusters := len({row.cluster for row in rows})) < fewest_rows:
+        if all(values_of(row.fields, name) == [NO_VALUE] for row in rows):
+            yield f"slices names {name!r}, which no row of {uri} has a value for. Their own fields are: {fields}."
+    if (clusters := len({row.cluster for row in rows})) < fewest:
         together = f" ({len(rows)} in all, but those of one chat or prompt count once)" if len(rows) > clusters else ""
         yield (
-            f"{uri} is too small for any result to pass: it has {clusters} of the {fewest_rows} independent rows that "
+            f"{uri} is too small for any result to pass: it has {clusters} of the {fewest} independent rows that "
             f"a gain needs to stand out from noise{together}. Add test rows, or set confidence=False."
         )
+
+
+def _trained_on_the_test(candidate: LaterTask, baseline: LaterTask, fewest: int) -> Iterator[str]:
+    """The gate leaves out the rows that either model was trained on. Enough must remain."""
+    from airflow_agentrft.datasets.asked import asked_in
+    from airflow_agentrft.registry.origin.trained_rows import mark_taught, mark_trained_rows
+
+    if candidate.value("benchmark") or not (rows := [copy(row) for row in _rows(candidate)]):
+        return
+    for stage in (candidate, baseline):
+        while trainer := stage.trainer_to_come():
+            with suppress(NotKnownYet, storage.AccessError, storage.LocationError):
+                trainer.require_final_inputs()
+                data = rendered.text("training_dataset", trainer.value("training_dataset"))
+                if uri := data and dataset_location(trainer.aws, data):
+                    mark_taught(rows, asked_in(uri, trainer.task.operator_class.technique, trainer.aws.client("s3")))
+            stage = trainer
+        with suppress(NotKnownYet):
+            if group_of(model := stage.model_to_come()):
+                mark_trained_rows(stage.aws, model, rows)
+    if (left := len({row.cluster for row in rows if not row.trained_on})) < fewest:
+        yield (
+            f"{sum(row.trained_on for row in rows):,} of the {len(rows):,} rows of {candidate.dataset()} ask what the "
+            f"training data asks, and the gate leaves those out. That leaves {left} of the {fewest} independent rows "
+            "that a pass needs. Test on other questions. Without split_by, a preparation keeps a question in one split."
+        )
+
+
+def _is_scored_by_row(evaluation: LaterTask, rules: Rules) -> bool:
+    """An agent's other metrics, such as `pass_at_4`, are compared as totals."""
+    by_rollout = ("/mean", "/mean_within_groups", "/pass_at_1")
+    return not _is_agent(evaluation) or any(metric.endswith(by_rollout) for metric in rules.min_gain)
+
+
+def _is_agent(evaluation: LaterTask) -> bool:
+    return "agent_env" in evaluation.task.template_fields
 
 
 def _rows(evaluation: LaterTask) -> list[ScoredRow]:
     """Empty if they cannot be read. The evaluation's own check then says why."""
     from airflow_agentrft.jobs.results.dataset_rows import read_dataset
 
-    dataset, agent = evaluation.dataset(), "agent_env" in evaluation.task.template_fields
+    dataset, agent = evaluation.dataset(), _is_agent(evaluation)
 
     def read() -> list[ScoredRow]:
         with suppress(storage.AccessError, storage.LocationError):

@@ -10,6 +10,8 @@ class TaskKind(Flag):
     #: Runs a SageMaker job. An evaluator is `JOB | EVALUATION`.
     JOB = auto()
     EVALUATION = auto()
+    #: Waits for a job that another task, or something else, started.
+    WAIT = auto()
     #: Looks up the model in use.
     LOOKUP = auto()
     #: Picks the best of several trials.

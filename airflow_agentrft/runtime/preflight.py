@@ -121,15 +121,29 @@ class LaterTask:
         running = self.context["task"]
         if self.task.task_id == running.task_id:
             return rendered.required_text("model", getattr(running, "model", None))
+        if trainer := self.trainer_to_come():
+            return trainer.model_to_come()
+        if model := rendered.text("model", self.value("model")):
+            return model
+        raise NotKnownYet("model")
+
+    def trainer_to_come(self) -> LaterTask | None:
+        """The trainer whose result is the argument `model`, until it has succeeded."""
         for trainer in upstream.sources(self.task, "model"):
             is_output = isinstance(upstream.argument(self.task, "model"), XComArg)
             is_its_model = upstream.references(self.task, "model") == {(trainer.task_id, "return_value")}
             trains = is_kind(trainer, TaskKind.JOB) and getattr(trainer.operator_class, "technique", None)
             if is_output and is_its_model and trains and not self.has_succeeded(trainer):
-                return self.other(trainer).model_to_come()
-        if model := rendered.text("model", self.value("model")):
-            return model
-        raise NotKnownYet("model")
+                return self.other(trainer)
+        return None
+
+    def failed_sources(self, name: str) -> list[str]:
+        """The tasks that the argument comes from and that have failed for good, so that this task will not run."""
+        if self.task.trigger_rule != "all_success":
+            return []
+        sources = [task for task in upstream.sources(self.task, name) if task in self.task.upstream_list]
+        instances = RunReader(self.context).instances(*sources) if sources else []
+        return [each.label for each in instances if each.state == "failed" and not each.id.is_mapped]
 
     def has_succeeded(self, task: Task) -> bool:
         def look() -> bool:

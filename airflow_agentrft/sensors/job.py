@@ -26,6 +26,8 @@ from airflow_agentrft.jobs.submission.task_jobs import JOBS_KEY
 from airflow_agentrft.links import JOB_LINKS
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.runtime import reporting
+from airflow_agentrft.runtime.evaluation_record import record_awaited
+from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.task_store import TaskStore
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.triggers.job import JobTrigger
@@ -47,6 +49,7 @@ class JobSensor(AwsOperator, BaseSensorOperator):
     :param poke_interval: Seconds between looks at the job, deferred or not.
     """
 
+    task_kind = TaskKind.WAIT
     template_fields: Sequence[str] = (*AwsOperator.template_fields, "job", "kind")
     operator_extra_links = JOB_LINKS
 
@@ -174,5 +177,7 @@ class JobSensor(AwsOperator, BaseSensorOperator):
         self._list_job(context, job)
         raise_unless_succeeded(self.hook.aws, job)
         result = result_of(self.hook.aws, job)
+        if isinstance(result, dict):
+            record_awaited(context, self.hook.aws, job, result)
         reporting.push_model(context, self, job)
         return result

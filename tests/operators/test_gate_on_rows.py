@@ -16,6 +16,8 @@ from airflow_agentrft.testing import Outcome
 from tests.support.registry import answering, defaults
 
 GAIN = {"em": 0.01}
+#: With this, a mistake gets as far as the gate.
+NOT_CHECKED_AHEAD = {"pre_execute": lambda context: None}
 
 
 def knowing(service, orders, wrong="No idea.", **options):
@@ -94,7 +96,8 @@ def test_each_way_to_wire_a_gate(run_in_memory, service, score):
             "warmer": {"baseline": score("warm", service.model, hyperparameters={"temperature": 0.7}).output},
         }
         for name, options in gates.items():
-            rft.QualityGateOperator(task_id=name, **{"scores": after, "baseline": before, "min_gain": GAIN} | options)
+            sides = {"scores": after, "baseline": before, "min_gain": GAIN}
+            rft.QualityGateOperator(task_id=name, **sides | options, **NOT_CHECKED_AHEAD)
 
     run = run_in_memory(dag)
 
@@ -131,12 +134,52 @@ def test_evaluations_that_lost_their_rows_do_not_pass_untested(run_in_memory, se
     assert run["measured"].output["passed"]
 
 
+def test_a_gate_behind_sensors_compares_rows(run_in_memory, service, score):
+    in_use = knowing(service, range(50), approval="Approved")
+    models = {"before": in_use, "lucky": knowing(service, range(6, 58)), "better": knowing(service, range(70))}
+    with DAG("sensors", default_args=defaults(service)) as dag:
+        waits = {
+            name: rft.JobSensor(
+                task_id=f"wait_{name}",
+                job=score(name, model, wait_for_completion=False).output["job_arn"],
+                poke_interval=0.05,
+            ).output
+            for name, model in models.items()
+        }
+        for name, scores in {"lucky": waits["lucky"], "better": {"em": waits["better"]["em"]}}.items():
+            rft.QualityGateOperator(task_id=f"gate_{name}", scores=scores, baseline=waits["before"], min_gain=GAIN)
+
+    run = run_in_memory(dag).check()
+
+    assert "(8 better and 6 worse, of 100 rows), which could be noise" in run["gate_lucky"].output["failures"][0]
+    verdict = verdict_of(run["gate_better"])
+    assert (verdict.passed, verdict.rows[0].counts.better) == (True, 20)
+    assert verdict.candidates == {"better": models["better"]}
+    assert [each.package for each in verdict.expected_in_use] == [in_use]
+
+
+def test_a_floor_is_not_met_on_the_few_rows_that_a_judge_scored(run_in_memory, service, score):
+    judge = {"evaluator_model": "amazon.nova-pro-v1:0", "builtin_metrics": ["Correctness"]}
+    with DAG("floor", default_args=defaults(service)) as dag:
+        for name, answered in {"silent": 10, "talkative": 60}.items():
+            model = knowing(service, range(answered), wrong="")
+            scores = rft.ModelEvaluationOperator(task_id=name, model=model, dataset="s3://acme/test.jsonl", **judge)
+            rft.QualityGateOperator(task_id=f"gate_{name}", scores=scores.output, floors={"Correctness": 0.9})
+
+    run = run_in_memory(dag).check()
+
+    assert "has Correctness for only 10 of 100 rows" in run["gate_silent"].output["failures"][0]
+    assert run["gate_talkative"].output["passed"]
+
+
 def test_swapped_sides_fail_and_leave_the_model_in_use_alone(run_in_memory, service, score):
     in_use = service.add_package(approval="Approved")
     with DAG("swapped", default_args=defaults(service)) as dag:
         sft = rft.SFTOperator(task_id="sft", model=service.model, training_dataset=service.datasets["SFT"])
         before, after = score("before", rft.LatestModelOperator(task_id="in_use").output), score("after", sft.output)
-        rft.QualityGateOperator(task_id="gate", scores=before.output, baseline=after.output, min_gain=GAIN)
+        rft.QualityGateOperator(
+            task_id="gate", scores=before.output, baseline=after.output, min_gain=GAIN, **NOT_CHECKED_AHEAD
+        )
 
     assert "Swap them" in str(run_in_memory(dag)["gate"].error)
     assert packages.scores_of(packages.describe_package(service.client(), in_use)) == {}

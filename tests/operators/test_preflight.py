@@ -116,6 +116,8 @@ def compare(sft, baseline, before=None, **rules):
         (orders(2) * 5, {}, "2 of the 5 independent rows"),
         (orders(6), {"confidence": 0.99}, "6 of the 7 independent rows"),
         (orders(9), {"slices": ["lang"]}, "'lang', which no row"),
+        ([row | {"language": ""} for row in orders(9)], {"slices": ["language"]}, "has a value for"),
+        (orders(9), {"before": {"hyperparameters": {"temperature": 1}}}, "temperature is 0 for after, but 1"),
         (orders(9), {"min_gain": {"em": "much"}}, "must be a finite number"),
         (orders(9), {"before": {"evaluator": "prime_code"}}, "evaluator is prime_math for after, but prime_code"),
         (orders(9), {"before": {"dataset": "s3://acme/other.jsonl"}}, "but s3://acme/other.jsonl for before"),
@@ -129,6 +131,60 @@ def test_nothing_starts_before_a_gate_that_could_not_pass(run_in_memory, service
     run = run_in_memory(dag)
 
     assert ([message in str(run[name].error) for name in ("before", "sft")], service.jobs) == ([True, True], [])
+
+
+def test_a_setting_that_one_side_names_may_equal_the_default(run_in_memory, service, dag, sft):
+    service.put(TEST, orders(30))
+    compare(sft, service.model, before={"hyperparameters": {"temperature": 0.0}})
+
+    assert run_in_memory(dag).check()["gate"].state == "success"
+
+
+@pytest.mark.parametrize(
+    ("scores", "baseline", "subtasks", "message"),
+    [
+        ("before", "after", None, "Swap them"),
+        ("after", "after", None, "both come from after"),
+        ("after", "before", ["anatomy"], "subtasks is anatomy for after, but not set"),
+    ],
+)
+def test_nothing_starts_before_a_gate_with_the_wrong_sides(
+    run_in_memory, service, dag, sft, scores, baseline, subtasks, message
+):
+    in_use = LatestModelOperator(task_id="in_use", fallback=service.model)
+    sides = {
+        "before": ModelEvaluationOperator(task_id="before", model=in_use.output, benchmark="mmlu"),
+        "after": ModelEvaluationOperator(task_id="after", model=sft.output, benchmark="mmlu", subtasks=subtasks),
+    }
+    gate = QualityGateOperator(
+        task_id="gate", scores=sides[scores].output, baseline=sides[baseline].output, min_gain={"accuracy": 0}
+    )
+    sides["before"] >> gate
+
+    assert (message in str(run_in_memory(dag)["sft"].error), service.jobs) == (True, [])
+
+
+@pytest.mark.parametrize(("taught", "jobs"), [(46, 0), (45, 3)])
+def test_enough_test_rows_must_be_new_to_the_model(run_in_memory, service, dag, taught, jobs):
+    chats = [{"prompt": f"Order {n % taught}?", "completion": f"See ticket {n}."} for n in range(200)]
+    sft = SFTOperator(task_id="sft", model=service.model, training_dataset=service.put("s3://acme/sft.jsonl", chats))
+    service.put(TEST, orders(50))
+    compare(sft, service.model)
+
+    run = run_in_memory(dag)
+
+    assert ("leaves 4 of the 5 independent rows" in str(run["sft"].error), len(service.jobs)) == (not jobs, jobs)
+
+
+def test_training_does_not_start_once_the_scorer_has_failed(run_dag, service, dag):
+    scorer = task(lambda: 1 / 0, task_id="scorer")()
+    sft = SFTOperator(
+        task_id="sft", model=service.model, training_dataset=service.datasets["SFT"], trigger_rule="all_done"
+    )
+    scorer >> sft
+    ModelEvaluationOperator(task_id="after", model=sft.output, evaluator=scorer, dataset=service.put(TEST, orders(9)))
+
+    assert ("scorer, which has failed" in str(run_dag(dag)["sft"].error), service.jobs) == (True, [])
 
 
 def test_a_small_test_set_is_fine_without_the_test_for_noise(run_in_memory, service, dag, sft):

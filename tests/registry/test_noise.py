@@ -9,7 +9,7 @@ import pytest
 from airflow_agentrft.registry import noise
 from airflow_agentrft.registry.pairs import PairedRows
 from airflow_agentrft.registry.rules import Rules
-from benchmarks.gate import RULES, clustered, continuous, scored, share_passing, zero_or_one
+from benchmarks.gate import RULES, clustered, continuous, lopsided, scored, share_passing, zero_or_one
 
 TRIALS = 500
 #: 5%, plus two standard errors of the simulation itself.
@@ -35,11 +35,13 @@ def changed(better, worse, same=0):
         (zero_or_one, 10, {}),
         (zero_or_one, 300, {}),
         (continuous, 30, {}),
+        (lopsided, 10, {}),
+        (lopsided, 20, {}),
         (clustered, 200, {"turns": 5}),
         (partial(zero_or_one, fixes=0, breaks=0.05), 40, {"rules": Rules(min_gain={"reward": -0.05})}),
         (zero_or_one, 100, {"rules": replace(RULES, tries=3)}),
     ],
-    ids=["few_rows", "many_rows", "continuous", "clustered", "at_the_margin", "three_tries"],
+    ids=["few_rows", "many_rows", "continuous", "rare_10", "rare_20", "clustered", "at_the_margin", "three_tries"],
 )
 def test_a_model_that_is_no_better_passes_one_time_in_twenty_at_most(scenario, rows, options):
     assert share_passing(scenario, rows, TRIALS, **options) <= AT_MOST
@@ -87,7 +89,9 @@ def test_twenty_unchanged_slices_seldom_reject():
         ),
         (changed(0, 0, 200), {"limit": -0.02}, None),
         (changed(0, 30, 170), {"limit": -0.02}, "The candidate is worse by more than 0.02"),
-        (([0.5] * 6, [0.51, 0.52, 0.53, 0.54, 0.55, 0.56]), {}, None),
+        (([0.5] * 6, [0.51, 0.52, 0.53, 0.54, 0.55, 0.56]), {}, "a gain this small needs 29"),
+        (([0.5] * 29, [0.51] * 29), {}, None),
+        (([0.3] * 6, [0.81, 0.82, 0.83, 0.84, 0.85, 0.86]), {}, None),
         (([0.5] * 6, [0.51, 0.52, 0.53, 0.54, 0.55, 0.44]), {}, "Too few rows to tell"),
         (([0.3] * 9, [0.1 + 0.2] * 9), {}, "The candidate is no better"),
         (([0] * 28 + [None] * 95, [1] * 123), {}, "only 28 of 123 rows, and a pass needs 62"),

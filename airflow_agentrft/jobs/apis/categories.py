@@ -79,6 +79,7 @@ class CategoryJobs(SageMakerJobApi):
             # Guess: AWS documents this name, but neither its place nor its shape.
             "resumable_checkpoint_arn": _package_in(result.get("ResumableCheckpoint")),
             "output_path": output.get("S3OutputPath"),
+            "kms_key_id": output.get("KmsKeyArn"),
             "mlflow": read_mlflow(mlflow, part(result, "MlflowDetails")),
             "billed_tokens": sum(tokens.values()) if tokens else None,
             "billed_token_counts": tokens,

@@ -50,6 +50,7 @@ class TrainingJobs(SageMakerJobApi):
             "source_model_package_arn": part(reply, "ModelPackageConfig").get("SourceModelPackageArn"),
             "output_model_package_arn": reply.get("OutputModelPackageArn") or None,
             "output_path": part(reply, "OutputDataConfig").get("S3OutputPath"),
+            "kms_key_id": part(reply, "OutputDataConfig").get("KmsKeyId") or None,
             "artifact_uri": part(reply, "ModelArtifacts").get("S3ModelArtifacts") or None,
             "mlflow": read_mlflow(mlflow, part(reply, "MlflowDetails")),
             "billed_tokens": read_count(reply.get("BillableTokenCount")),

@@ -148,6 +148,22 @@ def check_ahead(aws: AwsClients, arguments: Arguments, *, nova: bool | None) -> 
         _dataset(aws, arguments, "AgentRFT")
 
 
+def sampling_settings(aws: AwsClients, arguments: Arguments) -> dict[str, str]:
+    """The settings that the job will run with: the user's, over the defaults that are known for `model`."""
+    given = {name: str(value) for name, value in arguments.mapping("hyperparameters").items()}
+    if arguments.text("evaluator_model"):
+        return _JUDGE_SETTINGS | given
+    if (model := lookups.resolve_model(aws, arguments)) is None:
+        return given
+    recipe = "DeterministicEvaluation"
+    if arguments.text("benchmark"):
+        recipe = _benchmark_recipe(_named_benchmark(arguments)[1], model)
+    spec = _spec(aws, arguments, model, "MTRLEvaluation" if "agent_env" in arguments.given else recipe) or {}
+    names = _AGENT_SETTINGS if "agent_env" in arguments.given else _SETTINGS
+    defaults = {name: spec.get(name, {}).get("default") for name in names}
+    return {name: str(value) for name, value in defaults.items() if value is not None} | given
+
+
 def _method(arguments: Arguments) -> str | None:
     chosen = [name for name in _METHODS if arguments.text(name)]
     if len(chosen) != 1:
@@ -172,11 +188,16 @@ def _named_benchmark(arguments: Arguments) -> tuple[str, Benchmark]:
     return name, BENCHMARKS.get(name, Benchmark("", "", None))
 
 
-def _benchmark(aws: AwsClients, arguments: Arguments, model: Model) -> _Work:
-    (name, benchmark), recipe = _named_benchmark(arguments), "DeterministicEvaluation"
+def _benchmark_recipe(benchmark: Benchmark, model: Model) -> str:
     if model.nova:
-        recipe = "DeterministicMultiModalBenchmark" if benchmark.multimodal else "DeterministicTextBenchmark"
-    elif benchmark.multimodal and model.hub_id:
+        return "DeterministicMultiModalBenchmark" if benchmark.multimodal else "DeterministicTextBenchmark"
+    return "DeterministicEvaluation"
+
+
+def _benchmark(aws: AwsClients, arguments: Arguments, model: Model) -> _Work:
+    name, benchmark = _named_benchmark(arguments)
+    recipe = _benchmark_recipe(benchmark, model)
+    if benchmark.multimodal and model.hub_id and not model.nova:
         arguments.problems.append(f"SageMaker runs {name} for Nova models only, not for {model.hub_id}.")
     fixed = {
         "task": name,

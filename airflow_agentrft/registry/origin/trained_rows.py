@@ -21,20 +21,22 @@ log = logging.getLogger(__name__)
 
 def mark_trained_rows(aws: AwsClients, package: str | None, rows: Sequence[ScoredRow]) -> None:
     """Set `trained_on`. Where the lineage cannot be read, the rows stay unmarked and the log says so."""
-    keys = [asked_key([turn["content"] for turn in row.messages if turn["role"] == "user"]) for row in rows]
     try:
         for job in _training_jobs(aws, package):
             if uri := _training_data(aws, job):
                 # A job on the user's own image has no technique. verl's reads RLVR's rows.
-                taught = asked_in(uri, job.technique or "RLVR", aws.client("s3"))
-                for row, key in zip(rows, keys, strict=True):
-                    row.trained_on |= key in taught
+                mark_taught(rows, asked_in(uri, job.technique or "RLVR", aws.client("s3")))
     except Exception as error:
         if is_transient(error):
             raise
         log.warning("Could not tell which test rows %s was trained on: %s", package, error_message(error))
     if count := sum(row.trained_on for row in rows):
         log.warning("%s was trained on %d of the %d scored rows. A gate leaves those out.", package, count, len(rows))
+
+
+def mark_taught(rows: Sequence[ScoredRow], taught: set[int]) -> None:
+    for row in rows:
+        row.trained_on |= asked_key([turn["content"] for turn in row.messages if turn["role"] == "user"]) in taught
 
 
 def _training_jobs(aws: AwsClients, package: str | None) -> Iterator[Job]:
