@@ -160,6 +160,12 @@ class MetricPairs:
     def gain(self) -> PairedGain:
         return PairedGain.of(self.gains[self.chosen], self.rows.clusters[self.chosen], self.span)
 
+    @property
+    def has_partial_changes(self) -> bool:
+        """False for 0/1 scores, where no row can lose more than another has gained."""
+        changes = abs(self.gains[self.chosen])
+        return bool(((changes > 0) & (changes < self.span)).any())
+
     def slices(self, field: str) -> dict[str, MetricPairs]:
         import numpy as np
 

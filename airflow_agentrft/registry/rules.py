@@ -176,7 +176,7 @@ class Rules:
         rule += f" at confidence {self.level:g}" + (f" over {self.tries} tries" if self.tries > 1 else "")
         bound, risk = min(limit, 0), (1 - self.level) / self.tries
         if is_enough and evidence.is_above(bound, risk):
-            unseen = pairs.gain.unseen_loss(risk) if pairs else 0
+            unseen = pairs.gain.unseen_loss(risk) if pairs and pairs.has_partial_changes else 0
             if gain - unseen > bound or not unseen:
                 return _Check(metric, rule)
             return _Check(

@@ -90,6 +90,7 @@ def test_twenty_unchanged_slices_seldom_reject():
         (changed(0, 0, 200), {"limit": -0.02}, None),
         (changed(0, 30, 170), {"limit": -0.02}, "The candidate is worse by more than 0.02"),
         (([0.5] * 6, [0.51, 0.52, 0.53, 0.54, 0.55, 0.56]), {}, "a gain this small needs 29"),
+        (([0] * 30, [1, 0, 0, 0, 0] * 6), {"turns": 5}, None),
         (([0.5] * 29, [0.51] * 29), {}, None),
         (([0.3] * 6, [0.81, 0.82, 0.83, 0.84, 0.85, 0.86]), {}, None),
         (([0.5] * 6, [0.51, 0.52, 0.53, 0.54, 0.55, 0.44]), {}, "Too few rows to tell"),
