@@ -82,8 +82,8 @@ class LatestModelOperator(AwsOperator):
             if each.package in rejected:
                 raise InvalidInputError(
                     f"{each.package} is rejected and still serves on {each.address}, since its group has no other "
-                    "package to serve. Approve one, give this task a base model as its fallback, or delete "
-                    "the deployment."
+                    "package to serve. Approve one, or delete the deployment. An endpoint with no named adapters "
+                    "can also take a base model as this task's fallback."
                 )
 
     def _lineage_inputs(self) -> list[Any]:

@@ -16,7 +16,7 @@ def test_the_endpoint_answers_from_the_weights_that_were_trained(service, dag, r
             task_id="deploy",
             model=sft.output,
             endpoint_name="rehearsed",
-            smoke_test=lambda chat: heard.append(chat(row["prompt"])),
+            smoke_test=lambda chat: heard.append(chat(row["prompt"])) or True,
         )
     with dag("delete") as delete:
         DeleteEndpointOperator(task_id="delete", endpoint_name="rehearsed")
