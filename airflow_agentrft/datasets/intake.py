@@ -12,7 +12,7 @@ from airflow_agentrft.datasets import chat as forms
 from airflow_agentrft.datasets.chat import Chat
 from airflow_agentrft.datasets.findings import Place
 from airflow_agentrft.datasets.layouts import serialized
-from airflow_agentrft.datasets.layouts.choice import TRACE_FIELDS, calls_in, log_names, reader_for
+from airflow_agentrft.datasets.layouts.choice import TRACE_FIELDS, RowReader, as_logged, calls_in, log_names, reader_for
 from airflow_agentrft.datasets.read import limits
 from airflow_agentrft.datasets.read.parsing import NOT_STRICT, encode_row, ordinary_decoder, parse_line
 from airflow_agentrft.datasets.read.readers import Reader
@@ -70,7 +70,7 @@ class _Plan(Struct):
     renames: dict[str, str]
     #: The fields that may hold a chat as JSON text.
     chat_fields: tuple[str, ...]
-    read: Callable[[Row, Schema, bool | None], Chat | None]
+    read: RowReader
     may_hold_calls: bool
 
     @classmethod
@@ -81,6 +81,8 @@ class _Plan(Struct):
         fields = () if schema.takes_tables else tuple(name for name in serialized.CHAT_FIELDS if name in plain)
         # The service takes any first column as an agent's prompt, so a trainer must not read it as a layout.
         read = reader_for(frozenset() if schema.takes_tables and not reading.convert else plain, schema)
+        if reading.convert:
+            read = as_logged(read, plain, schema)
         return cls(renames, fields, read, not plain.isdisjoint(TRACE_FIELDS) and not schema.takes_tables)
 
 

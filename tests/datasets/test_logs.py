@@ -1,6 +1,10 @@
+import csv
+import io
 import json
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from tests.datasets import logs
 from tests.datasets.chats import ANSWER, ASK, NOVA_ANSWER, NOVA_ASK, VERSION, calls, say
@@ -159,3 +163,83 @@ SCORED = {
 )
 def test_an_evaluations_rows_are_a_source(check, rows_of, technique, row):
     assert rows_of(check([SCORED], technique).usable_uri) == [row | {"id": 1}]
+
+
+def otel_ending(reasons):
+    return {
+        "gen_ai.input.messages": [ASK],
+        "gen_ai.output.messages": [say("assistant", "In")],
+        "gen_ai.response.finish_reasons": reasons,
+    }
+
+
+BLOCKED = {"content": [{"type": "text", "text": "Sorry"}], "stop_reason": "end_turn"}
+GUARDRAIL = {"amazon-bedrock-guardrailAction": "INTERVENED"}
+
+
+@pytest.mark.parametrize(
+    ("record", "reason"),
+    [
+        (logs.bedrock(REQUEST, BLOCKED | GUARDRAIL), "failed"),
+        (logs.bedrock(REQUEST, [*events("Sorry"), GUARDRAIL]), "failed"),
+        (logs.exchange(REQUEST, {"object": "error", "message": "Too long"}), "failed"),
+        ({"messages": [ASK], "response": "Bad gateway", "status": 502}, "failed"),
+        ({"messages": [ASK], "response": "Try again", "success": False}, "failed"),
+        (otel_ending(["SAFETY"]), "failed"),
+        (otel_ending('["MAX_TOKENS"]'), "cut_off"),
+        ({"messages": [ASK, say("assistant", "In")], "finish_reason": "length"}, "cut_off"),
+        ({"prompt": "Where?", "completion": "In", "stop_reason": "max_tokens"}, "cut_off"),
+        (GENERATION | {"metadata": {"finish_reason": "length"}}, "cut_off"),
+        (GENERATION | {"modelParameters": {"max_tokens": "64"}, "usageDetails": {"output": 64}}, "cut_off"),
+        (GENERATION | {"output": "<truncated due to size exceeding limit>"}, "incomplete"),
+        (logs.litellm({"messages": [say("user", "Wh... (litellm_truncated 900 chars)")]}, REPLY), "incomplete"),
+        (logs.exchange({"input": "Why?", "prompt": {"id": "pmpt_1"}}, logs.responses(CHAT, [])[1]), "incomplete"),
+    ],
+)
+def test_part_of_a_call_is_not_learned_as_a_whole_one(check, record, reason):
+    report = check([GOOD, record])
+    assert (report.errors, report.rows, report.left_out) == ([], 1, {reason: 1})
+
+
+def test_a_tables_words_for_no_error_are_no_error(check):
+    table = io.StringIO()
+    cells = [[json.dumps(REQUEST), json.dumps(REPLY), error, "200.0"] for error in ("False", "null", "", "Timeout")]
+    csv.writer(table).writerows([["request", "response", "error", "status_code"], *cells])
+    report = check(table.getvalue(), name="log.csv")
+    assert (report.rows, report.left_out) == (3, {"failed": 1})
+
+
+def test_only_known_labels_of_your_own_log_are_kept(check, rows_of):
+    labels = {"id": 1, "conversationId": "c", "topic": "maps", "created_at": "2026-01-31", "user_vote": "up"}
+    callers = dict.fromkeys(("uid", "created_by", "sub", "login", "usuario", "device_id", "msisdn", "用户"), "ann")
+    whole_chat = {"messages": CHAT, "user_id": "ann", "email": "ann@example.com", "shelf": 3}
+    report = check([{"request": REQUEST, "response": REPLY} | labels | callers, whole_chat])
+    assert rows_of(report.usable_uri) == [{"messages": CHAT} | labels, {"messages": CHAT, "shelf": 3}]
+    assert report.lost == {"the log's other fields, which may say who called": 2}
+
+
+def test_a_prefill_keeps_its_reasoning_and_an_answers_schema_is_counted(check, rows_of):
+    prefill = say("assistant", "In") | {"prefix": True, "reasoning_content": "Lima. ", "name": "guide"}
+    request = {"messages": [ASK, prefill], "response_format": {"json_schema": {"name": "place"}}}
+    report = check([{"request": request, "response": say("assistant", " Peru") | {"reasoning_content": "So Peru."}}])
+    assert rows_of(report.usable_uri) == [{"messages": [ASK, ANSWER | {"reasoning_content": "Lima. So Peru."}]}]
+    assert set(report.lost) == {"a message's 'name'", "the JSON schema that the request set for its answer"}
+
+
+def test_guarded_text_is_kept_and_a_results_json_type_is_counted(check, rows_of):
+    messages = [
+        say("user", [{"guardContent": {"text": {"text": "Where?"}}}]),
+        say("assistant", [{"toolUse": {"toolUseId": "1", "name": "find", "input": {}}}]),
+        say("user", [{"toolResult": {"toolUseId": "1", "content": [{"json": {"in": "Peru"}}]}}]),
+    ]
+    report = check([{"request": {"messages": messages}, "response": REPLY}])
+    [row] = rows_of(report.usable_uri)
+    assert [message["content"] for message in row["messages"]] == ["Where?", "", '{"in": "Peru"}', "In Peru"]
+    assert "the JSON type of a tool's result, which is written as text" in report.lost
+
+
+def test_a_spans_attributes_may_be_a_parquet_map(check, rows_of):
+    attributes = [("gen_ai.input.messages", json.dumps([ASK])), ("gen_ai.output.messages", json.dumps([ANSWER]))]
+    column, file = pyarrow.array([attributes], pyarrow.map_(pyarrow.string(), pyarrow.string())), io.BytesIO()
+    parquet.write_table(pyarrow.table({"span_id": ["1"], "attributes": column}), file)
+    assert rows_of(check(file.getvalue(), name="spans.parquet").usable_uri) == [{"messages": CHAT}]

@@ -27,6 +27,9 @@ def read_blocks(blocks: list[Any], turn: Turn, chat: Chat) -> list[Turn]:
             if len(block) > 2 and (block.get("citations") or block.get("annotations")):
                 cited = True
                 chat.lost.append("the citations of an answer")
+        elif kind is None and type(guarded := reach(block, "guardContent", "text", "text")) is str:
+            parts.append(guarded)
+            chat.lost.append("the mark on text that a guardrail checks")
         elif kind is None:
             if not _read_converse(block, turn, results, chat):
                 parts.append(block)
@@ -65,6 +68,8 @@ def _read_converse(block: Row, turn: Turn, results: list[Turn], chat: Chat) -> b
     elif (result := block.get("toolResult")) is not None:
         _must_be_object(result, "toolResult", turn)
         results.append(_result(result.get("toolUseId"), result.get("content"), result.get("status") == "error", turn))
+        if type(items := result.get("content")) is list and any(reach(item, "json") is not None for item in items):
+            chat.lost.append("the JSON type of a tool's result, which is written as text")
     elif type(thought := reach(block, "reasoningContent", "reasoningText", "text")) is str:
         turn.reasoning += f"\n{thought}" if turn.reasoning else thought
     elif "cachePoint" in block or reach(block, "reasoningContent", "redactedContent"):

@@ -4,16 +4,17 @@ from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 
-from airflow_agentrft.datasets.chat import Chat
+from airflow_agentrft.datasets.chat import CONVERSE, Chat
 from airflow_agentrft.datasets.findings import some
 from airflow_agentrft.datasets.layouts import public, sagemaker, scored
-from airflow_agentrft.datasets.layouts.logs import bedrock, capture, exchange, langfuse, litellm, otel
-from airflow_agentrft.datasets.layouts.logs.callers import without_callers
+from airflow_agentrft.datasets.layouts.logs import bedrock, capture, exchange, langfuse, litellm, otel, outcomes
+from airflow_agentrft.datasets.layouts.logs.callers import author_fields, drop_author, without_callers
 from airflow_agentrft.datasets.read.spelling import plain_name
-from airflow_agentrft.datasets.schema import Row, RowError, Schema
+from airflow_agentrft.datasets.schema import EVALUATION, Row, RowError, Schema
 
 #: Gives None for a row that proves not to be in its layout.
 Read = Callable[[Row, Schema], Chat | None]
+RowReader = Callable[[Row, Schema, bool | None], Chat | None]
 
 #: Logs that have fields of their own. Each has `NAME`, `has_fields(names)`, `claims(row)` and `read(row, schema)`.
 _LOGS = (bedrock, capture, langfuse, litellm, otel)
@@ -35,7 +36,7 @@ def log_names(names: tuple[str, ...], schema: Schema) -> dict[str, str]:
     return {name: usual for name in names if (usual := _SPELLINGS.get(plain_name(name), name)) not in names}
 
 
-def reader_for(names: frozenset[str], schema: Schema) -> Callable[[Row, Schema, bool | None], Chat | None]:
+def reader_for(names: frozenset[str], schema: Schema) -> RowReader:
     """The reader of all rows with these field names. It gives None for an agent's task that is in no layout."""
     others: list[Read] = [public.read] if public.has_fields(names) else []
     if schema.takes_tables:
@@ -48,6 +49,22 @@ def reader_for(names: frozenset[str], schema: Schema) -> Callable[[Row, Schema, 
     if vendors or exchange.has_fields(names):
         return partial(_log, vendors, [exchange.read, *others] if exchange.has_fields(names) else others)
     return partial(_first, others) if others else sagemaker.read
+
+
+def as_logged(read: RowReader, names: frozenset[str], schema: Schema) -> RowReader:
+    """`read`, made to heed what an application notes beside a finished chat: why it ended, and who wrote it."""
+    learns = schema.rule in ("demonstration", "preference")
+    authors = author_fields(names) if learns and "messages" in names else []
+    has_ending = schema.rule in ("demonstration", EVALUATION) and not names.isdisjoint(outcomes.ENDING_FIELDS)
+
+    def read_logged(row: Row, schema: Schema, nova: bool | None) -> Chat | None:
+        if has_ending:
+            outcomes.check_endings(row)
+        if (chat := read(row, schema, nova)) and chat.form != CONVERSE:
+            drop_author(chat, authors)
+        return chat
+
+    return read_logged if authors or has_ending else read
 
 
 def _first(readers: list[Read], row: Row, schema: Schema, nova: bool | None) -> Chat | None:

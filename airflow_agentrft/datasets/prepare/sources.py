@@ -18,7 +18,8 @@ _WILDCARD = re.compile(r"[*?[]")
 #: As in 2026-01-31, 2026/01/31/23, 20260131 and year=2026/month=01/day=31.
 _DATE = re.compile(r"(?<!\d)20\d\d[-/_]?(?:month=)?[01]\d(?:[-/_]?(?:day=)?[0-3]\d(?:[/T_](?:hour=)?[0-2]\d)?)?(?!\d)")
 #: Bedrock keeps a body of over 100 KB in a file of its own, beside the log's records.
-_BEDROCK_BODY = re.compile(r"/data/[^/]+_(input|output)\.json(\.gz)?$")
+_BEDROCK_BODY = re.compile(r"/data/[^/]+_(input|output)(_\d+)?\.json(\.gz)?$")
+_REQUEST_ID = re.compile(r"/data/[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}_")
 
 
 def find_files(sources: list[str], s3: Any, warnings: list[str], since: float | None = None) -> list[DataFile] | None:
@@ -54,7 +55,8 @@ def without_dates(source: str) -> str:
 
 
 def _is_body(uri: str) -> bool:
-    return "BedrockModelInvocationLogs" in uri and bool(_BEDROCK_BODY.search(uri))
+    """A copy of the logs may lack Bedrock's own folders."""
+    return bool(_BEDROCK_BODY.search(uri) and ("BedrockModelInvocationLogs" in uri or _REQUEST_ID.search(uri)))
 
 
 def would_read(source: str, uri: str) -> bool:

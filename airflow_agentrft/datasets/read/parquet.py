@@ -42,6 +42,7 @@ def _rows(file: IO[bytes]) -> Iterator[dict[str, Any]]:
     groups = [table.metadata.row_group(index) for index in range(table.num_row_groups)]
     if sum(group.total_byte_size for group in groups) > limits.MAX_UNPACKED_BYTES:
         raise UnreadableError(limits.TOO_LARGE)
+    has_maps = "map<" in str(table.schema_arrow.types)
     for index, group in enumerate(groups):
         if not group.num_rows:
             continue
@@ -53,7 +54,16 @@ def _rows(file: IO[bytes]) -> Iterator[dict[str, Any]]:
         unbounded = any("DELTA_BYTE_ARRAY" in column.encodings for column in columns)
         batch_rows = 1 if unbounded else max(1, min(_MAX_BATCH_ROWS, limits.MAX_ROW_BYTES // size))
         for batch in table.iter_batches(batch_rows, row_groups=[index], use_threads=False):
-            yield from batch.to_pylist()
+            yield from map(_with_objects, batch.to_pylist()) if has_maps else batch.to_pylist()
+
+
+def _with_objects(value: Any) -> Any:
+    """Arrow gives a map, such as a span's attributes, as a list of pairs."""
+    if type(value) is dict:
+        return {name: _with_objects(inner) for name, inner in value.items()}
+    if type(value) is list and value and type(value[0]) is tuple:
+        return {str(name): _with_objects(inner) for name, inner in value}
+    return list(map(_with_objects, value)) if type(value) is list else value
 
 
 def _row_bytes(file: IO[bytes], metadata: Any, index: int, columns: list[Any]) -> int:

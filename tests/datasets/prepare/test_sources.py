@@ -79,3 +79,11 @@ def test_since_leaves_out_old_files_and_a_day_without_files_is_no_error(save, pr
     report = prepare(sources=[old, tmp_path / "raw/2026-01-05", new])
     assert (report.rows_out, "There are no files at" in report.warnings[0]) == (3, True)
     assert "There is nothing at" in prepare(sources=tmp_path / "misspelt", since="90d").errors[0]
+
+
+@pytest.mark.parametrize("body", ["BedrockModelInvocationLogs/data/r", "data/0a1b2c3d-0000-4000-8000-0123456789ab"])
+def test_bedrocks_large_bodies_are_not_taken_for_rows(save, prepare, body):
+    save("log.jsonl", [{"prompt": "Where?", "completion": "In Peru"}])
+    save(f"{body}_input.json", [{"prompt": "A request", "completion": "with no reply"}])
+    report = prepare()
+    assert (report.rows_in, "_input.json" in report.warnings[0]) == (1, True)

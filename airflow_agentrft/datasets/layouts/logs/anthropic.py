@@ -15,6 +15,8 @@ def from_stream(events: list[Any]) -> Row:
     blocks: list[Row] = []
     ending = "max_tokens"  # A stream that never says why it stopped was cut off.
     for event in events:
+        if reach(event, "amazon-bedrock-guardrailAction") == "INTERVENED":
+            return {"content": blocks, "stop_reason": "guardrail_intervened"}
         match event:
             case {"type": "content_block_start", "content_block": dict(block)}:
                 blocks.append(dict(block))

@@ -11,6 +11,19 @@ _WORDS = """
     arn identity principal account customer tenant team org organization client caller requester author owner
 """
 _PERSONAL = frozenset(_WORDS.split())
+#: No list holds every name for a person, so a field stays only if its name ends in one of these.
+_LABEL_WORDS = """
+    vote feedback rating label score up correct tag language lang locale model version variant temperature tokens
+    topic category intent task domain product feature channel difficulty type kind split status reason
+    timestamp time date at ts created latency ms session conversation thread chat trace turn index
+"""
+_LABELS = frozenset(_LABEL_WORDS.split())
+_IDS_OF = ("session", "conversation", "thread", "chat", "trace", "span", "request", "message", "run", "task", "model")
+#: Beside a whole chat, only these are sure to say who wrote it. Its other fields are a dataset's own columns.
+_AUTHOR = re.compile(
+    r"(user|end_?user|client|customer)?_?(e_?mail(_?address)?|ip(_?address)?|api_?key)|user(_?id|_?name)?", re.I
+)
+_LOST = "the log's other fields, which may say who called"
 #: Emails, ARNs, IPv4 and IPv6 addresses, and the usual openings of keys.
 _CALLER = re.compile(r"@|arn:aws|\d+\.\d+\.\d+\.\d+|::|(\w+:){5}|\b(sk|pk)-|\bA[KS]IA|^Bearer |^eyJ")
 _LONGEST_LABEL = 100
@@ -24,14 +37,29 @@ def without_callers(fields: Row, chat: Chat, schema: Schema) -> Row:
         if (schema.is_rewarded and name in schema.fields) or (_is_neutral(name) and _is_label(value))
     }
     if len(kept) < len(fields):
-        chat.lost.append("the log's other fields, which may say who called")
+        chat.lost.append(_LOST)
     return kept
+
+
+def author_fields(names: frozenset[str]) -> list[str]:
+    return list(filter(_AUTHOR.fullmatch, names))
+
+
+def drop_author(chat: Chat, names: list[str]) -> None:
+    """Takes the `author_fields` from a chat that would otherwise be written as it was saved."""
+    if [name for name in names if chat.fields.pop(name, None) is not None]:
+        chat.layout = chat.layout or "a log of whole chats"
+        chat.lost.append(_LOST)
 
 
 @lru_cache(maxsize=1024)
 def _is_neutral(name: str) -> bool:
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    return _PERSONAL.isdisjoint(words) or words[-1] in ("vote", "feedback", "rating")
+    if not words or not _PERSONAL.isdisjoint(words):
+        return bool(words) and words[-1] in ("vote", "feedback", "rating")
+    if words[-1] in ("id", "uuid"):
+        return len(words) == 1 or words[-2] in _IDS_OF
+    return words[-1] in _LABELS
 
 
 def _is_label(value: object) -> bool:

@@ -7,7 +7,7 @@ from airflow_agentrft.datasets.chat import Chat, Turn
 from airflow_agentrft.datasets.findings import some
 from airflow_agentrft.datasets.layouts import tools
 from airflow_agentrft.datasets.layouts.fields import reach, take_truth
-from airflow_agentrft.datasets.layouts.logs import anthropic, responses
+from airflow_agentrft.datasets.layouts.logs import anthropic, outcomes, responses
 from airflow_agentrft.datasets.layouts.logs.callers import without_callers
 from airflow_agentrft.datasets.layouts.logs.parts import with_content
 from airflow_agentrft.datasets.layouts.messages import read_turns, with_system
@@ -15,12 +15,16 @@ from airflow_agentrft.datasets.read.parsing import parse_if_json
 from airflow_agentrft.datasets.rules import marks
 from airflow_agentrft.datasets.schema import LeftOut, Row, RowError, Schema
 
-#: Each API's words for a reply that did not come to its own end.
-_ENDINGS = dict.fromkeys(("length", "max_tokens", "model_context_window_exceeded", "pause_turn"), "cut_off")
-_ENDINGS |= dict.fromkeys(("error", "content_filter", "content_filtered", "guardrail_intervened", "refusal"), "failed")
-_ENDINGS |= dict.fromkeys(("malformed_model_output", "malformed_tool_use"), "failed")
 #: Fields that users add to a vendor's record.
 _ADDED = frozenset({*marks.FIELDS, "reward_model", "reference_answer", "language"})
+#: Where each API takes the schema of an answer. The model was shown it, but a chat has no place for it.
+_SCHEMAS = (
+    ("response_format", "json_schema"),
+    ("text", "format", "schema"),
+    ("output_format", "schema"),
+    ("output_config", "format"),
+    ("outputConfig", "textFormat"),
+)
 
 
 def read_call(layout: str, row: Row, schema: Schema, request: Any, reply: Any, labels: Row, model: Any = None) -> Chat:
@@ -36,6 +40,7 @@ def read_call(layout: str, row: Row, schema: Schema, request: Any, reply: Any, l
         reply = parsed
     answer, continues = _reply(reply, chat)
     chat.turns = _request(request, chat)
+    outcomes.check_whole(chat.turns if schema.is_rewarded else chat.turns + answer)
     if schema.rule == "preference":
         raise RowError(None, "a logged call has one answer, and DPO needs two. Pair them by votes, with `pairs_from`")
     prefill = chat.turns.pop() if chat.turns[-1].role == "assistant" and not chat.turns[-1].calls else None
@@ -45,10 +50,15 @@ def read_call(layout: str, row: Row, schema: Schema, request: Any, reply: Any, l
     if schema.is_rewarded:
         chat.truth, chat.form, chat.is_call = take_truth(chat.fields), forms.LISTS, False
         chat.lost.append("the logged reply, since the model writes its own")
+        if prefill:
+            chat.lost.append("the request's prefill, since the model writes its own answer")
     else:
         if prefill:
             model = str(model or reach(request, "model")).lower()
             _join(prefill, answer[0], continues or "claude" in model or bool(reach(request, "continue_final_message")))
+            _drop_marks(prefill, chat)
+            if prefill.marks:
+                answer[0].marks = prefill.marks | (answer[0].marks or {})
         chat.turns += answer
     for turn in chat.turns:
         if turn.marks:
@@ -89,6 +99,10 @@ def _request(request: Any, chat: Chat) -> list[Turn]:
     body = request if type(request) is dict and "role" not in request else {"messages": request}
     if body.get("previous_response_id") or body.get("conversation"):
         raise LeftOut("incomplete")  # The earlier turns stayed on OpenAI's servers.
+    if reach(body, "prompt", "id"):
+        raise LeftOut("incomplete")  # So did the stored prompt.
+    if any(reach(body, *path) for path in _SCHEMAS):
+        chat.lost.append("the JSON schema that the request set for its answer")
     messages = parse_if_json(body["messages"]) if body is request and "messages" in body else body.get("messages")
     if (messages := messages or body.get("input")) is None:
         raise RowError(None, f"the request has {some(list(body))}, but no 'messages'. Read it in a `transform`")
@@ -104,7 +118,7 @@ def _reply(reply: Any, chat: Chat) -> tuple[list[Turn], bool]:
     """The reply's turns, and whether its API goes on from a request's last assistant message."""
     if anthropic.is_stream(reply):
         reply = anthropic.from_stream(reply)
-    if not reply or reach(reply, "error"):
+    if not reply or reach(reply, "error") or reach(reply, "object") == "error" or _was_blocked(reply):
         raise LeftOut("failed")
     if type(reply) is str:
         if reply.startswith(("data:", "event:")):
@@ -112,14 +126,18 @@ def _reply(reply: Any, chat: Chat) -> tuple[list[Turn], bool]:
         return [Turn("assistant", reply, "reply")], False
     messages, ending, continues = _messages_of(reply, chat) if type(reply) is dict else (reply, None, False)
     last = messages[-1] if type(messages) is list and messages else messages
-    if reason := _ENDINGS.get(str(ending or reach(last, "finish_reason")).lower()):
-        raise LeftOut(reason)
+    outcomes.check_ending(ending or reach(last, "finish_reason"))
     if not messages or reach(last, "refusal"):
         raise LeftOut("failed")
     turns = _turns(messages, "reply", chat)
     if not turns or turns[0].role != "assistant":
         raise RowError(None, "the reply does not start with an assistant's message. Read it in a `transform`")
     return turns, continues
+
+
+def _was_blocked(reply: Any) -> bool:
+    """With InvokeModel, a guardrail's stock text ends like any other reply."""
+    return bool(reach(reply, "amazon-bedrock-guardrailAction") == "INTERVENED")
 
 
 def _messages_of(reply: Row, chat: Chat) -> tuple[Any, Any, bool]:
@@ -157,6 +175,8 @@ def _join(prefill: Turn, answer: Turn, continues: bool) -> None:
     """A prefill is the start of the answer, which the caller wrote. The reply holds only the rest."""
     if not continues and not reach(prefill.marks, "prefix") and not answer.text.startswith(prefill.text):
         raise RowError(None, "the request's last message could be a prefill or an earlier answer. Use a `transform`")
+    if not answer.reasoning.startswith(prefill.reasoning):
+        answer.reasoning = prefill.reasoning + answer.reasoning
     if continues or not answer.text.startswith(prefill.text):
         answer.text = prefill.text + answer.text
         if answer.parts and all(type(part) is str for part in answer.parts):
@@ -170,5 +190,5 @@ def _drop_marks(turn: Turn, chat: Chat) -> None:
     wanted = ("name", "is_error") if turn.role in forms.TOOL_ROLES else ("weight",)
     found = turn.marks or {}
     turn.marks = {name: found[name] for name in wanted if name in found} or None
-    ignored = (*wanted, "finish_reason", "type", "id", "status")
+    ignored = (*wanted, "finish_reason", "type", "id", "status", "prefix")
     chat.lost += [f"a message's {some([name])}" for name, value in found.items() if value and name not in ignored]

@@ -3,6 +3,7 @@
 from airflow_agentrft.datasets.chat import Chat
 from airflow_agentrft.datasets.layouts import tools
 from airflow_agentrft.datasets.layouts.fields import one_of, reach
+from airflow_agentrft.datasets.layouts.logs import outcomes
 from airflow_agentrft.datasets.layouts.logs.calls import is_reply, read_call
 from airflow_agentrft.datasets.read.parsing import parse_if_json
 from airflow_agentrft.datasets.schema import LeftOut, Row, RowError, Schema
@@ -39,9 +40,10 @@ def read(row: Row, schema: Schema) -> Chat | None:
         return None
     name = one_of(row, _REPLIES, "the reply")
     reply = row if name is None or (name == "output" and "status" in row) else row[name]
-    if (status := reach(reply, "status_code") or row.get("status_code")) is not None and str(status) != "200":
+    outcomes.check_status(row)
+    if (status := reach(parse_if_json(reply), "status_code")) is not None and not str(status).startswith("2"):
         raise LeftOut("failed")
-    if row.get("error") or (name is None and not row.get("choices")):
+    if name is None and not row.get("choices"):
         raise LeftOut("failed")
     labels = {name: value for name, value in row.items() if name not in _BODY}
     if reply is row and type(row.get("output")) is str:
@@ -50,8 +52,7 @@ def read(row: Row, schema: Schema) -> Chat | None:
         reply = {"choices": parse_if_json(row["choices"])}
     elif type(reply) is int:
         reply = str(reply)
-    if str(row.get("finish_reason") or row.get("stop_reason")) in ("length", "max_tokens"):
-        raise LeftOut("cut_off")
+    outcomes.check_endings(row)
     return read_call(NAME, row, schema, request, reach(reply, "body") or reply, labels, row.get("model"))
 
 
@@ -76,4 +77,4 @@ def _is_answered_in_text(row: Row, request: Row, schema: Schema) -> bool:
         return False
     messages = parse_if_json(row.get("messages"))
     is_open = type(messages) is list and bool(messages) and reach(messages[-1], "role") in ("user", "tool")
-    return is_open and (bool(row.get("error")) or any(name in row for name in _REPLIES))
+    return is_open and (outcomes.is_set(row.get("error")) or any(name in row for name in _REPLIES))

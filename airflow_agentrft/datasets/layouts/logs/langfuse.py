@@ -2,7 +2,9 @@
 
 from airflow_agentrft.datasets.chat import Chat
 from airflow_agentrft.datasets.layouts.fields import reach
+from airflow_agentrft.datasets.layouts.logs import outcomes
 from airflow_agentrft.datasets.layouts.logs.calls import read_call, vendor_labels
+from airflow_agentrft.datasets.read.parsing import parse_if_json
 from airflow_agentrft.datasets.schema import LeftOut, Row, Schema
 
 NAME = "Langfuse's observations"
@@ -22,10 +24,23 @@ def read(row: Row, schema: Schema) -> Chat:
         raise LeftOut("not_a_chat")
     if row.get("level") == "ERROR":
         raise LeftOut("failed")
+    outcomes.check_endings(parse_if_json(row.get("metadata")))
+    if _used_all_tokens(row):
+        raise LeftOut("cut_off")
     session, trace = row.get("session_id") or row.get("sessionId"), row.get("trace_id") or row.get("traceId")
     labels = vendor_labels({"session_id": session, "trace_id": trace})
     model = row.get("model") or row.get("provided_model_name")
     return read_call(NAME, row, schema, row.get("input"), row.get("output"), labels, model)
+
+
+def _used_all_tokens(row: Row) -> bool:
+    """Langfuse keeps the reply's message without the reason why it ended."""
+    options = parse_if_json(row.get("modelParameters") or row.get("model_parameters"))
+    usage = parse_if_json(row.get("usageDetails") or row.get("usage_details") or row.get("usage"))
+    limits = (reach(options, name) for name in ("max_tokens", "max_completion_tokens", "max_output_tokens"))
+    # A limit of a token or two is how a classifier asks for its whole answer.
+    used = reach(usage, "output")
+    return type(used) is int and used > 2 and any(str(limit) == str(used) for limit in limits)
 
 
 def _type(row: Row) -> str:

@@ -1,7 +1,7 @@
 """Reads LiteLLM's standard logging payload. Its `messages` are the request alone."""
 
 from airflow_agentrft.datasets.chat import Chat
-from airflow_agentrft.datasets.layouts.fields import reach
+from airflow_agentrft.datasets.layouts.logs import outcomes
 from airflow_agentrft.datasets.layouts.logs.calls import read_call, vendor_labels
 from airflow_agentrft.datasets.read.parsing import parse_if_json
 from airflow_agentrft.datasets.schema import LeftOut, Row, Schema
@@ -9,7 +9,6 @@ from airflow_agentrft.datasets.schema import LeftOut, Row, Schema
 NAME = "LiteLLM's logs"
 #: Each may also start with "a", for an asynchronous call.
 _CHATS = ("completion", "responses", "anthropic_messages")
-_REDACTED = "redacted-by-litellm"
 
 
 def has_fields(names: frozenset[str]) -> bool:
@@ -21,12 +20,12 @@ def claims(row: Row) -> bool:
 
 
 def read(row: Row, schema: Schema) -> Chat:
-    if row.get("status") == "failure" or row.get("error_str"):
+    if row.get("status") == "failure" or outcomes.is_set(row.get("error_str")):
         raise LeftOut("failed")
     if (kind := str(row["call_type"])) not in _CHATS and kind[1:] not in _CHATS:
         raise LeftOut("not_a_chat")
     messages = parse_if_json(row.get("messages"))
-    if not messages or (type(messages) is list and reach(messages[0], "content") == _REDACTED):
+    if not messages:
         raise LeftOut("incomplete")
     options = parse_if_json(row.get("model_parameters"))
     request = (options if type(options) is dict else {}) | {"messages": messages}

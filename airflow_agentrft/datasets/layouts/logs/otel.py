@@ -1,9 +1,11 @@
 """Reads OpenTelemetry's GenAI spans: one a row with plain attributes, or as the collector writes them in OTLP JSON."""
 
+import re
 from typing import Any
 
 from airflow_agentrft.datasets.chat import Chat
 from airflow_agentrft.datasets.layouts.fields import reach
+from airflow_agentrft.datasets.layouts.logs import outcomes
 from airflow_agentrft.datasets.layouts.logs.calls import read_call, vendor_labels
 from airflow_agentrft.datasets.layouts.logs.parts import blocks
 from airflow_agentrft.datasets.read.parsing import parse_if_json
@@ -25,7 +27,7 @@ def claims(row: Row) -> bool:
 
 def read(row: Row, schema: Schema) -> Chat:
     found = row if _REQUEST in row else _attributes(parse_if_json(row["attributes"]))
-    status = reach(row, "status", "code") or reach(row, "status", "status_code")
+    status = reach(saved := parse_if_json(row.get("status")), "code") or reach(saved, "status_code")
     if found.get("error.type") or status in (2, "ERROR", "STATUS_CODE_ERROR"):
         raise LeftOut("failed")
     # An agent's span repeats the messages of the calls inside it.
@@ -34,8 +36,9 @@ def read(row: Row, schema: Schema) -> Chat:
         raise LeftOut("not_a_chat")
     if not found.get(_REQUEST):
         raise LeftOut("incomplete")
-    if "length" in str(endings := found.get("gen_ai.response.finish_reasons")) or "max_tokens" in str(endings):
-        raise LeftOut("cut_off")
+    endings = found.get("gen_ai.response.finish_reasons")
+    for ending in re.findall(r"\w+", str(endings))[:1]:  # That of the first choice, however the list was saved.
+        outcomes.check_ending(ending)
     system = parse_if_json(found.get("gen_ai.system_instructions"))
     request = {
         "messages": found[_REQUEST],
