@@ -110,6 +110,11 @@ def row_keys(example: Example, schema: Schema, text: bytes) -> list[int]:
     return keys
 
 
+def exchange_key(question: str, answer: str) -> int:
+    """The first of the `row_keys` of a chat that has only these two turns."""
+    return stable_hash(f"{question}\0{answer}\0\1ua\1".encode("utf-8", "surrogatepass"))
+
+
 def _scored(fields: Row) -> Row:
     """A scorer gets the whole row, but is taken to ignore ids, times and votes, also inside `extra_info`."""
     kept = {name: value for name, value in fields.items() if name not in _BOOKKEEPING and value is not None}

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -96,3 +97,20 @@ def test_the_traceback_that_a_warning_promises_is_shown(local_sagemaker, capsys)
     source = local_sagemaker.put("s3://raw/a.jsonl", [{"prompt": "No answer?"}])
     assert run(["prepare", source, "-t", "SFT", "--destination", "out", "--transform", "tidy.py:shout"]) == 1
     assert 'tidy.py", line 2, in shout' in capsys.readouterr().err
+
+
+def test_since_exclude_split_by_and_pairs_from_reach_the_preparation(capsys):
+    def votes(name, numbers):
+        rows = [f"Order {n}?,{vote}!,{vote},{n % 10}\n" for n in numbers for vote in ("up", "down")]
+        Path(name).write_text("Ticket,completion,vote,shop\n" + "".join(rows))
+
+    votes("may.csv", range(31))
+    votes("old.csv", range(100, 110))
+    os.utime("old.csv", (0, 0))
+    Path("golden.jsonl").write_text('{"query": "order 30"}\n')
+    options = ["--since", "90d", "--exclude", "golden.jsonl", "--split-by", "shop", "--pairs-from", "vote"]
+    assert run([*COMMAND, "-t", "DPO", "--split", "train=0.5,test=0.5", "--json", *options]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["files"], report["dropped"]["excluded"], report["rows_out"]) == (1, 2, 30)
+    train, test = (set(re.findall(r"(\d)\?", Path(split["uri"]).read_text())) for split in report["splits"].values())
+    assert (train & test, len(train | test)) == (set(), 10)

@@ -358,7 +358,7 @@ def test_parquet_with_lists_structs_and_maps_is_read(check, rows_of):
     )
     out = io.BytesIO()
     pyarrow.parquet.write_table(columns, out, row_group_size=30)
-    assert rows_of(check(out.getvalue(), "AgentRFT").usable_uri) == [rows[0] | {"map": [["k", "v"]]}] * 70
+    assert rows_of(check(out.getvalue(), "AgentRFT").usable_uri) == [rows[0] | {"map": {"k": "v"}}] * 70
 
 
 @pytest.mark.parametrize(

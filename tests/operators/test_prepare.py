@@ -1,8 +1,11 @@
 import json
 
 import pytest
+from airflow.models import DagRun, TaskInstance
 from airflow.sdk import DAG, literal, task, task_group
 from airflow.sdk.log import mask_secret
+from airflow.utils.session import create_session
+from sqlalchemy import select, update
 
 from airflow_agentrft import CustomizationHook, ModelEvaluationOperator, PrepareDatasetOperator, SFTOperator
 from airflow_agentrft.errors import InvalidInputError
@@ -198,3 +201,22 @@ def test_a_secret_in_a_transforms_error_is_stored_nowhere(service, run_in_memory
     report = run_in_memory(dag).check()["data"].xcom["report"]
     for stored in (str(report), service.read(report["bad_rows_uri"]).decode()):
         assert ("x ***" in stored, "planted" in stored) == (True, False)
+
+
+def test_a_run_skips_while_another_still_works_on_the_same_data(tmp_path, run_dag):
+    (source := tmp_path / "chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in numbered([1, 2])))
+    with DAG("retrain") as dag:
+        given = {"sources": source, "technique": "SFT", "destination": tmp_path / "out", "skip_if_unchanged": True}
+        PrepareDatasetOperator(task_id="data", **given) >> task(lambda: None, task_id="train")()
+    run_dag(dag).check()
+    with create_session() as session:
+        first = session.scalars(select(DagRun.run_id)).one()
+
+    def while_the_first_is(state):
+        with create_session() as session:
+            session.execute(update(DagRun).where(DagRun.run_id == first).values(_state=state))
+            its_job = (TaskInstance.run_id == first, TaskInstance.task_id == "train")
+            session.execute(update(TaskInstance).where(*its_job).values(state=state))
+        return run_dag(dag)["data"].state
+
+    assert (while_the_first_is("running"), while_the_first_is("failed")) == ("skipped", "success")

@@ -1,12 +1,14 @@
 """What a release stored about datasets opens in every later one. Never edit a sample: add one for the new format."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 from airflow.sdk import DAG
 
 from airflow_agentrft import PrepareDatasetOperator
+from airflow_agentrft.cli import run
 from airflow_agentrft.datasets.manifest import read_manifest
 from airflow_agentrft.errors import InvalidInputError
 
@@ -55,3 +57,20 @@ def test_data_that_a_stored_run_had_is_skipped(weekly, run_dag, monkeypatch):
         run_dag(weekly()).check()
 
     assert run_dag(weekly(skip_if_unchanged=True), variables=SAMPLE["variables"])["data"].state == "skipped"
+
+
+def test_stored_history_keeps_its_rows_and_chats_in_train(tmp_path):
+    """The sample is of the turns 0 and 1 of the chats 0 to 9, which all went to train."""
+
+    def chat(n, turns):
+        return [{"role": role, "content": f"{role} {n}.{turn}"} for turn in turns for role in ("user", "assistant")]
+
+    rows = [{"n": n, "messages": chat(n, turns)} for n in range(20) for turns in [[0] if n % 2 else [1, 2]]]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (history := tmp_path / "out/history").mkdir(parents=True)
+    shutil.copy(Path(__file__).with_name("stored") / "history-1.keys", history / f"{'0' * 32}-0.keys")
+
+    options = ["--destination", str(tmp_path / "out"), "--split", "train=0.1,test=0.9"]
+    assert run(["prepare", str(tmp_path / "a.jsonl"), "-t", "SFT", *options]) == 0
+    (test,) = tmp_path.glob("out/*/test.jsonl")
+    assert min(json.loads(line)["n"] for line in test.read_text().splitlines()) >= 10

@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 
 from airflow_agentrft.datasets.findings import Place, Tally
 from airflow_agentrft.datasets.intake import Intake, ReadOptions
-from airflow_agentrft.datasets.keys import bare, loose, opening, prompt_key, row_keys, stable_hash
+from airflow_agentrft.datasets.keys import bare, exchange_key, loose, opening, prompt_key, row_keys, stable_hash
 from airflow_agentrft.datasets.prepare import feedback
 from airflow_agentrft.datasets.prepare.reshape import Reshape, value_at
 from airflow_agentrft.datasets.prepare.split_file import Measured, measured
@@ -87,6 +87,8 @@ class Chunk:
     openings: bytearray = field(default_factory=bytearray)
     #: An answer, the row, and the answer's question, the answer before and the text after. 0 for what is not there.
     answers: bytearray = field(default_factory=bytearray)
+    #: The `exchange_key` of a question and its answer, the row, and the answer as in `answers`.
+    exchanges: bytearray = field(default_factory=bytearray)
     #: For pairs: the whole prompt, and the row.
     prompts: bytearray = field(default_factory=bytearray)
 
@@ -209,12 +211,16 @@ class Judge:
             chunk.openings += _four(key, row, stable_hash(loose(following)), stable_hash(following))
         else:
             chunk.groups += _two(key, row)
-        previous = 0
+        # The key of a row of two texts is that of its exchange already.
+        previous, has_more = 0, len(texts) > 2 and self.reading.schema.rule == "demonstration"
         for end in example.answer_ends:
             if 0 < end <= len(texts):
                 answer, before = hash(texts[end - 1]), texts[end - 2]
                 after = hash(texts[end]) if end < len(texts) else 0
-                chunk.answers += _five(answer, row, hash(before) if before in questions else 0, previous, after)
+                its_question = hash(before) if before in questions else 0
+                chunk.answers += _five(answer, row, its_question, previous, after)
+                if its_question and has_more:
+                    chunk.exchanges += _three(exchange_key(before, texts[end - 1]), row, answer)
                 previous = answer
 
 

@@ -1,7 +1,8 @@
 """Remembers where earlier preparations put each row, so that a trained row never becomes a test row.
 
 Each preparation adds `history/<its folder>-<digest>.keys` with what was new to it: pairs of 64-bit integers, little
-endian. The first is the hash of a row, question or session. The second is `TRAINED`, or the `mark` of a held-out split.
+endian. The first is the hash of a row, question, exchange or session. The second is `TRAINED`, or the `mark` of a
+held-out split.
 """
 
 import re
@@ -14,11 +15,13 @@ import numpy as np
 
 from airflow_agentrft.datasets import storage
 from airflow_agentrft.datasets.asked import Unread, examples_in
-from airflow_agentrft.datasets.intake import ReadOptions
-from airflow_agentrft.datasets.keys import prompt_key, row_keys, stable_hash
+from airflow_agentrft.datasets.intake import ReadOptions, read_example
+from airflow_agentrft.datasets.keys import exchange_key, prompt_key, row_keys, stable_hash
+from airflow_agentrft.datasets.layouts.serialized import with_chat_parsed
 from airflow_agentrft.datasets.manifest import read_manifest
 from airflow_agentrft.datasets.prepare.table import Entries, Entry, Table
-from airflow_agentrft.datasets.schema import EVALUATION, Schema
+from airflow_agentrft.datasets.read.parsing import encode_row
+from airflow_agentrft.datasets.schema import EVALUATION, RowError, Schema
 from airflow_agentrft.datasets.storage import DataFile, LocationError
 
 FOLDER = "history"
@@ -86,6 +89,23 @@ def _trained_keys(train: DataFile, schema: Schema, s3: Any) -> Iterator[Entry]:
     for example in examples_in([train], ReadOptions(schema, convert=True), s3, Unread()):
         yield prompt_key(example.questions, schema), TRAINED
         yield row_keys(example, schema, "\0".join(example.texts).encode("utf-8", "surrogatepass"))[0], TRAINED
+        if questions := _questions_inside(example.questions):
+            yield prompt_key(questions, schema), TRAINED
+        for end in example.answer_ends if schema.rule == "demonstration" and len(example.texts) > 2 else ():
+            if end > 1 and example.texts[end - 2] in example.questions:
+                yield exchange_key(*example.texts[end - 2 : end]), TRAINED
+
+
+def _questions_inside(questions: list[str]) -> list[str]:
+    """Release 0.2 took a chat in JSON text for one question, and may have written it as a user's message."""
+    if len(questions) != 1 or not questions[0].startswith(("[", "{")):
+        return []
+    if type(messages := with_chat_parsed({"prompt": questions[0]}, "prompt")["prompt"]) is not list:
+        return []
+    try:
+        return read_example(encode_row({"prompt": messages}, True), ReadOptions(Schema.named(EVALUATION))).questions
+    except RowError:
+        return []
 
 
 def _append(path: Path, entries: Entries) -> None:

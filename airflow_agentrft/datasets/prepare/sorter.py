@@ -61,6 +61,7 @@ class Sorter:
         self._copies, self._edits = Table(folder / "copies", 3), Table(folder / "edits", 3)
         self._groups, self._openings = Table(folder / "groups", 2), Table(folder / "openings", 4)
         self._answers, self._prompts = Table(folder / "answers", 5), Table(folder / "prompts", 2)
+        self._exchanges = Table(folder / "exchanges", 3)
 
     @property
     def gave_up(self) -> bool:
@@ -91,6 +92,7 @@ class Sorter:
         self._groups.add_packed(chunk.groups, first_row)
         self._openings.add_packed(chunk.openings, first_row)
         self._answers.add_packed(chunk.answers, first_row)
+        self._exchanges.add_packed(chunk.exchanges, first_row)
         self._prompts.add_packed(chunk.prompts, first_row)
 
     def sort(self, history: History, *, for_pairs: bool) -> None:
@@ -101,7 +103,7 @@ class Sorter:
             self.unpaired = settled.drop_unpaired(self._prompts)
         self._fates = settled.fates
         self.dropped.update({name: rows for fate, name in _DROPPED.items() if (rows := self._fates.count(fate))})
-        splitter = Splitter(self._shares, self._positions, self._fates)
+        splitter = Splitter(self._shares, self._positions, self._fates, self._exchanges)
         splitter.skip_greetings(self._openings, self._groups)
         splitter.assign(self._groups, self._answers, self._copies, history.table)
         self._split_of, self.kept_in_train = splitter.splits, splitter.kept_in_train

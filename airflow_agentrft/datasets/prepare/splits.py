@@ -30,9 +30,11 @@ class Splitter:
     """A row's hash is a position on a line, of which each split owns a stretch. A group follows one of its rows.
 
     History overrides the hash: a group with a row that was in `train` goes there, and a held-out group stays held out.
+
+    :param exchanges: by these, history knows a later window of a chat whose earlier ones are no longer in the sources.
     """
 
-    def __init__(self, shares: dict[str, float], positions: "array[int]", fates: bytearray) -> None:
+    def __init__(self, shares: dict[str, float], positions: "array[int]", fates: bytearray, exchanges: Table) -> None:
         names = in_order(shares)
         ends = accumulate(shares[name] for name in names[:-1])
         self._ends = [min(int(end * _POSITIONS), _POSITIONS - 1) for end in ends]
@@ -44,6 +46,9 @@ class Splitter:
         self._before = bytearray(len(fates))
         #: Marks the rows that start in the middle of a chat, so that their opening, such as "Yes", means nothing.
         self._is_later_window = bytearray(len(fates))
+        self._exchanges = exchanges
+        #: Answers that unrelated chats share, such as "You are welcome", and the rows of chats that were cut.
+        self._stock_answers, self._is_cut = array("q"), bytearray(len(fates))
         #: For each row, the index of its split.
         self.splits = bytearray(len(fates))
         #: How many rows would be held out, had their group not been in `train` before.
@@ -98,13 +103,15 @@ class Splitter:
 
     def _join_windows(self, answers: Table) -> None:
         """The windows of one chat overlap in an answer, and agree on what surrounds it. A stock answer's do not."""
-        for entries in answers.shared():
+        for answer, entries in answers.shared_by_key():
             _, questions, earlier, later = zip(*entries, strict=True)
             if any(questions) and all(len({*context, 0}) <= 2 for context in (questions, earlier, later)):
                 self._join([entry[0] for entry in entries])
                 for row, question, previous, following in entries:
                     if following and (not question or (not previous and any(earlier))):
                         self._is_later_window[row] = True
+            else:
+                self._stock_answers.append(answer)
 
     def _cut_endless_chats(self) -> None:
         leaders = array("I", self._final_leaders().tobytes())
@@ -115,7 +122,7 @@ class Splitter:
                 if len(stretch) == _STRETCH:
                     stretch.clear()
                 stretch.append(row)
-                self._leaders[row] = stretch[0]
+                self._leaders[row], self._is_cut[row] = stretch[0], True
 
     def _recall(self, groups: Table, copies: Table, earlier: Table) -> None:
         before = np.asarray(self._before)
@@ -129,7 +136,11 @@ class Splitter:
         """The keys by which history knows the rows that are written, each with its row."""
         grouped, copied = groups.part(part), copies.part(part)
         is_later_window = np.frombuffer(self._is_later_window, np.bool_)
-        found = np.concatenate([grouped[~is_later_window[grouped[:, 1]]], copied[copied[:, 2] != EARLIER_CALL, :2]])
+        opened, whole = grouped[~is_later_window[grouped[:, 1]]], copied[copied[:, 2] != EARLIER_CALL, :2]
+        # These may be in several splits, so they would draw held-out rows into train on each run.
+        said = self._exchanges.part(part)
+        is_shared = np.isin(said[:, 2], self._stock_answers) | np.frombuffer(self._is_cut, np.bool_)[said[:, 1]]
+        found = np.concatenate([opened, whole, said[~is_shared, :2]])
         kept: Entries = found[np.asarray(self._fates)[found[:, 1]] == KEPT]
         return kept
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +51,9 @@ class Table:
 
     def shared(self) -> Iterator[list[Entry]]:
         """For each key that has several entries, those entries without the key."""
+        return map(itemgetter(1), self.shared_by_key())
+
+    def shared_by_key(self) -> Iterator[tuple[int, list[Entry]]]:
         for entries in map(self.part, range(PARTS)):
             keys = np.sort(entries[:, 0])
             if len(repeated := keys[1:][keys[1:] == keys[:-1]]):
@@ -57,7 +61,7 @@ class Table:
                 groups = defaultdict[int, list[Entry]](list)
                 for key, entry in zip(first, zip(*others, strict=True), strict=True):
                     groups[key].append(entry)
-                yield from groups.values()
+                yield from groups.items()
 
     def _file(self, part: int) -> Path:
         return self._path.with_name(f".{self._path.name}-{part}")

@@ -86,4 +86,4 @@ def test_bedrocks_large_bodies_are_not_taken_for_rows(save, prepare, body):
     save("log.jsonl", [{"prompt": "Where?", "completion": "In Peru"}])
     save(f"{body}_input.json", [{"prompt": "A request", "completion": "with no reply"}])
     report = prepare()
-    assert (report.rows_in, "_input.json" in report.warnings[0]) == (1, True)
+    assert (report.rows_in, "not taken for rows" in report.warnings[0]) == (1, True)

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -139,3 +140,38 @@ def test_an_endless_chat_is_cut_and_says_so(save, prepare):
     save("a.jsonl", [{"messages": chat[start : start + 4]} for start in range(0, 2998, 2)])
     report = prepare(split={"train": 0.5, "test": 0.5})
     assert (report.errors, "1 chat of over 1,000 overlapping rows" in report.warnings[0]) == ([], True)
+    assert prepare(split={"train": 0.5, "test": 0.5}).splits == report.splits
+
+
+HALVES = {"train": 0.5, "test": 0.5}
+
+
+@pytest.mark.parametrize("without_keys", [False, True], ids=["today", "as 0.2 left it"])
+@pytest.mark.parametrize("system", [[], [say("system", "Be brief.")]])
+def test_a_chat_keeps_its_split_after_its_first_windows_have_aged_out(save, prepare, rows_of, tmp_path, system, without_keys):
+    def week(first, last, chats=40):
+        def window(n):
+            turns = [say(role, f"{role} {n}.{turn}") for turn in range(first, last) for role in ("user", "assistant")]
+            return [*system, *turns, *([say("user", "Thanks"), say("assistant", "Welcome")] if first == 5 else [])]
+
+        save("a.jsonl", [{"chat": n, "messages": window(n)} for n in range(chats)])
+        return {row["chat"] for row in rows_of(prepare(split=HALVES).splits["test"].uri)}
+
+    held_out = week(0, 2)
+    if without_keys:
+        shutil.rmtree(tmp_path / "out/history")
+        assert week(1, 3) <= held_out
+        return
+    assert week(1, 3) == week(2, 5) == week(4, 5) == held_out
+    # A stock answer that was trained on draws no new chat into train.
+    old = week(5, 6)
+    assert len(week(5, 6, chats=80) - old) == pytest.approx(20, abs=10)
+
+
+def test_a_chat_that_was_trained_on_as_json_text_stays_in_train(save, prepare, rows_of, tmp_path):
+    texts = [json.dumps([say("user", f"Question {n}")]) for n in range(40)]
+    # What 0.2 wrote for such prompts, when other rows were chats.
+    prepare(sources=save("a.jsonl", [{"messages": [say("user", text), ANSWER]} for text in texts[:20]]))
+    shutil.rmtree(tmp_path / "out/history")
+    source = save("a.jsonl", [{"prompt": text, "completion": "In Peru", "n": n} for n, text in enumerate(texts)])
+    assert min(row["n"] for row in rows_of(prepare(sources=source, split=HALVES).splits["test"].uri)) >= 20

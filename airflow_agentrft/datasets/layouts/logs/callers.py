@@ -20,9 +20,7 @@ _LABEL_WORDS = """
 _LABELS = frozenset(_LABEL_WORDS.split())
 _IDS_OF = ("session", "conversation", "thread", "chat", "trace", "span", "request", "message", "run", "task", "model")
 #: Beside a whole chat, only these are sure to say who wrote it. Its other fields are a dataset's own columns.
-_AUTHOR = re.compile(
-    r"(user|end_?user|client|customer)?_?(e_?mail(_?address)?|ip(_?address)?|api_?key)|user(_?id|_?name)?", re.I
-)
+_AUTHOR = re.compile(r"(?i)(user|client|customer)?_?((e_?mail|ip)(_?address)?|api_?key)|(end_?)?user(_?id|_?name)?")
 _LOST = "the log's other fields, which may say who called"
 #: Emails, ARNs, IPv4 and IPv6 addresses, and the usual openings of keys.
 _CALLER = re.compile(r"@|arn:aws|\d+\.\d+\.\d+\.\d+|::|(\w+:){5}|\b(sk|pk)-|\bA[KS]IA|^Bearer |^eyJ")
