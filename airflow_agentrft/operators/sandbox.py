@@ -6,6 +6,7 @@ import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from airflow_agentrft.hooks.sandbox import SandboxHook
 from airflow_agentrft.operators.aws import HeedsPlan
 from airflow_agentrft.operators.episodes import EpisodeOperator, SandboxOperator
 from airflow_agentrft.rendered import real_number, whole_number
+from airflow_agentrft.runtime.compat.task_sdk import redact
 from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.openlineage import keeps_result
 from airflow_agentrft.runtime.planned_data import push_unwritten
@@ -133,7 +135,9 @@ class SandboxRolloutOperator(EpisodeOperator):
             self._store(Path(lines.name), uri)  # Finds a place that cannot be written before any episode is paid for.
             context["ti"].xcom_push("transcripts", uri)
             try:
-                yield lambda outcome: lines.write(json.dumps(outcome.transcript()) + "\n")
+                yield lambda outcome: lines.write(
+                    json.dumps(replace(outcome, error=redact(outcome.error)).transcript()) + "\n"
+                )
             finally:
                 lines.flush()
                 self._store(Path(lines.name), uri)

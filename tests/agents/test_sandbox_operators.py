@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 from airflow.sdk import DAG, Connection
 from airflow.sdk.exceptions import AirflowSensorTimeout
+from airflow.sdk.log import mask_secret
 
 from airflow_agentrft import QualityGateOperator, SandboxDatasetOperator, SandboxRolloutOperator, SandboxSensor
 from airflow_agentrft.agents.errors import EpisodeCancelledError, TooManyBrokenEpisodesError
@@ -119,7 +120,11 @@ def test_broken_episodes_are_counted_apart_from_low_scores(run_dag, connections,
 
 
 def test_too_many_broken_episodes_fail_early_and_keep_their_transcripts(run_dag, connections, sandbox, tmp_path):
-    sandbox.always["/evaluate"] = (200, {"success": True, "data": {"valid": False, "error": "grader crashed"}})
+    sandbox.always["/evaluate"] = (
+        200,
+        {"success": True, "data": {"valid": False, "error": "grader crashed on k3y-of-grader"}},
+    )
+    mask_secret("k3y-of-grader")
     with DAG("rollouts") as dag:
         SandboxRolloutOperator(task_id="play", split="train", concurrency=2, transcripts=f"{tmp_path}/t.jsonl", **PLAY)
     error = run_dag(dag, connections=connections)["play"].error
@@ -127,7 +132,7 @@ def test_too_many_broken_episodes_fail_early_and_keep_their_transcripts(run_dag,
     assert "7 of 64 episodes broke" in str(error)
     assert len(sandbox.requests["/create"]) < 64
     assert sandbox.instances == {}
-    assert {"grader crashed" in one["error"] for one in rows((tmp_path / "t.jsonl").read_text())} == {True}
+    assert {"grader crashed on ***" in one["error"] for one in rows((tmp_path / "t.jsonl").read_text())} == {True}
 
 
 def test_a_kill_releases_instances_while_the_model_still_hangs(run_dag, connections, sandbox, model_server, until):

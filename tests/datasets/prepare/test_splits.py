@@ -148,7 +148,7 @@ HALVES = {"train": 0.5, "test": 0.5}
 
 @pytest.mark.parametrize("without_keys", [False, True], ids=["today", "as 0.2 left it"])
 @pytest.mark.parametrize("system", [[], [say("system", "Be brief.")]])
-def test_a_chat_keeps_its_split_after_its_first_windows_have_aged_out(save, prepare, rows_of, tmp_path, system, without_keys):
+def test_a_chat_keeps_its_split_as_its_windows_age_out(save, prepare, rows_of, tmp_path, system, without_keys):
     def week(first, last, chats=40):
         def window(n):
             turns = [say(role, f"{role} {n}.{turn}") for turn in range(first, last) for role in ("user", "assistant")]
