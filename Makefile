@@ -67,7 +67,8 @@ test-agentscope: $(DEV)/.installed
 
 # Uses your AWS account, and asks first. --confcutdir leaves out tests/conftest.py, which cuts tests off from AWS.
 test-aws: $(DEV)/.installed
-	$(DEV)/bin/pytest --confcutdir tests/live -m aws -s -v tests/live/test_assumptions.py $(PYTEST_ARGS)
+	AGENTRFT_STACK="$(STACK)" $(DEV)/bin/pytest --confcutdir tests/live -p airflow_agentrft.testing -m aws -s -v \
+		tests/live/test_assumptions.py $(PYTEST_ARGS)
 
 chaos: $(DEV)/.installed $(RELEASED)/.installed
 	$(DEV)/bin/pytest -m chaos -s tests/chaos $(PYTEST_ARGS)

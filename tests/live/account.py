@@ -12,7 +12,20 @@ from airflow_agentrft.jobs.requests.arguments import Arguments
 from airflow_agentrft.jobs.requests.evaluation import agent_evaluation_step_args, model_evaluation_step_args
 from airflow_agentrft.jobs.requests.step_args import new_job_name
 from airflow_agentrft.jobs.requests.training import training_step_args
+from airflow_agentrft.runtime.needs import account as needs
+from airflow_agentrft.runtime.needs.findings import verdict_of
 
+#: The settings that a stack's outputs give.
+_OUTPUTS = {
+    "Role": "role_arn",
+    "LambdaRole": "lambda_role",
+    "S3OutputPath": "s3_root",
+    "ModelPackageGroup": "group",
+    "MlflowResourceArn": "mlflow_arn",
+    "KmsKeyId": "kms_key_id",
+}
+#: Smallest first. None has a licence to accept. Guess: the id of the first, which is passed over if the hub lacks it.
+_SMALL_MODELS = ("huggingface-reasoning-qwen3-06b", "huggingface-llm-qwen2-5-7b-instruct")
 HOUR = 3600
 AGENT_STEPS = 5
 BATCH = 16
@@ -27,8 +40,14 @@ _ROWS = {
 }
 
 
+def settings_of_stack(aws, stack):
+    [described] = aws.client("cloudformation").describe_stacks(StackName=stack)["Stacks"]
+    outputs = {each["OutputKey"]: each["OutputValue"] for each in described.get("Outputs", ())}
+    return {name: outputs[key] for key, name in _OUTPUTS.items() if key in outputs}
+
+
 class Account:
-    """`settings` holds the AGENTRFT_ variables, by the rest of their names in lower case."""
+    """`settings` holds the stack's, and the AGENTRFT_ variables by the rest of their names in lower case."""
 
     def __init__(self, aws, settings):
         self.aws, self.settings = aws, settings
@@ -38,22 +57,33 @@ class Account:
         self.folder = f"{settings['s3_root'].rstrip('/')}/{self.name}"
         self.bucket, _, self.prefix = f"{self.folder}/".removeprefix("s3://").partition("/")
         # The capital is on purpose: a package's ARN has its group's name in lower case.
-        self.groups = [f"{self.name}-Models", f"{self.name}-checkpoints"]
+        # The stack's role may write only to groups whose names start with that of the stack's group.
+        stem = f"{settings['group']}-{self.name[-8:]}" if "group" in settings else self.name
+        self.groups = [f"{stem}-Mod", f"{stem}-chk", f"{stem}-loop"]
         self.model = settings.get("model", "huggingface-llm-qwen2-5-7b-instruct")
         self.agent_model = settings.get("agent_model", "openai-reasoning-gpt-oss-20b")
         #: The kind of each job, by name.
         self.jobs = {}
+
+    @cached_property
+    def small_model(self):
+        def is_offered(model):
+            return verdict_of(partial(needs.model, self.aws, {"model": model}, "SFT"))[0] == "ok"
+
+        return self.settings.get("model") or next(filter(is_offered, _SMALL_MODELS), self.model)
 
     def plan(self):
         agent_jobs = [
             f"2 AgentRFT jobs on {self.agent_model}: {AGENT_STEPS} steps of 64 rollouts between them",
             f"1 agent evaluation of all of {self.settings.get('agent_dataset')}",
         ]
+        loop = f"6 jobs on {self.small_model}, a reward function and an endpoint, in two turns of the README's loop"
         return [
             f"3 training jobs on {self.model} and {ROWS} rows: one completes, one fails, one is stopped at once",
             "1 evaluation job on 8 rows",
+            *([loop] if "lambda_role" in self.settings else []),
             *(agent_jobs if "agent_env" in self.settings else []),
-            f"the model package groups {' and '.join(self.groups)}, and packages in them",
+            f"the model package groups {', '.join(self.groups)}, and packages in them",
             f"files under {self.folder}/",
         ]
 
@@ -61,8 +91,11 @@ class Account:
         for group in self.groups:
             self.sagemaker.create_model_package_group(ModelPackageGroupName=group)
         for name, rows in _ROWS.items():
-            body = "".join(json.dumps(row) + "\n" for row in rows).encode()
-            self.aws.client("s3").put_object(Bucket=self.bucket, Key=f"{self.prefix}{name}.jsonl", Body=body)
+            self.put(f"{name}.jsonl", rows)
+
+    def put(self, name, rows):
+        body = "".join(json.dumps(row) + "\n" for row in rows).encode()
+        self.aws.client("s3").put_object(Bucket=self.bucket, Key=self.prefix + name, Body=body)
 
     def training(self, technique, data, **changes):
         given = {"model": self.model, "training_dataset": f"{self.folder}/{data}.jsonl", "max_runtime": HOUR}
@@ -111,15 +144,9 @@ class Account:
             self.wait(name)
 
     def clean_up(self):
-        """Each step is tried whatever became of the others. Returns what went wrong."""
+        """Returns what went wrong."""
         steps = [self.stop_all, *(partial(self.api.delete, *job) for job in self.jobs.items())]
-        failures = []
-        for step in [*steps, *(partial(self._delete_group, group) for group in self.groups), self._delete_files]:
-            try:
-                retry_transient(step, 120)
-            except Exception as error:
-                failures += [] if is_absent(error) else [repr(error)]
-        return failures
+        return try_each([*steps, *(partial(self._delete_group, group) for group in self.groups), self._delete_files])
 
     def _arguments(self, given):
         shared = {
@@ -127,6 +154,7 @@ class Account:
             "s3_output_path": f"{self.folder}/output",
             "model_package_group": self.groups[0],
             "mlflow_resource_arn": self.settings.get("mlflow_arn"),
+            "kms_key_id": self.settings.get("kms_key_id"),
             "agent_env": self.settings.get("agent_env"),
         }
         return Arguments(shared | given, self.aws.region)
@@ -139,9 +167,21 @@ class Account:
 
     def _delete_files(self):
         s3 = self.aws.client("s3")
-        for page in s3.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=self.prefix):
-            for item in page.get("Contents", ()):
-                s3.delete_object(Bucket=self.bucket, Key=item["Key"])
+        # The stack's bucket is versioned, where a plain deletion would keep the file.
+        pages = s3.get_paginator("list_object_versions").paginate(Bucket=self.bucket, Prefix=self.prefix)
+        for item in [item for page in pages for item in (*page.get("Versions", ()), *page.get("DeleteMarkers", ()))]:
+            s3.delete_object(Bucket=self.bucket, Key=item["Key"], VersionId=item["VersionId"])
+
+
+def try_each(steps):
+    """Each step is tried whatever became of the others. Returns what went wrong."""
+    failures = []
+    for step in steps:
+        try:
+            retry_transient(step, 120)
+        except Exception as error:
+            failures += [] if is_absent(error) else [repr(error)]
+    return failures
 
 
 def eventually(look, seconds):

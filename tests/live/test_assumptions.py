@@ -6,6 +6,8 @@ A failure means that the provider assumes something that is not so.
 import json
 import os
 import signal
+import threading
+from contextlib import contextmanager
 from dataclasses import replace
 
 import boto3
@@ -16,7 +18,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_code, is_absent
 from airflow_agentrft.cli.schemas import objections
-from airflow_agentrft.errors import DeploymentFailedError, JobFailedError
+from airflow_agentrft.errors import DeploymentFailedError, InvalidInputError, JobFailedError
 from airflow_agentrft.jobs.apis import api_of
 from airflow_agentrft.jobs.cost.prices import PriceList
 from airflow_agentrft.jobs.cost.products import usual_products
@@ -39,7 +41,9 @@ from airflow_agentrft.serving import names
 from airflow_agentrft.serving.bedrock_plan import NOVA_REGION
 from airflow_agentrft.serving.chat import chat
 from airflow_agentrft.stopping.conditions import STEP_TOKENS
-from tests.live.account import AGENT_STEPS, Account, eventually
+from tests.live import ceiling
+from tests.live.account import AGENT_STEPS, HOUR, Account, eventually, settings_of_stack, try_each
+from tests.live.loop import Loop
 from tests.live.serving import Deployments
 from tests.support.registry import writer
 
@@ -55,26 +59,45 @@ def confirmed(what, expected):
 
 def confirmed_account():
     prefix = "AGENTRFT_"
-    settings = {key.removeprefix(prefix).lower(): text for key, text in os.environ.items() if key.startswith(prefix)}
-    needed = {"role_arn", "s3_root", *(["agent_dataset"] if "agent_env" in settings else [])}
-    if missing := sorted(prefix + name.upper() for name in needed if not settings.get(name)):
-        pytest.exit(f"Set {' and '.join(missing)}. See docs/assumptions.md.", 2)
+    given = {key.removeprefix(prefix).lower(): text for key, text in os.environ.items() if key.startswith(prefix)}
+    settings = {name: text for name, text in given.items() if text}
+    if not settings.keys() & {"stack", "role_arn"}:
+        pytest.exit("Name the stack that you made with `agentrft init`: make test-aws STACK=NAME", 2)
     try:
         aws = AwsClients(boto3.Session(), config=Config(retries={"mode": "standard", "max_attempts": 8}))
+        settings = (settings_of_stack(aws, settings["stack"]) if "stack" in settings else {}) | settings
+        needed = {"role_arn", "s3_root", *(["agent_dataset"] if "agent_env" in settings else [])}
+        if missing := sorted(prefix + name.upper() for name in needed - settings.keys()):
+            pytest.exit(f"Use a stack of `agentrft init`, or set {' and '.join(missing)}. See docs/assumptions.md.", 2)
         account = Account(aws, settings)
         where = f"account {aws.account} at {account.sagemaker.meta.endpoint_url}"
-    except (BotoCoreError, ClientError) as error:
-        pytest.exit(f"{error} Set your AWS credentials and region.", 2)
-    print(f"\nThis costs money. In {where}, it will create:", *account.plan(), sep="\n- ")
+        print(f"\nThis costs money. In {where}, it will create:", *account.plan(), sep="\n- ")
+        print(ceiling.in_words(account))
+    except (BotoCoreError, ClientError, InvalidInputError) as error:
+        pytest.exit(f"{error} Check the stack's name, and your AWS credentials and region.", 2)
     print("It deletes all that afterwards. The jobs' CloudWatch logs and MLflow runs stay.")
     if not confirmed("the account's number", aws.account):
         pytest.exit("Nothing was created.", 2)
     return account
 
 
+@contextmanager
+def limited_to_the_announced_hours():
+    timer = threading.Timer(ceiling.ENDPOINT_HOURS * HOUR, os.kill, (os.getpid(), signal.SIGINT))
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
 @pytest.fixture(scope="module")
-def account(tmp_path_factory):
+def account(tmp_path_factory, pytestconfig):
     account, replies = confirmed_account(), tmp_path_factory.mktemp("replies")
+    own = ("stack", "group", "agent_env", "agent_dataset", "nova_package")
+    pytestconfig.live_region = account.aws.region
+    pytestconfig.live_names = {account.bucket, *filter(None, map(account.settings.get, own))}
 
     def keep(parsed, model, **_):
         name = parsed.get("TrainingJobName") or parsed.get("JobName") or parsed.get("JobCategory") or "last"
@@ -143,6 +166,26 @@ def test_a_verl_model_is_registered_once(account):
     job = Job(account.name, "TrainingJob", account.name, "Completed", artifact_uri=f"{account.folder}/model")
 
     assert register(account.aws, job, account.groups[1]) == register(account.aws, job, account.groups[1])
+
+
+@pytest.fixture(scope="module")
+def loop(account, tmp_path_factory):
+    if "lambda_role" not in account.settings:
+        pytest.skip("The README's loop needs STACK.")
+    loop = Loop(account, tmp_path_factory.mktemp("dags"))
+    loop.add_week(1)
+    return loop
+
+
+def test_the_doctor_passes_the_stack(loop):
+    from airflow_agentrft.cli.dag_checks import check_file
+
+    findings = check_file(loop.file, None, None)
+    failed = [f"{each.check}: {each.message}" for each in findings if each.status == "fail"]
+    # Without a quota for instances the jobs can still be checked. After any other failure they would only cost money.
+    if blocking := [each for each in failed if not each.startswith("ml.")]:
+        pytest.exit("\n".join(["No job was created. Fix these first:", *blocking]), 2)
+    assert failed == []
 
 
 # One SFT job. The capital in its name is on purpose.
@@ -248,6 +291,40 @@ def test_bad_data_is_not_taken_for_a_fault_of_aws(account):
     assert eventually(lambda: log_tail(account.aws, job), 60)
 
 
+# The README's own two DAGs, in real Airflow.
+
+
+def test_the_readmes_loop_trains_and_serves_twice(account, loop, run_dag):
+    instance = ceiling.instance_for(account, account.small_model)
+    print(f"\nThe next check runs the README's loop twice, with an endpoint on {instance}. It is deleted afterwards.")
+    if not confirmed("the instance type", instance):
+        pytest.skip("The loop was not run.")
+    served = Deployments(account, None)
+    served.name = loop.name
+
+    def retrain():
+        run = run_dag(loop.file, dag_id="retrain").check()
+        assert run["promote"].state == "success", "The gate held back a model that was taught the test's answers."
+        return run["sft"].output
+
+    def serve():
+        run_dag(loop.file, dag_id="serve").check()
+        live = served.look()
+        assert live.runs(live.ledger.last_passed)
+        return live.ledger.last_passed.package
+
+    try:
+        first = retrain()
+        with limited_to_the_announced_hours():
+            assert serve() == first
+            loop.add_week(2)
+            second = retrain()
+            assert serve() == second != first
+    finally:
+        failures = try_each([served.delete_endpoint, loop.adopt_jobs, account.stop_all, loop.delete_scorer])
+        assert not failures, f"Remove what is left of {loop.name} by hand. An endpoint bills until then: {failures}"
+
+
 # AgentRFT: one job is stopped after a step, and a second resumes from it.
 
 
@@ -325,8 +402,9 @@ def endpoint(deployments):
     if not confirmed("the instance type", instance):
         pytest.skip("No instance was started.")
     try:
-        deployments.to_endpoint(deployments.model())
-        yield deployments
+        with limited_to_the_announced_hours():
+            deployments.to_endpoint(deployments.model())
+            yield deployments
     finally:
         print(f"\nDeleting the endpoint {deployments.name}. If this fails, it bills until you delete it by hand.")
         deployments.delete_endpoint()

@@ -99,6 +99,15 @@ class Hubs(Api):
         self.describe_hub_content(params)
         return _listing(list(self._versions[self._key(params)].values()), params)
 
+    @operation("sagemaker")
+    def delete_hub_content(self, params: Json) -> Json:
+        self.describe_hub_content(params)
+        versions = self._versions[self._key(params)]
+        del versions[params["HubContentVersion"]]
+        if not versions:
+            del self._versions[self._key(params)]
+        return {}
+
     def _add(self, params: Json) -> Json:
         hub, content_type, name = key = self._key(params)
         self.account.check_tags(params.get("Tags", []))
