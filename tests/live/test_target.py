@@ -119,7 +119,7 @@ def test_it_creates_nothing_without_the_accounts_number(make_test_aws, local_sag
 
     assert "Nothing was created" in process.communicate()[0]
     assert process.returncode
-    assert all(call.operation.startswith(("Get", "Describe")) for call in local_sagemaker.calls)
+    assert [call for call in local_sagemaker.calls if not call.operation.startswith(("Get", "Describe"))] == []
 
 
 def test_the_report_names_nothing_of_the_account():

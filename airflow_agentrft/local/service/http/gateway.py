@@ -155,7 +155,7 @@ def _identify(request: Request, served: list[str]) -> Call:
     elif service == "s3":
         bucket, _, key = unquote(request.path[1:]).partition("/")
         operation, params = _s3_operation(request, key), {"Bucket": bucket, "Key": key} | dict(parse_qsl(request.query))
-    elif service in ("sts", "iam"):
+    elif service in ("sts", "cloudformation", "iam"):
         params = dict(parse_qsl(request.body.decode(errors="replace")))
         operation = params.pop("Action", "")
     elif found := _served_operation(request, served):
