@@ -67,6 +67,9 @@ class _UnstartedTask(LaterTask):
     def has_succeeded(self, task: Task) -> bool:
         return False
 
+    def failed_sources(self, name: str) -> list[str]:
+        return []
+
     @property
     def _asker(self) -> Task:
         return self.task
