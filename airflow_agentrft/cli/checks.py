@@ -21,7 +21,7 @@ from airflow_agentrft.jobs.requests import lookups
 from airflow_agentrft.jobs.requests.training import JOB_SCHEMA_VERSION, sequence_length_problem
 from airflow_agentrft.runtime.needs import account
 from airflow_agentrft.runtime.needs.account import AGENT_KINDS
-from airflow_agentrft.runtime.needs.findings import Check, Finding, Verdict, verdict_of
+from airflow_agentrft.runtime.needs.findings import Check, Finding, Verdict, at_most_a_warning, verdict_of
 from airflow_agentrft.runtime.needs.roles import Role
 from airflow_agentrft.runtime.needs.serving import ServingCheckup
 
@@ -72,7 +72,9 @@ class Checkup:
             yield "alarms", self._role.may_read_alarms
         for name, work in account.WORK.items():
             if work.kind in self._kinds:
-                yield f"{name} quota", partial(account.job_quota, self._aws, name)
+                check = partial(account.job_quota, self._aws, name)
+                # Without a DAG, nothing says that the user will evaluate.
+                yield f"{name} quota", partial(at_most_a_warning, check) if work.purpose == "evaluation" else check
         yield "package group", partial(self._group, "--model-package-group")
         if self._agents:
             yield "checkpoint group", self._checkpoint_group

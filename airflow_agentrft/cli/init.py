@@ -14,9 +14,14 @@ app = typer.Typer()
 _NAME = r"(?=.{1,63}$)[a-zA-Z0-9](?:[a-zA-Z0-9-]*[a-zA-Z0-9])?"
 _NAME_RULE = "a name of up to 63 letters and digits, with hyphens between them"
 _ARN = r"arn:aws[a-z-]*:{}:[a-z0-9-]+:\d{{12}}:{}/[\w-]+"
+#: S3 also refuses a name in the form of an IP address, and keeps some prefixes and suffixes for itself.
+_BUCKET = (
+    r"(?!.*\.\.|\d+(?:\.\d+){3}$|xn--|sthree-|amzn-s3-demo-|.*(?:-s3alias|--ol-s3|\.mrap|--x-s3|--table-s3)$)"
+    r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]"
+)
 #: What each option must match. The values go into policies, where a `*` or a `${` would widen or break them.
 _RULES = {
-    "--bucket": (r"(?!.*\.\.)[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", "a bucket's name, in lower case and without s3://"),
+    "--bucket": (_BUCKET, "a name that S3 allows for a bucket, in lower case and without s3://"),
     "--group": (_NAME, _NAME_RULE),
     "--endpoint": (_NAME, _NAME_RULE),
     "--mlflow": (_ARN.format("sagemaker", "mlflow-(?:app|tracking-server)"), "the ARN of an MLflow app or server"),
@@ -45,8 +50,6 @@ def init(
     kms_key: Annotated[str | None, typer.Option(help="Encrypt with the KMS key that has this ARN.")] = None,
 ) -> None:
     """Print a CloudFormation template with the bucket, group, roles and policies. Needs no credentials."""
-    import yaml
-
     _check(bucket=bucket, group=group, endpoint=endpoint, mlflow=mlflow, kms_key=kms_key, airflow_role=airflow_role)
     if agents and not re.fullmatch(_NAME, group + CHECKPOINTS_SUFFIX):
         raise InvalidInputError(f"--agents adds a group whose name ends in {CHECKPOINTS_SUFFIX}. Shorten --group.")
@@ -62,8 +65,18 @@ def init(
         key=kms_key,
         airflow_role=airflow_role and airflow_role.rpartition("/")[2],
     )
-    print(yaml.safe_dump(template(stack), sort_keys=False, width=200), end="", flush=True)
+    print(_as_yaml(stack), end="", flush=True)
     print(_next_steps(stack), file=sys.stderr)
+
+
+def _as_yaml(stack: Stack) -> str:
+    import yaml
+
+    class Dumper(yaml.SafeDumper):
+        """Also quotes what other YAML parsers take for a number or a boolean, such as `1e3` and `y`."""
+
+    Dumper.add_implicit_resolver("!not-text", re.compile(r"[-+.]?\d|[yYnN]$"), None)
+    return yaml.dump(template(stack), Dumper=Dumper, sort_keys=False, width=200)
 
 
 def _check(**values: str | None) -> None:

@@ -52,7 +52,7 @@ def sft(service, **changes):
 
 
 def test_an_empty_account_gets_each_failure_with_its_fix(doctor, service):
-    service.quotas |= {"customization": 0, "endpoint instances": 0}
+    service.quotas |= {"customization": 0, "evaluation": 0, "endpoint instances": 0}
 
     found = doctor()
 
@@ -64,6 +64,7 @@ def test_an_empty_account_gets_each_failure_with_its_fix(doctor, service):
         "data s3://acme/chats/*.jsonl": "aws s3 cp FILE s3://acme/chats/",
         "group support": "create-model-package-group",
         "customization quota": "--quota-code L-92BDBBEF",
+        "evaluation quota": "--quota-code L-619D690E",
         instance: "request-service-quota-increase",
     }
     assert having("fail", found) == fixes.keys()
@@ -77,6 +78,19 @@ def test_a_ready_account_passes_and_is_only_read(doctor, service, ready):
     assert having("ok", found) >= {"price of sft", "price of before", "price of after", "endpoint support"}, found
     assert "role agentrft-job on s3://acme/prepared" in having("ok", found)
     assert all(call.operation.startswith(("Get", "List", "Describe", "Head")) for call in service.calls)
+
+
+def test_mistakes_that_only_a_run_would_meet_fail(doctor, service, ready):
+    service.put("s3://acme/chats/monday.jsonl", b"")
+    source = README.replace('"lambda_role"', '"unused"').replace("s3://acme/out", "acme/out")
+
+    found = doctor(source.replace('since="90d"', 'exclude="/data/held-out.jsonl"'))
+
+    jobs = {f"arguments of {name}" for name in ("sft", "before", "after")}
+    assert having("fail", found) == {"data s3://acme/chats/*.jsonl", "arguments of scorer", *jobs}
+    assert "lambda_role" in found["arguments of scorer"]
+    assert "s3_output_path must be an S3 URI" in found["arguments of sft"]
+    assert "data /data/held-out.jsonl" in having("unchecked", found)
 
 
 def test_a_denied_check_is_unchecked_and_fails_nothing(doctor, service):

@@ -142,6 +142,24 @@ def test_the_commands(local_sagemaker, role):
     Policies(service, "Airflow", "Person", extras={"agents"}).check(statements_of("person"))
 
 
+def test_the_commands_for_data_and_for_following_jobs(local_sagemaker):
+    service = local_sagemaker
+    job = service.add_jobs(1, kind="SFT")[0]
+    job.complete()
+    rows = [{"prompt": f"Order {number}?", "completion": "It has left."} for number in range(200)]
+    data = service.put(f"s3://{service.bucket}/chats.jsonl", rows)
+    service.calls.clear()
+
+    for line in (
+        f"prepare {data} -t SFT --destination {service.output_path}/prepared",
+        f"validate {service.datasets['SFT']} --technique SFT",
+        f"jobs watch {job.arn}",
+    ):
+        assert agentrft(line.split()) == 0
+
+    Policies(service, "Airflow").check()
+
+
 def test_a_plan_that_checks_a_role(service, role, run_in_memory):
     iam = service.client("iam")
     document = '{"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": "logs:*", "Resource": "*"}]}'
@@ -228,6 +246,18 @@ def test_deploying(service, tasks):
     tasks.delete().run()
 
     Policies(service, "Airflow", extras={"bedrock"}).check(DEPLOYING)
+
+
+def test_rolling_back_an_endpoint(service, tasks, monkeypatch):
+    monkeypatch.setattr("airflow_agentrft.registry.endpoint_rollback.POLL_SECONDS", 0.02)
+    role = service.create_role("agentrft-serving")
+    for _ in range(2):
+        tasks.endpoint(service.add_package(approval="Approved"), role=role).run()
+    service.calls.clear()
+
+    assert agentrft(["models", "rollback", service.group, "--endpoint", "support"]) == 0
+
+    Policies(service, "Airflow").check()
 
 
 def test_finding_where_a_model_serves_needs_no_option(service, tasks):

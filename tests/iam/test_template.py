@@ -116,6 +116,9 @@ def test_the_outputs_for_default_args_are_arguments_of_the_operators(init):
     [
         "--bucket s3://acme",
         "--bucket acme*",
+        "--bucket 192.168.1.1",
+        "--bucket xn--acme",
+        "--bucket acme-s3alias",
         "--group ${AWS::Region}",
         "--endpoint *",
         "--kms-key alias/ours",
@@ -128,6 +131,14 @@ def test_a_bad_name_is_refused_and_nothing_is_printed(options, capsys):
     assert agentrft(f"init --bucket acme --group support {options}".split()) != 0
     printed = capsys.readouterr()
     assert (printed.out, options.split()[0] in printed.err) == ("", True)
+
+
+@pytest.mark.parametrize("name", ["1e3", "0o17", "089", "y", "no"])
+def test_a_name_that_looks_like_a_number_or_a_boolean_stays_text(init, name):
+    printed = init(f"--group {name}")
+
+    assert f"ModelPackageGroupName: '{name}'" in printed.out
+    assert "DaysAfterInitiation: 7\n" in printed.out
 
 
 def test_every_action_exists_and_is_granted_on_a_resource_that_it_takes():

@@ -33,7 +33,7 @@ def job_quota(aws: AwsClients, work_name: str) -> Verdict:
     if (value := reply["Quota"]["Value"]) >= 1:
         allowlist = " AWS may also have to allowlist the account, which only a first job shows."
         return "ok", f"Up to {value:,.0f} {name}.{allowlist if work.kind == 'AgentRFT' else ''}"
-    return "warn" if work.purpose == "evaluation" else "fail", f"It is 0. {quota.how_to_raise(work)}"
+    return "fail", f"It is 0. {quota.how_to_raise(work)}"
 
 
 def package_group(aws: AwsClients, argument: str, group: str | None) -> Verdict:
@@ -83,7 +83,7 @@ def bucket(aws: AwsClients, name: str, prefix: str) -> Verdict:
     return "ok", "It exists."
 
 
-def data(aws: AwsClients, source: str) -> Verdict:
+def data(aws: AwsClients, source: str, *, needs_rows: bool) -> Verdict:
     """`source` is a file, a folder or a glob in S3, or a registered dataset's ARN."""
     from airflow_agentrft.datasets.prepare.sources import find_files
     from airflow_agentrft.datasets.storage import AccessError, LocationError
@@ -97,6 +97,8 @@ def data(aws: AwsClients, source: str) -> Verdict:
     except LocationError as error:
         folder = f"{location.partition('*')[0].rpartition('/')[0]}/" if "*" in location else location
         return "fail", f"{error} To upload a file: aws s3 cp FILE {folder}"
+    if files == [] and needs_rows:
+        return "fail", "Its files are empty. Upload ones with rows."
     if not files:
         return "warn", "It holds no rows yet."
     return "ok", f"{len(files):,} file{'s' * (len(files) > 1)}, {sum(file.size for file in files):,} bytes."

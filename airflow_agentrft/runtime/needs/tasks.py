@@ -12,6 +12,7 @@ from airflow.sdk import XComArg
 from airflow_agentrft import rendered
 from airflow_agentrft.aws import permissions
 from airflow_agentrft.aws.s3 import is_s3_uri, split_s3_uri
+from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.cost.prices import NoPriceError
 from airflow_agentrft.jobs.requests import lookups
 from airflow_agentrft.jobs.requests.arguments import Arguments
@@ -111,6 +112,8 @@ class TaskNeeds:
             kind, work = "serving", "endpoints" if "endpoint_name" in self._fields else "bedrock"
         elif "lambda_role" in self._fields and upstream.argument(self._task, "reward_function"):
             kind, work = "reward", "rewards"
+            if upstream.argument(self._task, "lambda_role") is None and not self._is_set("lambda_role"):
+                raise InvalidInputError("reward_function needs lambda_role. Give it the stack's output LambdaRole.")
         else:
             return
         argument = "lambda_role" if kind == "reward" else "role"
@@ -173,25 +176,38 @@ class TaskNeeds:
         yield from (("s3:GetObject", uri) for uri in sorted(filter(None, places)) if is_s3_uri(uri))
 
     def _bucket(self, name: str) -> Iterator[Need]:
-        if is_s3_uri(uri := self._text(name) or ""):
+        uri = self._text(name) or ""
+        if self._is_job and name == "s3_output_path":
+            arguments = Arguments({name: uri}, self._later.aws.region)
+            arguments.s3_uri(name)
+            arguments.problems.raise_any()
+        if is_s3_uri(uri):
             bucket, prefix = split_s3_uri(uri)
             yield Need(f"bucket {bucket}", partial(account.bucket, self._later.aws, bucket, prefix))
 
     def _sources(self, name: str) -> list[str]:
-        """The data in S3 that the argument names. Another task's output is for that task to write."""
+        """The data that the argument names. Another task's output is for that task to write."""
         if name not in self._fields or isinstance(upstream.argument(self._task, name), XComArg):
             return []
         given = rendered.literal(value_of(self._later, name))
         listed = given if isinstance(given, list | tuple) else [given]
-        return [each.strip() for each in listed if isinstance(each, str) and each.strip().startswith(("s3://", "arn:"))]
+        return [each.strip() for each in listed if isinstance(each, str) and each.strip()]
 
     def _data(self, name: str) -> Iterator[Need]:
+        sources = self._sources(name)
+        needs_rows = name != "exclude" and len(sources) == 1
+
         def check(source: str) -> Verdict:
-            if (verdict := verdict_of(partial(account.data, self._later.aws, source)))[0] == "fail":
+            if not source.startswith(("s3://", "arn:")):
+                if name in {"sources", "exclude"}:
+                    return "unchecked", "It is not in S3, so it must be on the worker's disk."
+                return "unchecked", "It is neither an s3:// URI nor a dataset's ARN."
+            look = partial(account.data, self._later.aws, source, needs_rows=needs_rows)
+            if (verdict := verdict_of(look))[0] == "fail":
                 self._later.require_final_inputs()
             return verdict
 
-        yield from (Need(f"data {source}", partial(check, source)) for source in self._sources(name))
+        yield from (Need(f"data {source}", partial(check, source), needs_rows) for source in sources)
 
     def _group(self, name: str) -> Iterator[Need]:
         if group := self._text(name):
