@@ -87,10 +87,11 @@ def test_training_and_the_panel(run_dag, local_sagemaker_with_mlflow, role, tmp_
         trainer(service, "AgentRFT", task_id="fails", role=role)
         trainer(service, "AgentRFT", task_id="no_such_agent", role=role, agent_env="local_agent-9876543210")
         running = trainer(service, "AgentRFT", task_id="held_for_panel", **unwatched)
-        running >> rft.StopOrphanedJobsOperator(task_id="sweep")
+        sweep = running >> rft.StopOrphanedJobsOperator(task_id="sweep")
         for technique in ("DPO", "AgentRFT"):
             held = trainer(service, technique, task_id=f"held_{technique}", **unwatched)
-            rft.StopJobOperator(task_id=f"stop_{technique}", job=held.output["job_arn"])
+            # The sweep reads a job's tags only while the job runs.
+            held >> sweep >> rft.StopJobOperator(task_id=f"stop_{technique}", job=held.output["job_arn"])
         instance = {"training_image": "verl", "instance_type": "ml.g5.xlarge", "model_package_group": service.group}
         rft.VERLOperator(task_id="verl", model="a/b", training_dataset=service.datasets["RLVR"], **instance, **shared)
 

@@ -53,7 +53,7 @@ with DAG("sweep", default_args=SHARED):
         hyperparameters=[STEPS | {"learning_rate": rate} for rate in (2e-5, 4e-5, 1e-4)]
     )
 
-with DAG("retrain", default_args=SHARED | {"max_run_cost": 20}):
+with DAG("retrain", default_args=SHARED | {"max_run_cost": 200}):
     sft = SFTOperator(task_id="sft", hyperparameters={"max_epochs": 1}, **SFT)
     before = ModelEvaluationOperator(task_id="before", model=MODEL, benchmark="mmlu")
     after = ModelEvaluationOperator(task_id="after", model=sft.output, benchmark="mmlu")

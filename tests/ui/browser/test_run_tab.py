@@ -25,7 +25,7 @@ def test_from_the_gate_to_the_endpoint_at_1100_px(log_in, service, stack):
     expect(panel.locator(".decision")).to_contain_text(f"In use after it: {model}")
     expect(panel.locator(".deployment")).to_contain_text(f"Serves{model}")
     usd = sum(run.xcom(task_id, "cost")["usd"] for task_id in ("sft", "before", "after"))
-    expect(panel.locator("#figures")).to_contain_text(f"{dollars(usd)} of a cap of $20.00")
+    expect(panel.locator("#figures")).to_contain_text(f"{dollars(usd)} of a cap of $200.00")
     shoot_in_both_themes(page, panel, "story")
     assert not [each for each in run.tasks() if "XCom not found" in stack.task_log(run, each["task_id"])]
 
