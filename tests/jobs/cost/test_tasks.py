@@ -126,11 +126,15 @@ def test_a_cap_shortens_a_runtime_limit_and_never_lengthens_it(run_dag, service)
     assert runtimes(service) == [600, 7200]
 
 
-@both_ways
-def test_an_agent_job_is_stopped_on_its_billed_tokens_and_hands_on_its_checkpoint(run_dag, service, deferrable):
-    # One step for each look, so that a busy machine does not change the overshoot.
+def step_at_each_look(service):
+    """An agent job that keeps pace with its poller, so that a busy machine does not change the overshoot."""
     service.script(Outcome(hold=True, steps=1000))
     service.before("DescribeJob", lambda call: [job.step() for job in service.jobs if job.status == "InProgress"])
+
+
+@both_ways
+def test_an_agent_job_is_stopped_on_its_billed_tokens_and_hands_on_its_checkpoint(run_dag, service, deferrable):
+    step_at_each_look(service)
     result = run_dag(one_task(service, "AgentRFT", max_cost=0.1, deferrable=deferrable))["train"]
 
     assert (result.state, service.jobs[0].status) == ("success", "Stopped")
@@ -215,7 +219,7 @@ def test_a_cap_holds_although_the_triggerer_cannot_rebuild_stop_when(run_dag, se
         raise InvalidInputError("The stop condition acme:Plateau cannot be imported.")
 
     monkeypatch.setattr("airflow_agentrft.stopping.from_json", not_installed)
-    service.script(Outcome(steps=60, step_seconds=0.05))
+    step_at_each_look(service)
 
     result = run_dag(one_task(service, "AgentRFT", max_cost=0.1, stop_when=rft.Timeout(1e6)))["train"]
 
