@@ -16,7 +16,9 @@ def of_every_kind(trial):
     """With a cap, so that the budget's Variables and the triggers' caps go through the upgrade too."""
     single = [trainer(trial, api, task_id=api, max_run_cost=5000) for api in APIS]
     mapped = [trainer(trial, "training", task_id=name, expand=ARMS) for name in ("mapped", "cleared")]
-    return [*single, *mapped, deploy(trial, "deploy")]
+    deployment = deploy(trial, "deploy")
+    del deployment["take_over"]  # Release 0.2 has no such argument.
+    return [*single, *mapped, deployment]
 
 
 def wait_until_all_are_deferred(trial):
