@@ -1,5 +1,6 @@
 """What goes into a reward's zip. Each package is really run, apart from this machine's modules."""
 
+import decimal
 import runpy
 import subprocess
 import sys
@@ -16,6 +17,13 @@ from airflow_agentrft.evaluators.source import Source
 from airflow_agentrft.local.lambda_process import LambdaProcesses
 
 HEAD = "from airflow.sdk import DAG, Variable, dag, task\nTOKEN = 'hunter2'\n"
+
+
+@pytest.fixture(autouse=True)
+def own_decimal_context():
+    """Some of the DAG files below lower the precision, which would hold for every later test."""
+    with decimal.localcontext():
+        yield
 
 
 @pytest.fixture
