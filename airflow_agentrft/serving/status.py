@@ -13,6 +13,8 @@ from airflow_agentrft.serving.calls import Json
 from airflow_agentrft.serving.procedure import Procedure
 
 STATUS_KEY = "agentrft_deployment"
+#: Airflow 3.4 refuses a trigger's XComs once its task has been marked. The status then goes into such a Variable.
+STATUS_VARIABLES = "agentrft_marked_"
 
 #: After `failed` and `smoke_test_failed` the way back has been taken. After `unfinished` it has not.
 State = Literal[

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from airflow.sdk import Variable
+from airflow.sdk.exceptions import AirflowRuntimeError
+
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import DeploymentError, DeploymentFailedError
 from airflow_agentrft.formats import Json
 from airflow_agentrft.hooks.customization import CustomizationHook
+from airflow_agentrft.jobs import variables
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.submission.events import TryState, Wait
 from airflow_agentrft.jobs.task_instance import ENDED_STATES, TaskInstanceId
@@ -22,7 +27,7 @@ from airflow_agentrft.serving.bedrock_nova import NovaRollout
 from airflow_agentrft.serving.endpoint_deployment import rollout_of
 from airflow_agentrft.serving.procedure import Busy, DeploymentRecord, Procedure
 from airflow_agentrft.serving.rollout import Rollout
-from airflow_agentrft.serving.status import STATUS_KEY, DeploymentStatus, failed_state, status_of
+from airflow_agentrft.serving.status import STATUS_KEY, STATUS_VARIABLES, DeploymentStatus, failed_state, status_of
 from airflow_agentrft.triggers.job import JobTrigger, outlast_cancellation
 
 log = logging.getLogger(__name__)
@@ -115,6 +120,15 @@ def _show(task: TaskInstanceId, status: DeploymentStatus) -> None:
     """Unless the task has been cleared since, and a new try writes the status."""
     try:
         if task_states.read_state(task) in _GIVEN_UP:
-            push_xcom(task, STATUS_KEY, status.to_json())
+            _store(task, status)
     except Exception as error:
         log.warning("Could not update the deployment's panel: %r", error)
+
+
+def _store(task: TaskInstanceId, status: DeploymentStatus) -> None:
+    try:
+        push_xcom(task, STATUS_KEY, status.to_json())
+    except AirflowRuntimeError:
+        key = variables.key_without_date(STATUS_VARIABLES, task, status.name) + variables.today()
+        Variable.set(key, json.dumps(status.to_json()), f"Tells the panel what became of the deployment of {task}.")
+        variables.delete_expired(Variable, STATUS_VARIABLES)

@@ -13,11 +13,13 @@ from typing import Any
 import msgspec
 
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.jobs import variables
 from airflow_agentrft.jobs.cost.accounting import COST_KEY, TaskCost
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.requests.step_args import StepArgs
 from airflow_agentrft.jobs.submission.record import STATE_KEY, load_jobs
 from airflow_agentrft.jobs.submission.task_jobs import TaskJobs
+from airflow_agentrft.jobs.task_instance import ENDED_STATES
 from airflow_agentrft.registry import verdict
 from airflow_agentrft.runtime.compat import panel_store
 from airflow_agentrft.runtime.compat.panel_store import InstanceRow
@@ -99,8 +101,19 @@ def _task_view(row: InstanceRow, now: datetime, *, with_jobs: bool) -> TaskView:
     job = values["status"].job if "status" in values else None
     if runs_jobs and (with_jobs or (job and job.is_evaluation)):  # A judge runs two jobs in one try.
         values["jobs"] = read_jobs(row)
+    if "deployment" in values and row.state in ENDED_STATES:
+        values["deployment"] = _after_a_mark(row, values["deployment"])
     view = TaskView(row, now, runs_jobs=runs_jobs, unreadable=unreadable, **values)
     return replace(view, dropped=_read_dropped(row, job)) if job and view.staleness == "unwatched" else view
+
+
+def _after_a_mark(row: InstanceRow, status: serving.DeploymentStatus) -> serving.DeploymentStatus:
+    """What the trigger went on to do, if the task was marked in the middle of its deployment."""
+    prefix = variables.key_without_date(serving.STATUS_VARIABLES, row.task, status.name)
+    with suppress(InvalidInputError, ValueError):
+        if status.in_flight and (stored := panel_store.variable_starting_with(prefix)):
+            return max(status, serving.DeploymentStatus.from_json(json.loads(stored)), key=lambda each: each.updated_at)
+    return status
 
 
 def _read_dropped(row: InstanceRow, job: Job) -> DroppedJob | None:

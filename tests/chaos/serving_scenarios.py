@@ -203,6 +203,13 @@ def deployment_cleared(trial, change):
     serves_its_package(trial, change)
 
 
+def reported_states(trial):
+    """On Airflow 3.4 the trigger of a marked task reports in a Variable."""
+    stored = trial.stack.admin.get_all("variables", "variables")
+    statuses = [json.loads(each["value"]) for each in stored if each["key"].startswith("agentrft_marked_")]
+    return [status["state"] for status in statuses if status["name"] == trial.job_prefix]
+
+
 @scenario("Deployment marked failed", deployments(), variants=BOTH)
 def deployment_marked(trial, change):
     held = start_and_hold(trial, change)
@@ -210,7 +217,7 @@ def deployment_marked(trial, change):
     trial.faults += 1
     trial.lasts(35)  # Airflow gives a trigger's on_kill 30 s.
     held.finish()
-    trial.until(lambda: trial.run.xcom("job", key="agentrft_deployment")["state"] == "failed", "the way back to end")
+    trial.until(lambda: "failed" in reported_states(trial), "the way back to end")
     assert as_before(trial, change)
 
 

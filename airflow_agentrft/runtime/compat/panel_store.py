@@ -113,8 +113,10 @@ def task_state(row: InstanceRow, key: str) -> Any:
 
 
 def variable_starting_with(prefix: str) -> str | None:
+    """The provider's keys end in a date, and this gives the latest."""
     with create_session() as session:
-        found = session.scalar(select(Variable).where(Variable.key.startswith(prefix, autoescape=True)))
+        matching = select(Variable).where(Variable.key.startswith(prefix, autoescape=True))
+        found = session.scalar(matching.order_by(Variable.key.desc()))
         return found.val if found else None
 
 
