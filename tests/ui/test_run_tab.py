@@ -1,6 +1,8 @@
 """The run's tab tells what was planned, what went wrong, and what became of the model."""
 
 import copy
+import json
+from datetime import UTC, datetime
 
 import pytest
 from airflow.sdk import DAG
@@ -16,7 +18,9 @@ from airflow_agentrft import (
     RollbackModelOperator,
     SFTOperator,
 )
+from airflow_agentrft.jobs import variables
 from airflow_agentrft.jobs.cost.prices import dollars
+from airflow_agentrft.serving.status import STATUS_VARIABLES
 from airflow_agentrft.testing import Outcome
 from tests.support.registry import defaults
 from tests.ui.test_pages import places_in
@@ -42,6 +46,8 @@ def retrain(run_dag, local_sagemaker, arguments, task_at):
 
 
 def test_the_gate_the_decision_and_what_serves(client, retrain, local_sagemaker):
+    from airflow.models import Variable
+
     task, browser, new = retrain(0.75), client(), f"{local_sagemaker.group}/2"
     story = task("sft").text(browser, "run")
     for task_id, words in [
@@ -55,6 +61,13 @@ def test_the_gate_the_decision_and_what_serves(client, retrain, local_sagemaker)
     status = task("deploy").xcom("agentrft_deployment")
     task("deploy").set_xcom(status | {"state": "deploying", "serving_package_arn": None}, "agentrft_deployment")
     assert "Left unfinished" in task("deploy").text(browser)
+
+    # On Airflow 3.4 the trigger of a marked task goes on to report in a Variable.
+    later = status | {"state": "failed", "note": "It went back.", "updated_at": datetime.now(UTC).isoformat()}
+    key = variables.key_without_date(STATUS_VARIABLES, task("deploy").id, "support") + variables.today()
+    Variable.set(key, json.dumps(later))
+    assert "It went back." in task("deploy").text(browser)
+    assert "Left unfinished" not in task("deploy").text(browser)
 
     # A clear leaves a task's XComs until it runs again, and a gate that now rejects sees to it that it never does.
     task("promote").set_state("skipped")
