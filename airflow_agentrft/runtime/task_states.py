@@ -6,8 +6,10 @@ import logging
 import time
 
 from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.submission.record import STATE_KEY, Record
 from airflow_agentrft.jobs.task_instance import ENDED_STATES, TaskInstanceId
 from airflow_agentrft.runtime.compat import task_sdk
+from airflow_agentrft.runtime.task_store import latest_copy
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 
 log = logging.getLogger(__name__)
@@ -78,8 +80,14 @@ def _has_dropped(xcoms: TaskXComs, job: Job) -> bool | None:
         if not task_sdk.is_about_a_replaced_try(error):
             raise
         # A new try that is at work deals with the job itself. In a loop, the one at work may be another iteration.
-        return state in {"scheduled", "queued"} or xcoms.task.in_loop
+        return state in {"scheduled", "queued"} or xcoms.task.in_loop or _records_another_job(xcoms.task, job)
     return state in _GIVEN_UP
+
+
+def _records_another_job(task: TaskInstanceId, job: Job) -> bool:
+    """True if the run was deleted and made again under its id. The new task knows nothing of the old one's job."""
+    stored = latest_copy(task, STATE_KEY)
+    return bool(stored) and Record.from_json(stored).name != job.name
 
 
 def _report_unreadable(error: Exception) -> None:

@@ -16,6 +16,7 @@ from airflow.sdk import Variable
 
 from airflow_agentrft.formats import Stored
 from airflow_agentrft.jobs import variables
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.runtime.compat.task_sdk import identify
 
 if TYPE_CHECKING:
@@ -53,6 +54,12 @@ def stored_in_run(context: Context, key: str) -> dict[str, Any]:
     copies = [StateCopy.from_json(json.loads(text)) for name in names if (text := Variable.get(name, default=None))]
     run_after = str(context["dag_run"].run_after)
     return {copy.task: copy.value for copy in copies if (copy.key, copy.run_after) == (key, run_after)}
+
+
+def latest_copy(task: TaskInstanceId, key: str) -> Any:
+    """What the task instance stored last under `key`, or None. For a trigger, which cannot read the state store."""
+    names = Variable.keys(variables.key_without_date(KEY_PREFIX, task, key))
+    return StateCopy.from_json(json.loads(Variable.get(max(names)))).value if names else None
 
 
 class TaskStore:
