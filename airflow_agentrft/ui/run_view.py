@@ -1,23 +1,14 @@
-"""A DAG run as its tab shows it: its cost, its jobs arranged by model, and its sweeps."""
+"""A DAG run as its tab shows it: its cost, and its jobs arranged by model."""
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
 from airflow_agentrft.jobs.cost.accounting import Total
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.jobs.results.metrics import headline
-from airflow_agentrft.runtime.xcom_values import JobStatus
-from airflow_agentrft.ui.charts import Curve
 from airflow_agentrft.ui.task_view import TaskView
-
-#: As many as the chart has distinct strokes.
-MAX_TRIALS = 16
-#: Recipes fill these in for each job, so they differ without saying anything.
-_PER_JOB = re.compile(r"name|mlflow_\w+|\w+_(path|dir)")
 
 
 @dataclass(frozen=True)
@@ -87,9 +78,9 @@ def families(views: list[TaskView]) -> dict[str | None, list[tuple[int, TaskView
     first_start: dict[tuple[str, int], float] = {}
     for view, job in with_job:  # So that the instances of a mapped task stay together, in their order.
         started = job.created_at.timestamp() if job.created_at else 0
-        first_start[_expansion(view)] = min(started, first_start.get(_expansion(view), started))
+        first_start[view.expansion] = min(started, first_start.get(view.expansion, started))
     children = defaultdict(list)
-    for view, _ in sorted(with_job, key=lambda pair: (first_start[_expansion(pair[0])], pair[0].task.map_index)):
+    for view, _ in sorted(with_job, key=lambda pair: (first_start[pair[0].expansion], pair[0].task.map_index)):
         children[view.source].append(view)
 
     found: dict[str | None, list[tuple[int, TaskView]]] = {}
@@ -101,50 +92,3 @@ def families(views: list[TaskView]) -> dict[str | None, list[tuple[int, TaskView
             if view.job and (package := view.job.output_model_package_arn):
                 stack += [(depth + 1, child) for child in reversed(children.pop(package, []))]
     return found
-
-
-@dataclass(frozen=True)
-class Trial:
-    view: TaskView
-    #: Its value of each hyperparameter in which the trials differ. None if the job leaves it to the recipe.
-    settings: dict[str, object]
-    curve: Curve
-
-
-@dataclass(frozen=True)
-class Sweep:
-    name: str
-    metric: str
-    trials: list[Trial]
-    left_out: int
-
-
-def sweeps(views: list[TaskView]) -> list[Sweep]:
-    """The instances of a mapped task are a sweep. So are tasks that train one model on the same data."""
-    groups: dict[tuple[object, ...], list[tuple[TaskView, Job, JobStatus]]] = defaultdict(list)
-    for view in sorted(views, key=lambda view: view.task):
-        job, status = view.job, view.status
-        if job and status and status.metrics and not job.is_evaluation and not view.is_sensor:
-            alike = (job.technique, view.source, job.image, *job.inputs.values())
-            groups[_expansion(view) if view.task.is_mapped else alike].append((view, job, status))
-    return [_sweep(group) for group in groups.values() if len(group) > 1]
-
-
-def _sweep(group: list[tuple[TaskView, Job, JobStatus]]) -> Sweep:
-    metric = headline({name for _, _, status in group for name in status.metrics})[0]
-    settings = [job.hyperparameters for _, job, _ in group]
-    names = sorted({name for each in settings for name in each if not _PER_JOB.fullmatch(name)})
-    differing = [name for name in names if any(each.get(name) != settings[0].get(name) for each in settings)]
-    trials = [
-        Trial(view, {name: job.hyperparameters.get(name) for name in differing}, status.curve(metric))
-        for view, job, status in group
-    ]
-    if len(trials) > MAX_TRIALS:
-        trials.sort(key=lambda trial: trial.view.pruned)
-    tasks = ", ".join(dict.fromkeys(view.task.with_map_index(-1).label for view, _, _ in group))
-    return Sweep(tasks, metric, trials[:MAX_TRIALS], len(trials[MAX_TRIALS:]))
-
-
-def _expansion(view: TaskView) -> tuple[str, int]:
-    """What the instances of a mapped task share. A loop expands the task anew in each iteration."""
-    return view.task.task_id, view.task.iteration

@@ -71,6 +71,11 @@ class TaskView:
         return self.row.state
 
     @property
+    def expansion(self) -> tuple[str, int]:
+        """What the instances of a mapped task share. A loop expands the task anew in each iteration."""
+        return self.task.task_id, self.task.iteration
+
+    @property
     def label(self) -> str:
         """Such as `sft`, `sft [3]` if it is mapped, and `sft#2` in a loop's second iteration."""
         name = self.task.with_map_index(-1).label
