@@ -8,6 +8,7 @@ from airflow.sdk import DAG, get_current_context, task, task_group
 from airflow.sdk.exceptions import AirflowRuntimeError, AirflowSkipException, ErrorType
 from airflow.sdk.execution_time.comms import ErrorResponse
 
+from airflow_agentrft.jobs.submission.record import Record
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.runtime.compat import HAS_LOOPS, task_sdk
 from airflow_agentrft.runtime.task_states import dropped_job, given_up, read_state
@@ -122,6 +123,20 @@ def test_a_trigger_whose_try_was_replaced_stops_its_job_unless_a_new_try_will(
     xcoms = TaskXComs(TaskInstanceId("dag", "run", "sft", iteration=iteration))
 
     assert dropped_job(xcoms, SimpleNamespace(arn="arn"), 0) is dropped
+
+
+@pytest.mark.parametrize(("recorded", "dropped"), [(None, False), ("sft-1", False), ("sft-2", True)])
+def test_a_trigger_stops_its_job_if_a_run_made_again_under_the_same_id_has_another(monkeypatch, recorded, dropped):
+    def refuse(*_):
+        raise AirflowRuntimeError(ErrorResponse(error=ErrorType.API_SERVER_ERROR, detail={"status_code": 403}))
+
+    stored = recorded and Record(name=recorded, kind="TrainingJob", fingerprint="", generation=0, region="").to_json()
+    monkeypatch.setattr(task_sdk, "latest_states", lambda *_: {("sft", -1): "deferred"})
+    monkeypatch.setattr(task_sdk, "pull_xcom", refuse)
+    monkeypatch.setattr("airflow_agentrft.runtime.task_states.latest_copy", lambda *_: stored)
+    xcoms = TaskXComs(TaskInstanceId("dag", "run", "sft"))
+
+    assert dropped_job(xcoms, SimpleNamespace(name="sft-1", arn="arn"), 0) is dropped
 
 
 @pytest.mark.skipif(not HAS_LOOPS, reason="Task loops came with Airflow 3.4.")
