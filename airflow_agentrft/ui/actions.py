@@ -9,7 +9,7 @@ from http import HTTPStatus
 
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.parsers import ResponseParserError
-from fastapi import HTTPException
+from fastapi import HTTPException, Request
 
 from airflow_agentrft.aws.errors import error_code, error_message, is_transient
 from airflow_agentrft.errors import AgentRFTError
@@ -26,11 +26,17 @@ from airflow_agentrft.ui.task_view import TaskView, why_not_stoppable
 log = logging.getLogger(__name__)
 
 #: A person is waiting for the answer and can click again, so a call fails sooner than a task's would.
-_SHORT_TIMEOUTS = {"connect_timeout": 5, "read_timeout": 15, "retries": {"total_max_attempts": 2}}
+SHORT_TIMEOUTS = {"connect_timeout": 5, "read_timeout": 15, "retries": {"total_max_attempts": 2}}
 
 
 class _MayHaveArrivedError(HTTPException):
     """The stop was sent, and SageMaker neither accepted nor refused it."""
+
+
+def from_our_page(request: Request) -> None:
+    """Another site's form cannot set a header, and browsers say where a script's request comes from."""
+    if "x-requested-with" not in request.headers or request.headers.get("sec-fetch-site") not in {None, "same-origin"}:
+        raise HTTPException(HTTPStatus.FORBIDDEN, "Send this from the panel, or set the X-Requested-With header.")
 
 
 def stop_and_keep(view: TaskView, confirmed_arn: str, user: str) -> None:
@@ -39,7 +45,7 @@ def stop_and_keep(view: TaskView, confirmed_arn: str, user: str) -> None:
             raise HTTPException(HTTPStatus.CONFLICT, refusal)
         if not view.job or view.job.arn != confirmed_arn:
             raise HTTPException(HTTPStatus.CONFLICT, "The task has started another job since. Nothing was stopped.")
-        with _as_http_errors():
+        with as_http_errors():
             hook, job = _live_job(
                 view, confirmed_arn, id_tags(view.task), "This task did not start that job, so it cannot stop it."
             )
@@ -54,7 +60,7 @@ def mlflow_url(view: TaskView, job_name: str | None, user: str) -> str:
     arn = next((job.arn for job in jobs if job_name in {None, job.name}), None)
     # Any job of this DAG will do, so that a sensor's link and a reused job's work too.
     refusal = "The job was not started by this DAG. Open its MLflow run from the task that started it."
-    with _audited(view, user, "agentrft_open_mlflow", arn), _as_http_errors():
+    with _audited(view, user, "agentrft_open_mlflow", arn), as_http_errors():
         hook, job = _live_job(view, arn, {OWN_TAGS[0]: view.task.dag_id}, refusal)
         return hook.get_mlflow_url(job)
 
@@ -64,7 +70,7 @@ def _send_stop(view: TaskView, hook: CustomizationHook, job: Job, user: str) -> 
         # A task fails if its job was stopped and it finds no note that asked for it. So write the note first.
         _write(view, StopRequest(job.arn, f"{user} stopped it from the Airflow UI"))
     try:
-        with _as_http_errors():
+        with as_http_errors():
             JobClient(hook.client).stop(job.name, job.kind)
     except HTTPException as error:
         # After a lost reply the stop may have been made, so only a plain refusal withdraws the note.
@@ -101,7 +107,7 @@ def _live_job(view: TaskView, arn: str | None, own_tags: dict[str, str], refusal
     # Not its `verify` or `botocore_config`: an edited proxy would be sent the API server's signed requests.
     identity = view.status.aws
     hook = CustomizationHook.from_settings(
-        {"aws_conn_id": identity.aws_conn_id, "region_name": identity.region_name, "botocore_config": _SHORT_TIMEOUTS}
+        {"aws_conn_id": identity.aws_conn_id, "region_name": identity.region_name, "botocore_config": SHORT_TIMEOUTS}
     )
     job = hook.get_job(arn)
     pages = hook.get_conn().get_paginator("list_tags").paginate(ResourceArn=job.arn)
@@ -112,16 +118,21 @@ def _live_job(view: TaskView, arn: str | None, own_tags: dict[str, str], refusal
 
 
 @contextmanager
-def _as_http_errors() -> Iterator[None]:
+def as_http_errors() -> Iterator[None]:
     try:
         yield
     except AgentRFTError as error:
         raise HTTPException(HTTPStatus.CONFLICT, str(error)) from error
-    except ClientError as error:
-        message = f"AWS answered {error.operation_name} with {error_code(error)}: {error_message(error)}"
-        raise HTTPException(HTTPStatus.BAD_GATEWAY, message) from error
-    except (BotoCoreError, ResponseParserError) as error:
-        # The text can name a connection's endpoint or proxy, which this user may not be allowed to see.
-        log.warning("The panel could not call AWS: %r", error)
-        message = f"The API server could not call AWS ({type(error).__name__}). Its log has the details."
-        raise HTTPException(HTTPStatus.BAD_GATEWAY, message) from error
+    except (ClientError, BotoCoreError, ResponseParserError) as error:
+        raise HTTPException(HTTPStatus.BAD_GATEWAY, describe_error(error)) from error
+
+
+def describe_error(error: Exception) -> str:
+    """What a page may say of a failed call to AWS."""
+    if isinstance(error, AgentRFTError):
+        return str(error)
+    if isinstance(error, ClientError):
+        return f"AWS answered {error.operation_name} with {error_code(error)}: {error_message(error)}"
+    # The text can name a connection's endpoint or proxy, which this user may not be allowed to see.
+    log.warning("The panel could not call AWS: %r", error)
+    return f"The API server could not call AWS ({type(error).__name__}). Its log has the details."

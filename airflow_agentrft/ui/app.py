@@ -58,12 +58,6 @@ def _task_view(
 TaskDep = Annotated[TaskView, Depends(_task_view)]
 
 
-def _from_our_page(request: Request) -> None:
-    """Another site's form cannot set a header, and browsers say where a script's request comes from."""
-    if "x-requested-with" not in request.headers or request.headers.get("sec-fetch-site") not in {None, "same-origin"}:
-        raise HTTPException(HTTPStatus.FORBIDDEN, "Send this from the panel, or set the X-Requested-With header.")
-
-
 @viewing.get("/task")
 def task_panel(request: Request, view: TaskDep, iterations: IterationsDep, user: User, back: bool = False) -> Response:
     try:
@@ -95,7 +89,7 @@ def run_panel(request: Request, dag_id: str, run_id: str) -> Response:
     return pages.render(request, "run.html", run=run, live=not run.ended)
 
 
-@acting.post("/stop", dependencies=[Depends(_from_our_page)])
+@acting.post("/stop", dependencies=[Depends(actions.from_our_page)])
 def stop_job(view: TaskDep, user: User, job_arn: Annotated[str, Body(embed=True)]) -> Response:
     actions.stop_and_keep(view, job_arn, user.get_name())
     return Response(status_code=HTTPStatus.NO_CONTENT)
