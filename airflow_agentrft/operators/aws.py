@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk.exceptions import AirflowSkipException
-
 from airflow_agentrft.rendered import flag
 from airflow_agentrft.runtime.openlineage import ReportsLineage
 from airflow_agentrft.runtime.provider_operator import ProviderOperator
+from airflow_agentrft.runtime.task_xcoms import skipping
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -74,4 +73,4 @@ class SkipsInPlan(HeedsPlan):
     def pre_execute(self, context: Context) -> None:
         super().pre_execute(context)
         if self._plans(context):
-            raise AirflowSkipException("plan_only is set, so nothing was changed.")
+            raise skipping(context, "plan_only is set, so nothing was changed.")

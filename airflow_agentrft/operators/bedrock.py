@@ -10,7 +10,8 @@ from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.requests.arguments import Arguments
 from airflow_agentrft.jobs.requests.lookups import resolve_kms_arn
 from airflow_agentrft.operators.aws import SkipsInPlan
-from airflow_agentrft.operators.deployment import DeploymentOperator, DeployOperator, own_tags, vpc_config
+from airflow_agentrft.operators.deploy import DeployOperator, own_tags, vpc_config
+from airflow_agentrft.operators.deployment import DeploymentOperator
 from airflow_agentrft.serving import names
 from airflow_agentrft.serving.bedrock_deletion import BedrockDeletion
 from airflow_agentrft.serving.bedrock_import import Import

@@ -2,49 +2,33 @@
 
 from __future__ import annotations
 
-import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout
+from airflow.sdk.exceptions import AirflowTaskTimeout
 
 from airflow_agentrft import rendered
-from airflow_agentrft.aws.arns import check_arn
-from airflow_agentrft.aws.errors import error_message, is_absent
 from airflow_agentrft.aws.retry import retry_transient
-from airflow_agentrft.errors import DeploymentError, DeploymentFailedError, InvalidInputError
+from airflow_agentrft.errors import DeploymentError, InvalidInputError
 from airflow_agentrft.jobs.outcome import without_log
 from airflow_agentrft.jobs.progress_log import duration
-from airflow_agentrft.jobs.requests.arguments import Arguments
-from airflow_agentrft.jobs.requests.step_args import read_tags
 from airflow_agentrft.jobs.submission.events import TryState, WaitEvent, WaitOutcome
 from airflow_agentrft.links.deployment import DEPLOYMENT_LINKS
 from airflow_agentrft.operators.deferring import DeferringOperator
-from airflow_agentrft.registry import deployments
-from airflow_agentrft.registry.packages import describe_package, group_of, model_in_use
-from airflow_agentrft.registry.verdict import LOOKUP_KEY, Lookup
-from airflow_agentrft.runtime import comparison, reporting
-from airflow_agentrft.runtime.compat.task_sdk import identify, redact
+from airflow_agentrft.runtime import reporting
+from airflow_agentrft.runtime.compat.task_sdk import identify
 from airflow_agentrft.runtime.kinds import TaskKind
-from airflow_agentrft.runtime.upstream import RunReader
-from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
 from airflow_agentrft.serving.calls import Json
-from airflow_agentrft.serving.ledger import check_group
-from airflow_agentrft.serving.packages import package_arn
 from airflow_agentrft.serving.procedure import STATE_KEY, Busy, DeploymentRecord, Procedure
-from airflow_agentrft.serving.smoke_test import Check, prompts_check, run_smoke_test
 from airflow_agentrft.serving.status import STATUS_KEY, State, failed_state, status_of
 from airflow_agentrft.triggers.deployment import DeploymentTrigger, DeploymentTry, outline
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
-
-#: A resource holds 50 tags, and the record of what has passed needs the rest.
-MAX_TAGS = 20
 
 
 class DeploymentOperator(DeferringOperator):
@@ -241,203 +225,3 @@ class DeploymentOperator(DeferringOperator):
 
     def _wait_seconds(self) -> float | None:
         return rendered.seconds("wait_timeout", self.wait_timeout)
-
-
-class DeployOperator(DeploymentOperator):
-    """Base of the operators that put a package into service.
-
-    :param model: The package's ARN.
-    :param role: The IAM role with which AWS reads the weights.
-    :param smoke_test: Prompts, each of which must get an answer. Or a function that is given `chat`, which takes text
-        or messages and returns text, and that raises or returns False to refuse.
-    :param take_over: Let a name that serves one package group serve another, or a rejected package.
-    :param plan_only: Push the requests as the XCom ``plan``, change nothing, and skip.
-    """
-
-    template_fields: Sequence[str] = (
-        *DeploymentOperator.template_fields,
-        "model",
-        "role",
-        "smoke_test",
-        "take_over",
-        "plan_only",
-    )
-    _deployed_arn: str | None = None
-
-    def __init__(
-        self,
-        *,
-        model: Any,
-        role: Any,
-        smoke_test: Any = None,
-        take_over: bool | str = False,
-        plan_only: bool | str = False,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(**kwargs)
-        self.model = model
-        self.role = role
-        # Airflow would call a function that it finds in a template field.
-        self.smoke_test = None if callable(smoke_test) else smoke_test
-        self._smoke_function: Check | None = smoke_test if callable(smoke_test) else None
-        self.take_over = take_over
-        self.plan_only = plan_only
-
-    def _checked(self, **own: Callable[[], Any]) -> Json:
-        """Runs each argument's check, and reports all mistakes together."""
-        region, problems, arguments = self.hook.aws.region, rendered.Problems(), {}
-        role = rendered.text("role", self.role) or ""
-        checks = {
-            "model": lambda: package_arn(self.model, region),
-            "role": lambda: check_arn("role", role, region, "role") and role,
-            **own,
-        }
-        for name, check in checks.items():
-            with problems.collect():
-                arguments[name] = check()
-        with problems.collect():
-            prompts_check(self.smoke_test)
-        with problems.collect():
-            # Left out at its default, so that a retry still finds the record that release 0.2 stored.
-            arguments |= {"take_over": True} if rendered.flag("take_over", self.take_over) else {}
-        problems.raise_any()
-        return arguments
-
-    def _smoke_test(self) -> Callable[[Json], None] | None:
-        check = self._smoke_function or prompts_check(self.smoke_test)
-        return partial(self._run_smoke_test, check) if check else None
-
-    def _run_smoke_test(self, check: Check, deployment: Json) -> None:
-        try:
-            run_smoke_test(self.hook.aws, check, deployment)
-        except DeploymentError as error:
-            # The text quotes the user's function, and is stored. Airflow masks secrets only in logs.
-            error.args = (redact(str(error)),)
-            raise
-
-    def _check_still_in_use(self, context: Context, arguments: Json) -> None:
-        """A task that starts late, or is cleared in an old run, would serve what was in use at its run's lookup."""
-        for task_id, found in self._lookups(context):
-            if found.package != arguments["model"]:
-                continue
-            in_use = model_in_use(self.hook.client("sagemaker"), str(found.group), retrying=found.package)
-            if in_use != found.package:
-                raise InvalidInputError(
-                    f"{task_id} found {found.package}, but {in_use or 'nothing'} is in use now. "
-                    f"Clear {task_id} and what is downstream of it."
-                )
-
-    def _lookups(self, context: Context) -> Iterator[tuple[str, Lookup]]:
-        """The tasks that looked `model` up, and what each found."""
-        for lookup in comparison.producers(self, "model", TaskKind.LOOKUP):
-            instance = RunReader(context).sole(lookup)
-            if stored := instance and instance.pull(LOOKUP_KEY):
-                yield lookup.task_id, Lookup.from_json(stored)
-
-    def _check_plan(self, context: Context, arguments: Json, record: DeploymentRecord) -> None:
-        package, served = arguments["model"], record.served_before
-        if not group_of(package):
-            record.group = next((found.group for _, found in self._lookups(context)), None)
-        record.approval = self._approval(package)
-        if "take_over" in arguments or not served:
-            return
-        if record.group:
-            check_group(record.address, served, record.group)
-        if record.approval == "Rejected":
-            hold_back_if_rejected(context, package)
-            raise InvalidInputError(
-                f"{package} is rejected, and {record.address} {'still serves it' if served == package else 'is live'}. "
-                "Take model from a LatestModelOperator, or approve the package. To look at a rejected package, deploy "
-                "it to a new name, or set take_over=True."
-            )
-
-    def _before_start(self, context: Context, procedure: Procedure[Any]) -> None:
-        record = procedure.record
-        assert record.release
-        hold_back_if_rejected(context, record.release.package)
-        record.approval = record.approval or self._approval(record.release.package)
-        if not rendered.flag("plan_only", self.plan_only):
-            return
-        from airflow_agentrft.runtime.needs.plan import check_plan
-
-        retry_transient(procedure.look, self._retry_seconds())  # Refuses a name that is not ours, as a real run would.
-        plan = self._shown_plan(record)
-        context["ti"].xcom_push("plan", plan)
-        self.log.info("The requests would be:\n%s", json.dumps(plan, indent=2))
-        check_plan(context)
-        self._show(context, procedure, "planned", "plan_only is set, so nothing was changed.")
-        raise AirflowSkipException("plan_only is set, so nothing was changed.")
-
-    def _shown_plan(self, record: DeploymentRecord) -> Json:
-        return dict(record.requests)
-
-    def _approval(self, package: str) -> str | None:
-        if not group_of(package):
-            return None
-        describe = partial(describe_package, self.hook.client("sagemaker"), package)
-        try:
-            return str(retry_transient(describe, self._retry_seconds()).get("ModelApprovalStatus"))
-        except Exception as error:
-            if is_absent(error):
-                return "Deleted"
-            raise
-
-    def _check_not_rejected(self, record: DeploymentRecord) -> None:
-        """A package that was rejected when the task began was named on purpose, as for a closer look."""
-        assert record.release
-        package = record.release.package
-        if (now := self._approval(package)) in {"Rejected", "Deleted"} and now != record.approval:
-            raise DeploymentFailedError(f"{package} was {now.lower()} while this task deployed it.")
-
-    def _record_finding(self, procedure: Procedure[Any]) -> None:
-        """Callers are not affected if this fails, so it does not change the task's outcome."""
-        record, sagemaker = procedure.record, self.hook.client("sagemaker")
-        if not record.release or not group_of(package := record.release.package):
-            return
-        where = deployments.place(record.kind, "/".join(filter(None, [record.name, record.adapter])))
-        write = (
-            partial(deployments.record_failure, serving=procedure.serving)
-            if record.failure
-            else deployments.record_pass
-        )
-        try:
-            retry_transient(lambda: write(sagemaker, package, where), self._retry_seconds())
-        except Exception as error:
-            self.log.warning(
-                "Could not record the result on %s, so rollbacks and baselines will not know of it. Allow "
-                "sagemaker:UpdateModelPackage, and clear this task. %s",
-                package,
-                error_message(error),
-            )
-
-    def _deliver(self, context: Context, procedure: Procedure[Any], result: Json) -> Json:
-        note = f"{procedure.record.address} serves {result['model_package_arn']}."
-        self.log.info("%s", note)
-        self._show(context, procedure, "serving", note)
-        for key, value in result.items():
-            context["ti"].xcom_push(key, value)
-        reporting.tell_outlets(context, self, result)
-        self._deployed_arn = procedure.arn
-        return result
-
-    def _lineage_outputs(self) -> list[Any]:
-        return [self._deployed_arn]
-
-
-def own_tags(value: Any) -> dict[str, str]:
-    """The argument `tags`, checked."""
-    tags = {tag["Key"]: tag["Value"] for tag in read_tags(value)}
-    if len(tags) > MAX_TAGS:
-        raise InvalidInputError(
-            f"tags has {len(tags)} entries, and a deployment takes at most {MAX_TAGS}. Remove some."
-        )
-    if reserved := [key for key in tags if key.startswith("agentrft:")]:
-        raise InvalidInputError(f"Tag {reserved[0]!r}: the prefix 'agentrft:' is reserved. Choose another key.")
-    return tags
-
-
-def vpc_config(networking: Any, region: str) -> Json | None:
-    arguments = Arguments({"networking": networking}, region)
-    vpc = arguments.networking()
-    arguments.problems.raise_any()
-    return vpc

@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk.exceptions import AirflowSkipException
-
 from airflow_agentrft.aws.s3 import is_s3_uri
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.operators.aws import AwsOperator, HeedsPlan
@@ -16,6 +14,7 @@ from airflow_agentrft.runtime.compat.task_sdk import redact
 from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.openlineage import keeps_result
 from airflow_agentrft.runtime.planned_data import push_unwritten, unwritten_data
+from airflow_agentrft.runtime.task_xcoms import skipping
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -115,7 +114,7 @@ class PrepareDatasetOperator(HeedsPlan):
 
         options = read_options(transform=self.transform, **{name: getattr(self, name) for name in _OPTIONS})
         if self._plans(context) and unwritten_data(context).keys() & set(options.sources):
-            raise AirflowSkipException("A source is only planned, so there is nothing to read.")
+            raise skipping(context, "A source is only planned, so there is nothing to read.")
         may_skip = flag("skip_if_unchanged", self.skip_if_unchanged)
         target = find_target(self.hook.aws, options.model, options.schema.name) if options.model else Target()
         s3 = self.hook.client("s3") if options.uses_s3 else None
@@ -139,12 +138,12 @@ class PrepareDatasetOperator(HeedsPlan):
         for warning in report.warnings:
             self.log.warning("%s", warning)
         if report.no_files:
-            raise AirflowSkipException(*report.summary())
+            raise skipping(context, " ".join(report.summary()))
         if report.rows_digest is None:
             raise InvalidInputError(report.errors)
         last = self._last_run(options, context, report.rows_digest) if may_skip or self._may_ever_skip else None
         if last:
-            self._skip_if_repeated(last, may_skip)
+            self._skip_if_repeated(context, last, may_skip)
         if self._plans(context):
             uris = preparation.publish(write=False)
             splits = {uri: report.splits[name] for name, uri in uris.items()}
@@ -158,12 +157,12 @@ class PrepareDatasetOperator(HeedsPlan):
             self.log.warning("The bad rows are in %s", report.bad_rows_uri)
         if last:
             # Two runs may have claimed the same data at once. The later claim stands.
-            self._skip_if_repeated(last, may_skip)
+            self._skip_if_repeated(context, last, may_skip)
         return uris
 
-    def _skip_if_repeated(self, last: LastRun, may_skip: bool) -> None:
+    def _skip_if_repeated(self, context: Context, last: LastRun, may_skip: bool) -> None:
         if may_skip and (run_id := last.same_run()):
-            raise AirflowSkipException(f"The run {run_id} had the same data and the same jobs, and has not failed.")
+            raise skipping(context, f"The run {run_id} had the same data and the same jobs, and has not failed.")
 
     def _last_run(self, options: Options, context: Context, rows_digest: str) -> LastRun:
         from airflow_agentrft.datasets.prepare.options import read_sources

@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 from airflow.sdk import NEVER_EXPIRE, Context
-from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_agentrft.aws.errors import error_message, is_denied
 from airflow_agentrft.errors import InvalidInputError
@@ -24,9 +23,12 @@ from airflow_agentrft.runtime.compat.task_sdk import dag_version, identify
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.openlineage import keeps_result
 from airflow_agentrft.runtime.task_store import TaskStore
+from airflow_agentrft.runtime.task_xcoms import skipping
 from airflow_agentrft.runtime.upstream import as_written
 from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
 from airflow_agentrft.serving import inventory
+
+_TO_GO_BACK = "To go back, use RollbackModelOperator."
 
 
 class LatestModelOperator(AwsOperator):
@@ -62,7 +64,7 @@ class LatestModelOperator(AwsOperator):
             return arn
         if is_empty(self.fallback):
             self._refuse_if_still_served(context, group_arn)
-            raise AirflowSkipException(f"{group} has no approved package in use, and the task has no fallback.")
+            raise skipping(context, f"{group} has no approved package in use, and the task has no fallback.")
         self.log.info("%s has no approved package in use. Falling back on %s", group, self.fallback)
         return self.fallback
 
@@ -94,8 +96,9 @@ class PromoteModelOperator(SkipsInPlan):
     """Set a package's approval status, record its scores and this run on it, and return its ARN.
 
     It fails if a gate upstream compared the package with a model that is no longer in use. It skips if the package was
-    rejected upstream, or if someone has changed the status since an earlier try. Each outlet asset's event carries the
-    ARN, the status, the scores and `model_in_use` in its `extra`.
+    rejected upstream, if someone has changed the status since an earlier try, or if the package is approved already
+    and a later one is in use. Each outlet asset's event carries the ARN, the status, the scores and `model_in_use` in
+    its `extra`.
 
     :param model: The package's ARN, usually a trainer's output.
     :param scores: `{metric: number}`, kept as `score:<metric>` in the package's custom metadata. Or a list of them,
@@ -156,9 +159,15 @@ class PromoteModelOperator(SkipsInPlan):
         try:
             changed = promotion.apply()
         except OverruledError as overruled:
-            raise AirflowSkipException(str(overruled)) from None
-        self.log.info("%s is %s %s", model, "now" if changed else "already", status)
+            raise skipping(context, str(overruled)) from None
         decision = Decision(model, status, self._in_use(promotion))
+        if promotion.had_status and decision.is_superseded:
+            # A success would send an event, and let a deployment downstream put the older model back.
+            raise skipping(
+                context,
+                f"{model} is approved already, and the later {decision.model_in_use} stays in use. {_TO_GO_BACK}",
+            )
+        self._log_decision(decision, changed)
         _publish(context, self, decision, scores=dict(promotion.scores or {}))
         return model
 
@@ -194,21 +203,22 @@ class PromoteModelOperator(SkipsInPlan):
 
     def _in_use(self, promotion: Promotion) -> str | msgspec.UnsetType | None:
         try:
-            in_use = packages.model_in_use(self.hook.client("sagemaker"), promotion.group)
+            return packages.model_in_use(self.hook.client("sagemaker"), promotion.group)
         except Exception as error:
             if not is_denied(error):
                 raise
             self.log.warning("The event cannot name the model in use: %s", error_message(error))
             return msgspec.UNSET
-        if promotion.status == APPROVED and in_use != promotion.package_arn:
-            self.log.warning(
-                "%s stays in use: it is the highest approved version that has not failed a smoke test. "
-                "To go back, use RollbackModelOperator.",
-                in_use,
-            )
-        else:
-            self.log.info("In use: %s", in_use or "nothing")
-        return in_use
+
+    def _log_decision(self, decision: Decision, changed: bool) -> None:
+        model, in_use = decision.model_package_arn, decision.model_in_use or "Nothing"
+        self.log.info("%s is %s %s", model, "now" if changed else "already", decision.approval_status)
+        if decision.is_superseded:
+            self.log.warning("%s stays in use, since it is a later version. %s", in_use, _TO_GO_BACK)
+        elif decision.is_without_effect:
+            self.log.warning("%s stays in use, since %s has failed a smoke test.", in_use, model)
+        elif decision.model_in_use is not msgspec.UNSET:
+            self.log.info("In use: %s. An endpoint changes only when a task deploys to it.", in_use)
 
     def _lineage_outputs(self) -> list[Any]:
         return [packages.group_of(self._lineage_result)]
@@ -238,7 +248,7 @@ class RollbackModelOperator(SkipsInPlan):
         group = packages.group_arn(sagemaker, text("model_package_group", self.model_package_group))
         rejected = roll_back(sagemaker, _writer(context), group, text("to", self.to))
         in_use = packages.model_in_use(sagemaker, group)
-        self.log.info("Rolled back: %s. In use: %s", ", ".join(rejected) or "nothing", in_use or "nothing")
+        self.log.info("The rollback rejected %s. In use: %s", ", ".join(rejected) or "nothing", in_use or "nothing")
         # Shaped like a promotion's, so that a consumer which deploys each approved package follows a rollback too.
         decision = Decision(in_use, APPROVED if in_use else REJECTED, in_use, rolled_back=rejected)
         scores = packages.scores_of(packages.describe_package(sagemaker, in_use)) if in_use else {}

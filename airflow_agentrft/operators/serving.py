@@ -10,7 +10,8 @@ from airflow_agentrft import rendered
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.cost.prices import NoPriceError, dollars
 from airflow_agentrft.operators.aws import SkipsInPlan
-from airflow_agentrft.operators.deployment import DeploymentOperator, DeployOperator, own_tags, vpc_config
+from airflow_agentrft.operators.deploy import DeployOperator, own_tags, vpc_config
+from airflow_agentrft.operators.deployment import DeploymentOperator
 from airflow_agentrft.runtime.compat.task_sdk import redact
 from airflow_agentrft.serving import names
 from airflow_agentrft.serving.calls import Json

@@ -45,6 +45,8 @@ class Promotion:
         earlier = self.writer.recall()
         is_same = earlier and (earlier.package, earlier.status) == (self.package_arn, self.status)
         self._is_new = not is_same
+        #: Whether the package had the wanted status before this try. Known once `apply` has returned.
+        self.had_status = False
         self._state = earlier if earlier and is_same else RegistryWrite(self.package_arn, self.status)
 
     def apply(self) -> bool:
@@ -61,6 +63,7 @@ class Promotion:
 
     def _plan(self, package: Json) -> Json:
         current = package.get("ModelApprovalStatus")
+        self.had_status = current == self.status
         if self._is_new:
             self._is_new, self._state = False, replace(self._state, found=current)
             self._save_phase("read")

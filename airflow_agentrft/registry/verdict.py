@@ -9,7 +9,7 @@ import msgspec
 
 from airflow_agentrft.formats import Json, Stored
 from airflow_agentrft.jobs.results.metrics import format_number
-from airflow_agentrft.registry.packages import group_of
+from airflow_agentrft.registry.packages import APPROVED, group_of, version_of
 
 LOOKUP_KEY = "agentrft_lookup"
 GATE_KEY = "agentrft_gate"
@@ -160,6 +160,18 @@ class Decision(Stored):
     model_in_use: str | msgspec.UnsetType | None = msgspec.UNSET
     #: The packages that a rollback rejected. None for a promotion.
     rolled_back: list[str] | None = None
+
+    @property
+    def is_without_effect(self) -> bool:
+        """The package was approved, and yet is not the one in use."""
+        return self.approval_status == APPROVED and self.model_in_use not in (self.model_package_arn, msgspec.UNSET)
+
+    @property
+    def is_superseded(self) -> bool:
+        """The package was approved, but so is a later version."""
+        package, in_use = str(self.model_package_arn), str(self.model_in_use)
+        comparable = self.is_without_effect and group_of(package) and group_of(in_use)
+        return bool(comparable) and version_of(in_use) > version_of(package)
 
     def as_event(self) -> Json:
         """The form that asset events and `run_summary` show."""

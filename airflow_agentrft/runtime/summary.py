@@ -118,7 +118,8 @@ def _outcome(
         return "failed"
     if any(decision.rolled_back for decision in decisions):
         return "rolled back"
-    if any(each.approval_status == APPROVED and each.rolled_back is None for each in decisions):
+    promotions = [each for each in decisions if each.rolled_back is None]
+    if any(each.approval_status == APPROVED and not each.is_without_effect for each in promotions):
         return "promoted"
     if is_rejected or any(each.approval_status == REJECTED for each in decisions):
         return "rejected"
@@ -150,14 +151,29 @@ def _facts(summary: Json) -> Iterator[str]:
         who = escaped(review["reviewer"] or "The review's default")
         yield f"{who} {'approved' if review['approved'] else 'rejected'} {short_name(review['package'])}"
     for decision in summary["decisions"]:
-        if "model_in_use" in decision:
-            yield f"In use: {short_name(decision['model_in_use'] or 'nothing')}"
+        yield from _decision_facts(msgspec.convert(decision, Decision), summary["deployments"])
     yield from map(_deployment_fact, summary["deployments"])
     cost = summary["cost"]
     if unpriced := [name for name, usd in cost["by_task"].items() if usd is None]:
         yield f"Cost: unknown, since that of {escaped(', '.join(unpriced))} is not known"
     elif cost["by_task"]:
         yield f"Cost: about {dollars(cost['usd'])}, estimated without judges, Lambda functions and agents"
+
+
+def _decision_facts(decision: Decision, deployments: list[Json]) -> Iterator[str]:
+    """The registry's model in use need not be what serves, so these never let one pass for the other."""
+    if decision.model_in_use is msgspec.UNSET:
+        return
+    package, in_use = decision.model_package_arn, short_name(decision.model_in_use or "nothing")
+    states = {each["state"] for each in deployments if each["model_package_arn"] == decision.model_in_use}
+    if decision.rolled_back:
+        yield f"Rolled back from {short_name(decision.rolled_back[0])} to {in_use}"
+    if decision.is_without_effect:
+        yield f"Approved {short_name(str(package))}, but {in_use} stays in use"
+    elif "smoke_test_failed" in states and "serving" not in states:
+        yield f"Approved {in_use}, which then failed its smoke test"
+    else:
+        yield f"In use: {in_use}{'' if 'serving' in states or not decision.model_in_use else '. This run has not deployed it'}"
 
 
 def _deployment_fact(deployment: Json) -> str:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
-from airflow.sdk import Variable
+from airflow.sdk import Context, Variable
+from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_agentrft.errors import AgentRFTError, InvalidInputError
 from airflow_agentrft.jobs import variables
@@ -25,6 +26,7 @@ from airflow_agentrft.runtime.xcom_values import (
     Handback,
     Heartbeat,
     JobStatus,
+    SkipNote,
     StopRequest,
     Warnings,
     XComValue,
@@ -97,6 +99,9 @@ class TaskXComs:
     def note_warnings(self, warnings: list[str]) -> None:
         self._tell_panel(Warnings(task_sdk.redact(warnings)))
 
+    def note_skip(self, reason: str, try_id: str) -> None:
+        self._tell_panel(SkipNote(task_sdk.redact(reason), try_id))
+
     def expect_stop(self) -> None:
         """Write an empty request. Airflow would log an error if `stop_reason` found no XCom."""
         self._tell_panel(StopRequest())
@@ -149,3 +154,9 @@ class TaskXComs:
 
     def _pull(self, key: str) -> Any:
         return task_sdk.pull_xcom(self.task, key)
+
+
+def skipping(context: Context, reason: str) -> AirflowSkipException:
+    """Tells the panel why the running task skips, and returns the exception to raise."""
+    TaskXComs.of(context["ti"]).note_skip(reason, str(context["ti"].id))
+    return AirflowSkipException(reason)

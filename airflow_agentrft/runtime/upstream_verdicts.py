@@ -10,13 +10,12 @@ import logging
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from airflow.sdk.exceptions import AirflowSkipException
-
 from airflow_agentrft.errors import QualityGateError
 from airflow_agentrft.registry.packages import group_of
 from airflow_agentrft.registry.verdict import GATE_KEY, REVIEW_KEY, Review, Verdict
 from airflow_agentrft.runtime import comparison, loops, upstream
 from airflow_agentrft.runtime.kinds import TaskKind
+from airflow_agentrft.runtime.task_xcoms import skipping
 from airflow_agentrft.runtime.upstream import Instance, RunReader, Task
 
 if TYPE_CHECKING:
@@ -40,7 +39,7 @@ def hold_back_if_rejected(context: Context, model: str) -> list[Verdict]:
         if verdicts and not any(verdict.passed for verdict in verdicts):
             rejections.append(f"{gate.task_id} did not pass the model: {' '.join(verdicts[0].failures)}")
     if rejections and not (passed and task.trigger_rule == "one_success"):
-        raise AirflowSkipException(" ".join(rejections))
+        raise skipping(context, " ".join(rejections))
     for review in upstream.ancestors(task, TaskKind.REVIEW):
         _heed_review(context, task, review, model)
     return passed
@@ -114,9 +113,9 @@ def _heed_review(context: Context, task: Task, review_task: Task, model: str) ->
     reviews = [Review.from_json(stored) for each in instances if (stored := each.pull(REVIEW_KEY))]
     own = [review for review in reviews if review.package == model]
     if any(not review.approved for review in own):
-        raise AirflowSkipException(f"{model} was rejected in {review_task.task_id}. Clear that task to ask again.")
+        raise skipping(context, f"{model} was rejected in {review_task.task_id}. Clear that task to ask again.")
     if not own and task.trigger_rule != "one_success" and any(each.state not in _ENDED for each in instances):
-        raise AirflowSkipException(f"{review_task.task_id} has not been answered. Clear this task once it has.")
+        raise skipping(context, f"{review_task.task_id} has not been answered. Clear this task once it has.")
     if reviews and not own and _same_source(task, review_task):
         raise QualityGateError(
             f"{review_task.task_id} was about {reviews[-1].package}, but the model is now {model}. "

@@ -175,6 +175,18 @@ class Warnings(XComValue):
     warnings: list[str]
 
 
+@dataclass(frozen=True)
+class SkipNote(XComValue):
+    """Why a task skipped itself. Airflow puts that only in the log."""
+
+    key = "agentrft_skip"
+    stored_name = "reason for a skip"
+
+    reason: str
+    #: The try's id. A task that is cleared, and then skipped without running, keeps its earlier try's XComs.
+    try_id: str
+
+
 def _check_finite(numbers: Iterable[float]) -> None:
     if not all(map(math.isfinite, numbers)):
         raise ValueError("a number is not finite")

@@ -37,6 +37,8 @@ class DeploymentStatus(Stored):
     model_package_arn: str | None = None
     #: The package that serves, once the task has ended.
     serving_package_arn: str | None = None
+    #: The package that served when the task began. Release 0.2 did not record it.
+    served_before: str | None = None
     instance_types: list[str] = field(default_factory=list)
     components: list[str] = field(default_factory=list)
     usd_per_hour: float | None = None
@@ -46,6 +48,10 @@ class DeploymentStatus(Stored):
 
     def __post_init__(self) -> None:
         check_times(self.updated_at)
+
+    @property
+    def address(self) -> str:
+        return f"{self.name}/{self.adapter_name}" if self.adapter_name else self.name
 
     @property
     def in_flight(self) -> bool:
@@ -70,6 +76,7 @@ def status_of(procedure: Procedure[Any], aws_settings: Json, state: State, note:
         arn=procedure.arn,
         model_package_arn=release.package if release else None,
         serving_package_arn=procedure.serving,
+        served_before=record.served_before,
         instance_types=hosted.instance_types if hosted else [],
         components=list(hosted.components | release.components) if hosted and release else [],
         adapter_name=record.adapter,

@@ -1,6 +1,7 @@
 """Gates, promotions and rollbacks in whole DAG runs, with the clears that people really make."""
 
 import pytest
+from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG, Asset, task, task_group
 
 from airflow_agentrft import (
@@ -172,6 +173,20 @@ def test_approving_an_older_version_says_what_stays_in_use(run_task, service):
     result = run_task(PromoteModelOperator, model=older, outlets=[Asset("model")]).check()["task"]
     assert result.asset_events[0]["model_in_use"] == newer
     assert f"{newer} stays in use" in result.log
+
+
+def test_a_clear_in_an_old_run_skips_and_deploys_nothing(run_dag, service):
+    older = service.add_package()
+    with DAG("old", default_args=defaults(service)) as dag:
+        promote = PromoteModelOperator(task_id="promote", model=older, outlets=[Asset("model")])
+        promote >> EmptyOperator(task_id="deploy")
+    run = run_dag(dag).check()
+    newer = service.add_package(approval="Approved")
+
+    again = run.clear("promote", "deploy")
+
+    assert (again.states, len(again["promote"].asset_events)) == ({"promote": "skipped", "deploy": "skipped"}, 1)
+    assert f"the later {newer} stays in use" in again["promote"].xcom["agentrft_skip"]["reason"]
 
 
 def test_rejecting_the_latest_goes_back_once_however_often_it_is_cleared(run_dag, service):
