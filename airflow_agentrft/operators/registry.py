@@ -163,10 +163,8 @@ class PromoteModelOperator(SkipsInPlan):
         decision = Decision(model, status, self._in_use(promotion))
         if promotion.had_status and decision.is_superseded:
             # A success would send an event, and let a deployment downstream put the older model back.
-            raise skipping(
-                context,
-                f"{model} is approved already, and the later {decision.model_in_use} stays in use. {_TO_GO_BACK}",
-            )
+            why = f"{model} is approved already, and the later {decision.model_in_use} stays in use."
+            raise skipping(context, f"{why} {_TO_GO_BACK}")
         self._log_decision(decision, changed)
         _publish(context, self, decision, scores=dict(promotion.scores or {}))
         return model

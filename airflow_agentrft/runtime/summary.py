@@ -167,13 +167,15 @@ def _decision_facts(decision: Decision, deployments: list[Json]) -> Iterator[str
     package, in_use = decision.model_package_arn, short_name(decision.model_in_use or "nothing")
     states = {each["state"] for each in deployments if each["model_package_arn"] == decision.model_in_use}
     if decision.rolled_back:
-        yield f"Rolled back from {short_name(decision.rolled_back[0])} to {in_use}"
+        yield f"Rolled back from {', '.join(map(short_name, decision.rolled_back))} to {in_use}"
     if decision.is_without_effect:
         yield f"Approved {short_name(str(package))}, but {in_use} stays in use"
     elif "smoke_test_failed" in states and "serving" not in states:
         yield f"Approved {in_use}, which then failed its smoke test"
+    elif decision.model_in_use and "serving" not in states:
+        yield f"In use: {in_use}. This run has not deployed it"
     else:
-        yield f"In use: {in_use}{'' if 'serving' in states or not decision.model_in_use else '. This run has not deployed it'}"
+        yield f"In use: {in_use}"
 
 
 def _deployment_fact(deployment: Json) -> str:
