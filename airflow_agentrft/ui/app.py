@@ -75,6 +75,7 @@ def task_panel(request: Request, view: TaskDep, iterations: IterationsDep, user:
         "task.html",
         view=view,
         iterations=iterations,
+        causes=store.read_causes(view),
         best_informed=run.best_informed(view) if run else view,
         may_edit=may_edit,
         back=back,

@@ -21,6 +21,10 @@ class RunView:
     def ended(self) -> bool:
         return self.state not in {"queued", "running"}
 
+    @property
+    def is_blank(self) -> bool:
+        return not any(view.runs_jobs or view.work or view.skip_reason or view.has_card for view in self.views)
+
     @cached_property
     def current(self) -> list[TaskView]:
         """Those whose XComs are of their latest try, in the order in which they ended."""

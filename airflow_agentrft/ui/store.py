@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -21,11 +22,19 @@ from airflow_agentrft.jobs.submission.record import STATE_KEY, load_jobs
 from airflow_agentrft.jobs.submission.task_jobs import TaskJobs
 from airflow_agentrft.jobs.task_instance import ENDED_STATES
 from airflow_agentrft.registry import verdict
-from airflow_agentrft.runtime.compat import panel_store
+from airflow_agentrft.runtime.compat import panel_links, panel_store
 from airflow_agentrft.runtime.compat.panel_store import InstanceRow
-from airflow_agentrft.runtime.xcom_values import DroppedJob, Failure, Heartbeat, JobStatus, StopRequest, Warnings
+from airflow_agentrft.runtime.xcom_values import (
+    DroppedJob,
+    Failure,
+    Heartbeat,
+    JobStatus,
+    SkipNote,
+    StopRequest,
+    Warnings,
+)
 from airflow_agentrft.serving import status as serving
-from airflow_agentrft.ui import JOB_OPERATORS
+from airflow_agentrft.ui import JOB_OPERATORS, jobless
 from airflow_agentrft.ui.run_view import RunView
 from airflow_agentrft.ui.task_view import TaskView
 
@@ -47,6 +56,7 @@ _READERS: dict[str, tuple[str, Callable[[Any], object]]] = {
     StopRequest.key: ("stop_note", StopRequest.from_json),
     DroppedJob.key: ("dropped", DroppedJob.from_json),
     Failure.key: ("failure", Failure.from_json),
+    SkipNote.key: ("skip", SkipNote.from_json),
     Warnings.key: ("warned", Warnings.from_json),
     verdict.GATE_KEY: ("verdict", verdict.Verdict.from_json),
     verdict.REVIEW_KEY: ("review", verdict.Review.from_json),
@@ -59,6 +69,7 @@ _JOB_READERS: dict[str, tuple[str, Callable[[Any], object]]] = {
     COST_KEY: ("cost", TaskCost.from_json),
 }
 _KEYS = (*_READERS, *_JOB_READERS)
+_VERDICT_KEYS = (verdict.GATE_KEY, verdict.REVIEW_KEY, "step_args")
 
 
 def find_iterations(dag_id: str, run_id: str, task_id: str, map_index: int) -> list[InstanceRow]:
@@ -67,7 +78,7 @@ def find_iterations(dag_id: str, run_id: str, task_id: str, map_index: int) -> l
 
 
 def read_task(row: InstanceRow) -> TaskView:
-    view = _task_view(row, datetime.now(UTC), with_jobs=True)
+    (view,) = _with_work([_task_view(row, datetime.now(UTC), with_jobs=True)])
     return replace(view, owns_job=bool(view.job and panel_store.task_state(row, STATE_KEY)))
 
 
@@ -77,7 +88,58 @@ def read_run(dag_id: str, run_id: str) -> RunView | None:
     rows, now = panel_store.instances(dag_id, run_id, xcom_keys=_KEYS), datetime.now(UTC)
     # Each list of jobs costs a query, so it is read only where there can be more than one job.
     views = [_task_view(row, now, with_jobs=row.try_number > 1) for row in rows]
-    return RunView(state, [view for view in views if view.is_ours])
+    return RunView(state, _with_work([view for view in views if view.is_ours]))
+
+
+def read_causes(view: TaskView) -> list[TaskView]:
+    """The tasks upstream because of which this one has not started, or never will."""
+    if view.state not in {None, "skipped", "upstream_failed"} or view.skip_reason:
+        return []
+    task, parents = view.task, panel_links.parents(view.task)
+    rows = defaultdict(list)
+    for row in panel_store.instances(task.dag_id, task.run_id, xcom_keys=(SkipNote.key, *_VERDICT_KEYS)):
+        if not (row.task.in_loop and task.in_loop) or row.task.iteration == task.iteration:
+            rows[row.task.task_id].append(row)
+    causes, todo, seen = [], sorted(parents.get(task.task_id, ())), set()
+    while todo:
+        if (task_id := todo.pop(0)) in seen:
+            continue
+        seen.add(task_id)
+        for parent in (_task_view(row, view.now, with_jobs=False) for row in rows[task_id]):
+            if _holds_back(parent, view.state):
+                causes.append(parent)
+            elif parent.state == view.state or (view.state == "skipped" and parent.state == "success"):
+                todo += sorted(parents.get(task_id, ()))
+    return causes
+
+
+def _holds_back(upstream: TaskView, state: str | None) -> bool:
+    """Whether this task itself explains the state of one downstream of it."""
+    if state is None:
+        return upstream.state is not None and not upstream.ended
+    if state == "upstream_failed":
+        return upstream.state == "failed"
+    rejected = (upstream.verdict and not upstream.verdict.passed) or (upstream.review and not upstream.review.approved)
+    return bool(upstream.skip_reason or ((rejected or upstream.planned) and not upstream.left_over))
+
+
+def _with_work(views: list[TaskView]) -> list[TaskView]:
+    """Adds what each task without a job did. Other tasks' results can be large, and are not read."""
+    told = [
+        view.row
+        for view in views
+        if view.row.operator in jobless.OPERATORS and (view.state == "success" or view.skip_reason or view.problems)
+    ]
+    rows = {row.task: row for row in panel_store.with_xcoms(told, jobless.KEYS)}
+    return [_read_work(view, rows[view.task]) if view.task in rows else view for view in views]
+
+
+def _read_work(view: TaskView, row: InstanceRow) -> TaskView:
+    try:
+        xcoms = {key: _resolved(row.xcoms[key]) for key in row.xcoms.keys() & jobless.KEYS}
+        return replace(view, work=jobless.read_work(row.operator, row.state, xcoms))
+    except InvalidInputError as error:
+        return replace(view, unreadable=view.unreadable | {jobless.RESULT: str(error)})
 
 
 def read_jobs(row: InstanceRow) -> TaskJobs:

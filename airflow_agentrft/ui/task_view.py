@@ -19,10 +19,12 @@ from airflow_agentrft.runtime.xcom_values import (
     Failure,
     Heartbeat,
     JobStatus,
+    SkipNote,
     StopRequest,
     Warnings,
 )
 from airflow_agentrft.serving.status import DeploymentStatus
+from airflow_agentrft.ui.jobless import OPERATORS, Work
 
 #: A beat may be this late, which allows for a busy triggerer and for clocks that differ.
 HEARTBEAT_GRACE = timedelta(seconds=30)
@@ -59,6 +61,8 @@ class TaskView:
     review: Review | None = None
     decision: Decision | None = None
     deployment: DeploymentStatus | None = None
+    skip: SkipNote | None = None
+    work: Work | None = None
     cost: TaskCost | None = None
     jobs: TaskJobs = field(default_factory=TaskJobs)
 
@@ -98,7 +102,17 @@ class TaskView:
 
     @property
     def is_ours(self) -> bool:
-        return bool(self.runs_jobs or self.problems or self.unreadable or self.has_outcome)
+        return bool(self.runs_jobs or self.row.operator in OPERATORS or self.has_card or self.skip_reason)
+
+    @property
+    def has_card(self) -> bool:
+        return bool(self.problems or self.unreadable or self.planned or self.has_outcome)
+
+    @property
+    def skip_reason(self) -> str | None:
+        """Why the latest try skipped itself."""
+        is_current = self.skip and self.state == "skipped" and self.skip.try_id == str(self.row.try_id)
+        return self.skip.reason if self.skip and is_current else None
 
     @property
     def has_outcome(self) -> bool:

@@ -88,8 +88,8 @@ def test_tasks_without_a_job_say_why(client, run_dag, local_sagemaker, arguments
         task(lambda: None, task_id="other")()
     run_id = run_dag(dag).run_id
     planned, after, other = (task_at("panel", run_id, name) for name in ("planned", "after", "other"))
-    assert "No SageMaker job" in text_of(client().get(other.url()))
-    assert "ended without a job Its state is skipped" in after.text(client())
+    assert "Not a fine-tuning task" in text_of(client().get(other.url()))
+    assert "The task was skipped It left no reason" in after.text(client())
     assert client().get(planned.url("mlflow")).status_code == 404
     after.set_state("scheduled")
     assert "No job yet" in after.text(client())

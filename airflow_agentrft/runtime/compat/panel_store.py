@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from types import SimpleNamespace
 from typing import Any
@@ -102,6 +102,17 @@ def instances(
         tries = {task: rows for task, rows in _tries(session, where).items() if map_index in {None, task.map_index}}
         xcoms = _xcoms(session, where, [row for rows in tries.values() for row in rows], xcom_keys)
     return [_instance(task, tries[task], xcoms) for task in sorted(tries)]
+
+
+def with_xcoms(rows: list[InstanceRow], keys: Collection[str]) -> list[InstanceRow]:
+    """These task instances of one run, with more of their XComs."""
+    if not rows:
+        return []
+    task = rows[0].task
+    tries = [SimpleNamespace(id=row.try_id, task_id=row.task.task_id, map_index=row.region_index) for row in rows]
+    with create_session() as session:
+        found = _xcoms(session, {"dag_id": task.dag_id, "run_id": task.run_id}, tries, keys)
+    return [replace(row, xcoms=row.xcoms | found.get(row.try_id, {})) for row in rows]
 
 
 def task_state(row: InstanceRow, key: str) -> Any:
@@ -204,6 +215,7 @@ def _xcoms(
         query = query.add_columns(XComModel.task_instance_id).execution_options(include_all_attempts=True)
     if len(indexes := {each.map_index for each in tries}) == 1:  # Spare one trial's page the XComs of its whole sweep.
         query = query.where(XComModel.map_index.in_(indexes))
+    query = query.where(XComModel.task_id.in_({each.task_id for each in tries}))
     found: dict[UUID, dict[str, Any]] = defaultdict(dict)
     for xcom in session.execute(query.where(XComModel.key.in_(keys))):
         if owner := xcom.task_instance_id if HAS_LOOPS else ids.get((xcom.task_id, xcom.map_index)):

@@ -86,7 +86,7 @@ def test_from_the_form_to_the_stop_button_to_the_next_task(log_in, service, stac
     assert [each["event"].removeprefix("agentrft_stop_job") for each in events] == ["_refused", "_unconfirmed", ""]
     assert "XCom not found" not in stack.task_log(run, "agentrft")
 
-    expect(open_panel(page, run, "choose").get_by_text("No SageMaker job")).to_be_visible()
+    expect(open_panel(page, run, "choose").get_by_text("Not a fine-tuning task")).to_be_visible()
     shoot(page, "empty")
 
 
