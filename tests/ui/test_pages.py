@@ -89,7 +89,7 @@ def test_tasks_without_a_job_say_why(client, run_dag, local_sagemaker, arguments
     run_id = run_dag(dag).run_id
     planned, after, other = (task_at("panel", run_id, name) for name in ("planned", "after", "other"))
     assert "Not a fine-tuning task" in text_of(client().get(other.url()))
-    assert "The task was skipped It left no reason" in after.text(client())
+    assert "after was skipped planned only made a plan" in after.text(client())
     assert client().get(planned.url("mlflow")).status_code == 404
     after.set_state("scheduled")
     assert "No job yet" in after.text(client())
