@@ -1,8 +1,9 @@
 """What waiting costs: our trigger beside the Amazon provider's `SageMakerTrigger`, each at its defaults.
 
 This process holds the local service, with 10,000 old jobs in the account. Each measurement starts a fresh stand-in
-triggerer (`waiting_triggerer.py`). Calls are counted at the service for one minute, once every job has been seen.
-A job has always taken a step since its last Describe, and up to 21 jobs end during that minute.
+triggerer (`waiting_triggerer.py`). Calls are counted at the service for one minute, once every job has been seen
+and has had its first heartbeat. A job has always taken a step since its last Describe, and up to 21 jobs end
+during that minute.
 """
 
 import argparse
@@ -63,6 +64,8 @@ def measure(count, trigger, environment):
 
             ask({"warm_up": outline(warm_up), "jobs": [outline(job) for job in jobs]})
             wait_until_steady(service, jobs, trigger)
+            while trigger == "ours" and ask({})["jobs_with_heartbeat"] < count:
+                time.sleep(1)
             service.calls.clear()
             before = ask({})
             ended_at = end_some(jobs)

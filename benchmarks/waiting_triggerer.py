@@ -12,6 +12,7 @@ from airflow.providers.amazon.aws.triggers.sagemaker import SageMakerTrigger
 from airflow.sdk.execution_time.xcom import XCom
 
 from airflow_agentrft import CustomizationHook
+from airflow_agentrft.runtime.xcom_values import Heartbeat
 from airflow_agentrft.triggers.job import JobTrigger
 
 TICK = 0.01
@@ -19,6 +20,7 @@ TICK = 0.01
 BATCH = 50
 
 report = {"stall": 0.0, "xcom_writes": 0, "events": {}}
+with_heartbeat = set()
 
 
 def ours(job, aws):
@@ -30,8 +32,10 @@ def peer(job, aws):
     return SageMakerTrigger(job_name=job["name"], job_type="training")
 
 
-def count_write(*_, **__):
+def count_write(key, _value, *, task_id, **_):
     report["xcom_writes"] += 1
+    if key == Heartbeat.key:
+        with_heartbeat.add(task_id)
 
 
 async def wait(trigger, name):
@@ -59,7 +63,7 @@ async def main(make_trigger, replies):
         await asyncio.sleep(min(1, 1000 / len(jobs)))
     while True:
         used = {"added_bytes": process.memory_info().rss - baseline, "cpu_seconds": time.process_time()}
-        print(json.dumps(report | used), file=replies, flush=True)
+        print(json.dumps(report | used | {"jobs_with_heartbeat": len(with_heartbeat)}), file=replies, flush=True)
         if not await asyncio.to_thread(sys.stdin.readline):
             return
 

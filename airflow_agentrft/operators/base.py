@@ -185,7 +185,7 @@ class JobOperator(DeferringOperator):
             from airflow_agentrft.runtime.needs.plan import check_plan
 
             plan = self.plan_job([])
-            reporting.push_plan(context, self.hook, plan.step_args.without_secrets().to_json())
+            reporting.push_plan(context, self.hook, plan.step_args.without_secrets().to_json(), self.stop_when)
             push_cost(context, self._account, planned=plan.charge)
             check_plan(context)
             raise AirflowSkipException("plan_only is set, so nothing was created.")

@@ -22,6 +22,7 @@ from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.openlineage import ReportsLineage
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.stopping import StopCondition
+from airflow_agentrft.stopping.conditions import in_words
 
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator, Context
@@ -55,9 +56,11 @@ def showing_warnings(xcoms: TaskXComs) -> Iterator[None]:
         xcoms.note_warnings([record.getMessage() for record in handler.buffer])
 
 
-def push_plan(context: Context, hook: CustomizationHook, step_args: dict[str, Any]) -> None:
+def push_plan(
+    context: Context, hook: CustomizationHook, step_args: dict[str, Any], stop_when: StopCondition | None
+) -> None:
     context["ti"].xcom_push(PLAN_KEY, step_args)
-    TaskXComs.of(context["ti"]).show(None, hook.settings())
+    TaskXComs.of(context["ti"]).show(None, hook.settings(), stops=in_words(stop_when) if stop_when else None)
     log.info("The request would be:\n%s", pretty(step_args))
 
 

@@ -58,11 +58,12 @@ class TaskXComs:
         history: HistoryReader | None = None,
         stop_reason: str | None = None,
         note: str | None = None,
+        stops: str | None = None,
     ) -> None:
         try:
             curves = self._curves(job, history) if job and history else {}
-            status = JobStatus(AwsSettings(**aws), datetime.now(UTC), job, stop_reason=stop_reason, note=note, **curves)
-            self._write(status)
+            settings, now = AwsSettings(**aws), datetime.now(UTC)
+            self._write(JobStatus(settings, now, job, stop_reason=stop_reason, note=note, stops=stops, **curves))
         except Exception as error:
             log.warning("Could not update the job's panel: %r", error)
 
@@ -76,11 +77,11 @@ class TaskXComs:
             return self._pull(key)
         return next(iter(task_sdk.pull_all_xcoms(self.task, key)), None)
 
-    def beat(self, job: Job, *, silence: float | None, next_in: float, lost_contact: bool = False) -> None:
+    def beat(self, job: Job, *, silence: float | None, next_in: float, lost_contact: bool = False) -> bool:
         """`silence` is the seconds since SageMaker last answered about the job. None if it has yet to."""
         now = datetime.now(UTC)
         heard_at = None if silence is None else now - timedelta(seconds=silence)
-        self._tell_panel(Heartbeat(job.arn, heard_at, now + timedelta(seconds=next_in), lost_contact))
+        return self._tell_panel(Heartbeat(job.arn, heard_at, now + timedelta(seconds=next_in), lost_contact))
 
     def note_dropped(self, job_name: str) -> None:
         key = DroppedJob.variable_prefix(self.task, job_name) + variables.today()
@@ -108,6 +109,9 @@ class TaskXComs:
 
     def request_stop(self, job: Job, reason: str) -> None:
         self._write(StopRequest(job.arn, reason))
+
+    def note_accepted_stop(self, job: Job, reason: str) -> bool:
+        return self._tell_panel(StopRequest(job.arn, reason, accepted=True))
 
     def stop_reason(self, job: Job) -> str | None:
         request = self._read(StopRequest)
@@ -138,12 +142,14 @@ class TaskXComs:
                     curves = {"curves": shown.curves, "not_finite": shown.not_finite}
         return curves | {"curves_stale": history.is_stale}
 
-    def _tell_panel(self, value: XComValue) -> None:
-        """Only the panel depends on this value, so a failed write does not fail the task."""
+    def _tell_panel(self, value: XComValue) -> bool:
+        """Whether it was written. Only the panel depends on this value, so a failed write does not fail the task."""
         try:
             self._write(value)
         except Exception as error:
             log.warning("Could not update the job's panel: %r", error)
+            return False
+        return True
 
     def _read(self, kind: type[V]) -> V | None:
         stored = self._pull(kind.key)

@@ -20,7 +20,7 @@ from airflow_agentrft.jobs.results.history import MAX_CURVE_POINTS
 from airflow_agentrft.jobs.results.metrics import headline
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 
-#: The first heartbeat is due this long after the status, and a trigger never writes them more often.
+#: The first heartbeat is due this long after the status, and routine ones never come more often.
 HEARTBEAT_SECONDS = 15.0
 MAX_CURVES = 24
 _Points = Annotated[list[tuple[float, float]], msgspec.Meta(min_length=1, max_length=MAX_CURVE_POINTS)]
@@ -60,6 +60,8 @@ class JobStatus(XComValue):
     stop_reason: str | None = None
     #: What the task is waiting for, while it has no job.
     note: str | None = None
+    #: In a plan, the task's `stop_when` in words. The request does not hold it.
+    stops: str | None = None
 
     def __post_init__(self) -> None:
         check_times(self.updated_at)
@@ -98,6 +100,8 @@ class StopRequest(XComValue):
     #: None matches no job, which means that no stop is requested.
     job_arn: str | None = None
     reason: str | None = None
+    #: SageMaker has accepted the stop. The job's status says so only after the next poll.
+    accepted: bool = False
 
     def reason_for(self, job: Job) -> str | None:
         return self.reason if self.job_arn == job.arn else None
@@ -115,7 +119,7 @@ class Handback(XComValue):
 
 @dataclass(frozen=True)
 class Heartbeat(XComValue):
-    """Rewritten for as long as a trigger or a sensor watches the job."""
+    """A trigger or a sensor watches the job. Rewritten by `next_at`, and when contact is lost or regained."""
 
     key = "agentrft_heartbeat"
     stored_name = "heartbeat"

@@ -225,6 +225,19 @@ class MaxMetricCalls(_Budget):
         return history.metric_calls
 
 
+def in_words(condition: StopCondition) -> str:
+    """When it stops a run, such as "after 120 min or after 1,000,000 tokens"."""
+    if isinstance(condition, Joined):
+        parts = (f"({in_words(part)})" if isinstance(part, Joined) else in_words(part) for part in condition.conditions)
+        return (" or " if condition.symbol == "|" else " and ").join(parts)
+    if isinstance(condition, Timeout):
+        return f"after {_number(condition.seconds) / 60:,g} min"
+    if isinstance(condition, _Budget):
+        return f"after {_number(condition.n):,.0f} {condition.unit}"
+    # The fields of a user's own condition may hold a secret.
+    return f"by {condition!r}" if isinstance(condition, _OnMetric | StopFile) else f"by {type(condition).__name__}"
+
+
 def cautions(condition: StopCondition | None) -> list[str]:
     """For the log: where a condition may hold later than its author expects."""
     if isinstance(condition, Joined):

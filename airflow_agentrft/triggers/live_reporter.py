@@ -19,28 +19,25 @@ from airflow_agentrft.jobs.results.history import HistoryReader
 from airflow_agentrft.rendered import digest
 from airflow_agentrft.runtime.cost import run_budget
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
-from airflow_agentrft.runtime.xcom_values import HEARTBEAT_SECONDS
 from airflow_agentrft.stopping.conditions import STEP_TOKENS
 from airflow_agentrft.stopping.history import Peers
+from airflow_agentrft.triggers.heartbeats import heartbeats_of
 from airflow_agentrft.triggers.peers import read_peers
 
 log = logging.getLogger(__name__)
 
 _POLLS_BETWEEN_CURVES = 3
 _POLLS_BETWEEN_LOOKS_WITHOUT_PROGRESS = 6
-#: Each beat is a write to Airflow's database, so a triggerer with many jobs spaces them out.
-MAX_BEATS_PER_SECOND = 5
-#: Contact counts as lost after this many polls with no answer, and this many seconds more for slow calls.
-_MISSED_POLLS, _SLACK_SECONDS = 3, 10.0
 
 
 class LiveReporter:
     """Works in a task of its own, so that a slow MLflow delays neither the news of an end nor a `Timeout`."""
 
     __slots__ = (
+        "_accepted",
         "_aws",
         "_guard",
-        "_heartbeat",
+        "_heartbeats",
         "_history",
         "_peers_due",
         "_poller",
@@ -70,21 +67,23 @@ class LiveReporter:
         self._stop_when = stop_when
         self._guard = CapGuard.from_json(cap) if cap else None
         self._history: HistoryReader | None = None
-        self._heartbeat: asyncio.Task[None] | None = None
+        self._heartbeats = heartbeats_of(asyncio.get_running_loop())
         self._reporting: asyncio.Task[None] | None = None
         self._reading: asyncio.Task[None] | None = None
         self._reason: str | None = None
+        self._accepted = False
         self._peers_due = 0.0
         self._shown: str | None = None
         self._trouble: str | None = None
 
     def __enter__(self) -> LiveReporter:
         if self._xcoms:
-            self._heartbeat = asyncio.create_task(_keep_beating(self._watch, self._xcoms))
+            self._heartbeats.add(self._watch, self._xcoms)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for task in filter(None, (self._heartbeat, self._reporting, self._reading)):
+        self._heartbeats.remove(self._watch)
+        for task in filter(None, (self._reporting, self._reading)):
             task.cancel()
 
     @property
@@ -189,6 +188,8 @@ class LiveReporter:
             log.info("Stopping job %s: %s", job.name, reason)
         await self._poller.stop(job, self._watch.outage_limit)
         self._watch.urgent = True
+        if not self._accepted:
+            self._accepted = await asyncio.to_thread(xcoms.note_accepted_stop, job, self._reason)
 
     def _last_curve_step(self) -> int:
         """It trails the job's when MLflow is late or away, or was read only a moment before."""
@@ -207,33 +208,3 @@ def _is_worth_stopping(job: Job) -> bool:
     """A job that is saving its model has spent its money, and a stop could only lose the model."""
     trained = job.progress is not None and job.progress.fraction == 1
     return job.status == "InProgress" and job.secondary_status != "Uploading" and not trained
-
-
-class _Timetable:
-    """Shared by all triggers of the process."""
-
-    def __init__(self) -> None:
-        self._last_booked = 0.0
-
-    def book(self) -> float:
-        """The time of a trigger's next beat, on the monotonic clock."""
-        self._last_booked = max(time.monotonic() + HEARTBEAT_SECONDS, self._last_booked + 1 / MAX_BEATS_PER_SECOND)
-        return self._last_booked
-
-
-_timetable = _Timetable()
-
-
-async def _keep_beating(watch: WatchedJob, xcoms: TaskXComs) -> None:
-    """Tell the panel that a trigger still watches the job, and when SageMaker last answered."""
-    due = _timetable.book()
-    while True:
-        await asyncio.sleep(due - time.monotonic())
-        due, silence = _timetable.book(), watch.silence
-        await asyncio.to_thread(
-            xcoms.beat,
-            watch.job,
-            silence=silence if watch.seen else None,
-            next_in=due - time.monotonic(),
-            lost_contact=silence > _MISSED_POLLS * watch.interval + _SLACK_SECONDS,
-        )

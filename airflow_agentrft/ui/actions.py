@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from http import HTTPStatus
 
 from botocore.exceptions import BotoCoreError, ClientError
@@ -66,9 +67,10 @@ def mlflow_url(view: TaskView, job_name: str | None, user: str) -> str:
 
 
 def _send_stop(view: TaskView, hook: CustomizationHook, job: Job, user: str) -> None:
+    request = StopRequest(job.arn, view.stop_request or f"{user} stopped it from the Airflow UI")
     if not view.stop_request:
         # A task fails if its job was stopped and it finds no note that asked for it. So write the note first.
-        _write(view, StopRequest(job.arn, f"{user} stopped it from the Airflow UI"))
+        _write(view, request)
     try:
         with as_http_errors():
             JobClient(hook.client).stop(job.name, job.kind)
@@ -80,6 +82,10 @@ def _send_stop(view: TaskView, hook: CustomizationHook, job: Job, user: str) -> 
         if not view.stop_request:
             _write(view, StopRequest(None, "SageMaker refused the stop"))
         raise
+    try:
+        _write(view, replace(request, accepted=True))
+    except Exception as error:  # The stop was made all the same, and the next poll will show it.
+        log.warning("Could not note that SageMaker accepted the stop of %s: %r", job.name, error)
 
 
 def _write(view: TaskView, request: StopRequest) -> None:

@@ -97,7 +97,12 @@ def stop_job(view: TaskDep, user: User, job_arn: Annotated[str, Body(embed=True)
 
 
 @acting.get("/mlflow")
-def open_mlflow(view: TaskDep, user: User, job_name: str | None = None) -> Response:
+def open_mlflow(
+    request: Request, view: TaskDep, user: User, job_name: str | None = None, in_new_tab: bool = False
+) -> Response:
+    # Airflow opens a link to its own host in its own tab, and only a click may open another.
+    if request.headers.get("sec-fetch-site") == "same-origin" and not in_new_tab:
+        return pages.render(request, "mlflow.html", view=view, job_name=job_name, live=False)
     url = actions.mlflow_url(view, job_name, user.get_name())
     return RedirectResponse(url, HTTPStatus.SEE_OTHER, pages.PRIVATE_HEADERS)
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Literal
 
 from airflow_agentrft.jobs.cost.accounting import JobCost, TaskCost, Total
-from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.job import ENDED_STATUSES, Job
 from airflow_agentrft.jobs.submission.task_jobs import TaskJob, TaskJobs
 from airflow_agentrft.jobs.task_instance import ENDED_STATES, TaskInstanceId
 from airflow_agentrft.registry.verdict import Decision, Review, Verdict
@@ -32,10 +32,16 @@ HEARTBEAT_GRACE = timedelta(seconds=30)
 #: States in which a worker or a trigger is watching the job.
 _WATCHING = {"running", "deferred"}
 
-#: Why the last news of an unfinished job may no longer hold. dropped: the task gave it up and stopped it. unwatched:
-#: the try is over. woken: the trigger has fired, and no worker has said why yet. sagemaker: it does not answer.
-#: watcher: the triggerer or worker has not reported.
-Staleness = Literal["dropped", "unwatched", "woken", "sagemaker", "watcher"]
+#: Why the last news of an unfinished job may no longer hold.
+Staleness = Literal[
+    "dropped",  # The task gave the job up and stopped it.
+    "unwatched",  # The try is over.
+    "woken",  # The wait has ended, and no worker has said why yet.
+    "sagemaker",  # It does not answer.
+    "watcher",  # The triggerer or worker has stopped reporting.
+    "no_news",  # The triggerer is alive, but has not reported on this job. It may just have returned.
+]
+_NO_BILL = "No task watched the job to its end, so its bill was not read. `agentrft cost` reads it."
 
 
 @dataclass(frozen=True)
@@ -98,7 +104,11 @@ class TaskView:
 
     @property
     def job(self) -> Job | None:
-        return self.status.job if self.status else None
+        """As last polled, but Stopping from the moment that SageMaker accepts a stop."""
+        job, note = self.status.job if self.status else None, self.stop_note
+        if job and note and note.accepted and note.job_arn == job.arn and job.status == "InProgress":
+            return replace(job, status="Stopping")
+        return job
 
     @property
     def is_ours(self) -> bool:
@@ -169,13 +179,25 @@ class TaskView:
             return "dropped"
         if self.ended or self.between_tries:
             return "unwatched"
-        if self.state in {"scheduled", "queued"} and not self.is_sensor:
+        if self.row.next_method and self.state != "deferred":
             return "woken"
         beat = self._own_heartbeat
-        overdue = self.now - self.status.updated_at > timedelta(seconds=HEARTBEAT_SECONDS) + HEARTBEAT_GRACE
-        if overdue and (beat is None or self.now - beat.next_at > HEARTBEAT_GRACE):
-            return "watcher"
+        if self.now - self.status.updated_at > timedelta(seconds=HEARTBEAT_SECONDS) + HEARTBEAT_GRACE and (
+            silent := self._silent_watcher(beat)
+        ):
+            return silent
         return "sagemaker" if beat and beat.lost_contact else None
+
+    def _silent_watcher(self, beat: Heartbeat | None) -> Staleness | None:
+        triggerer = self.row.triggerer
+        if triggerer and not triggerer.alive:
+            return "watcher"
+        if beat is None or self.now - beat.next_at > HEARTBEAT_GRACE:
+            # In any other state, this is a sensor that waits for a worker to poke again.
+            return "no_news" if triggerer else "watcher" if self.state in _WATCHING else "woken"
+        started_at = triggerer and triggerer.started_at
+        has_heard = beat.heard_at and not (started_at and beat.heard_at < started_at)
+        return None if has_heard or beat.lost_contact else "no_news"
 
     @property
     def running(self) -> bool:
@@ -240,7 +262,15 @@ class TaskView:
         jobs = {self.job.name: latest.get(self.job.arn, self.job)} if self.job else {}
         costs = {name: JobCost.unread(name) for name in (*(tried.name for tried in self.jobs.seen), *jobs)}
         costs |= {cost.name: cost for cost in self.cost.jobs} if self.cost else {}
-        return [cost.as_of(jobs.get(name)) for name, cost in costs.items()]
+        given_up = self.job and self.staleness in {"dropped", "unwatched"} and jobs[self.job.name] == self.job
+        current = [cost.as_of(jobs.get(name)) for name, cost in costs.items()]
+        # A job with a price and no cost reads "Not yet billed", which holds only while somebody waits for the bill.
+        return [
+            replace(cost, price=None, unknown=_NO_BILL)
+            if cost.price and cost.status not in ENDED_STATUSES and (given_up or cost.name not in jobs)
+            else cost
+            for cost in current
+        ]
 
     @property
     def why_not_stoppable(self) -> str | None:

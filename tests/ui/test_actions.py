@@ -1,6 +1,8 @@
 """The stop button and the MLflow link."""
 
+import html
 import logging
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -47,7 +49,11 @@ def test_the_stop_is_noted_before_it_is_sent_and_is_audited(client, waiting_task
     task, notes = waiting_task(), []
     local_sagemaker.before("StopJob", lambda call: notes.append(task.xcom("agentrft_stop")))
     assert task.stop(client()).status_code == 204
-    assert notes == [{"version": 1, "job_arn": task.job.arn, "reason": "alice stopped it from the Airflow UI"}]
+    reason = "alice stopped it from the Airflow UI"
+    assert notes == [{"version": 1, "job_arn": task.job.arn, "reason": reason, "accepted": False}]
+    assert task.xcom()["job"]["status"] == "InProgress"  # Nothing has polled since.
+    assert f"Stopping {reason}" in task.text(client())
+    assert not re.search("not confirmed|Send the stop|In progress", task.text(client()) + task.text(client(), "run"))
     with create_session() as session:
         entry = session.scalars(select(Log).filter_by(event="agentrft_stop_job")).one()
         assert (entry.owner, entry.dag_id, entry.task_id, entry.run_id) == ("alice", "panel", "train", task.run_id)
@@ -171,6 +177,16 @@ def test_a_stop_that_may_have_arrived_keeps_its_note_and_can_be_repeated(client,
     assert task.job.status != "InProgress"
     assert task.xcom("agentrft_stop")["reason"].startswith("alice")
     assert audit_log() == ["agentrft_stop_job_unconfirmed", "agentrft_stop_job"]
+
+
+def test_a_click_inside_airflow_does_not_replace_it_with_mlflow(client, waiting_task, local_sagemaker):
+    task, browser = waiting_task(), client()
+    browser.headers["Sec-Fetch-Site"] = "same-origin"
+    page = browser.get(f"{task.url('mlflow')}&job_name={task.job.name}")
+    assert not local_sagemaker.calls_to("CreatePresigned*")
+    link = html.unescape(re.search(r'href="([^"]+)"\s+target="_blank"', page.text)[1])
+    assert link.endswith(task.job.name)
+    assert "authToken" in browser.get(link).headers["location"]
 
 
 def test_each_click_presigns_afresh_and_the_url_is_kept_nowhere(client, waiting_task, caplog, capfd):

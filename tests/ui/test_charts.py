@@ -38,6 +38,8 @@ finite = st.floats(allow_nan=False, allow_infinity=False)
 @given(st.lists(st.tuples(finite, finite | st.none()), min_size=1, max_size=5))
 def test_any_curve_stays_inside_its_frame(curve):
     chart = Chart.of([curve])
-    assert all(0 <= point.x <= 100 and 0 <= point.y <= 100 for point in chart.lines[0].points)
+    (line,) = chart.lines
+    assert [(point.step, point.value) for point in line.points] == curve
+    assert all(0 <= point.x <= 100 and 0 <= point.y <= 100 for point in line.points)
     labels = [label for _, label in chart.values.ticks]
     assert 2 <= len(set(labels)) == len(labels) <= MAX_INTERVALS + 2

@@ -9,7 +9,7 @@ from airflow.sdk import DAG, task
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_agentrft import AgentRFTOperator, DPOOperator, JobSensor, SFTOperator
+from airflow_agentrft import AgentRFTOperator, DPOOperator, JobSensor, MaxTokens, SFTOperator, Timeout
 from airflow_agentrft.testing import Outcome
 from tests.ui.reading import main_of, text_of, until
 
@@ -29,10 +29,30 @@ def test_a_finished_job(client, run_dag, local_sagemaker_with_mlflow, arguments,
     for expected in ["AgentRFT Completed", "Step 3 of 3", "100%", "learning_rate 3e-05", f"Billed tokens {tokens:,}"]:
         assert expected in text
     assert "step 1: 0.1 step 2: 0.25 step 3: 0.625" in text
+    assert f"Data: train {service.datasets['AgentRFT']} Agent {service.agent_arn}" in text
     assert f'data-copy="{run["train"].output}"' in page.text
     assert 'data-live="false"' in page.text
     assert client("viewer").get("/agentrft/dags/panel/run", params={"run_id": run.run_id}).status_code == 200
     assert not service.calls
+
+
+def test_a_job_shows_only_the_unit_that_it_is_billed_in(client, waiting_task):
+    task = waiting_task("SFT")
+    status = task.xcom()
+    for tokens, seconds, shown in [(1200, 0, "Billed tokens 1,200"), (0, 90, "Billed time 90 s")]:
+        task.set_xcom(status | {"job": status["job"] | {"billed_tokens": tokens, "billed_seconds": seconds}})
+        for route in ("task", "run"):
+            assert re.findall(r"Billed (?:tokens \S+|time \S+ s)", task.text(client(), route)) == [shown]
+
+
+def test_a_plan_shows_the_agent_and_the_limits(client, run_dag, local_sagemaker, arguments, task_at):
+    with DAG("panel", default_args={"plan_only": True}) as dag:
+        AgentRFTOperator(task_id="rft", **arguments("AgentRFT", stop_when=Timeout("5400") | MaxTokens(10**6)))
+        SFTOperator(task_id="sft", **arguments("SFT", max_runtime=7200))
+    text = task_at("panel", run_dag(dag).check().run_id, "rft").text(client(), "run")
+    assert "Stops after 90 min or after 1,000,000 tokens" in text
+    assert f"Agent {local_sagemaker.agent_arn}" in text
+    assert "Time limit 2 h 0 min" in text
 
 
 def test_a_curve_catches_up_without_waiting_for_the_next_step(run_dag, local_sagemaker_with_mlflow, arguments, task_at):

@@ -1,6 +1,5 @@
 """Old news never passes for live."""
 
-import asyncio
 import math
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +12,8 @@ from airflow.sdk import DAG
 
 from airflow_agentrft import AgentRFTOperator, Job, JobSensor, SFTOperator
 from airflow_agentrft.jobs.job import TrainingProgress, Transition
-from airflow_agentrft.jobs.polling.watched_job import WatchedJob
 from airflow_agentrft.jobs.progress_log import ProgressLog
 from airflow_agentrft.testing import Outcome
-from airflow_agentrft.triggers import live_reporter
 from tests.ui.reading import until
 
 
@@ -61,6 +58,41 @@ def test_a_view_is_live_only_while_both_the_triggerer_and_sagemaker_answer(clien
     assert_stale("The triggerer has stopped reporting")
 
 
+def claimed_by_a_triggerer(task, *, started_minutes_ago, silent_seconds=0):
+    from airflow.jobs.job import Job
+    from airflow.models import Trigger
+
+    now = datetime.now(UTC)
+    with task.row() as (ti, session):
+        triggerer, trigger = Job(job_type="TriggererJob", state="running"), Trigger("any.Trigger", {})
+        triggerer.start_date = now - timedelta(minutes=started_minutes_ago)
+        triggerer.latest_heartbeat = now - timedelta(seconds=silent_seconds)
+        session.add_all([triggerer, trigger])
+        session.flush()
+        trigger.triggerer_id, ti.trigger_id = triggerer.id, trigger.id
+
+
+def test_a_rare_heartbeat_counts_only_while_the_triggerer_that_wrote_it_lives(client, waiting_task):
+    task, browser = waiting_task(), client()
+    at_step(task, 25)
+    task.beat(silence=300, next_in=5000)
+    claimed_by_a_triggerer(task, started_minutes_ago=60)
+    assert "Time left" in task.text(browser)
+
+    for triggerer, words in [
+        ({"started_minutes_ago": 60, "silent_seconds": 60}, "The triggerer has stopped reporting"),
+        ({"started_minutes_ago": 1}, "No news of this job yet The triggerer is running"),
+    ]:
+        claimed_by_a_triggerer(task, **triggerer)
+        assert words in task.text(browser)
+        assert "Last seen in progress" in task.text(browser, "run")
+
+    task.beat(silence=None, next_in=5000)
+    assert "No news of this job yet" in task.text(browser)
+    task.beat(next_in=5000)
+    assert "Time left" in task.text(browser)
+
+
 def test_a_task_that_waits_for_a_worker_shows_no_running_job(client, waiting_task):
     task = waiting_task()
     at_step(task, 25, heard_minutes_ago=0)
@@ -73,6 +105,11 @@ def test_a_task_that_waits_for_a_worker_shows_no_running_job(client, waiting_tas
     task.set_state("scheduled", next_method="execute_complete")
     assert_stale("The task needs a worker")
 
+    # The triggerer was away while the job ended, so the last heartbeat is long overdue when a worker takes over.
+    at_step(task, 25)
+    task.set_state("running")
+    assert_stale("A worker is reading how the job stands")
+
     # On Airflow 3.4 the clear starts a try with no XComs, so this is read from the try before.
     task.clear()
     task.set_state("scheduled", next_method=None)
@@ -81,6 +118,11 @@ def test_a_task_that_waits_for_a_worker_shows_no_running_job(client, waiting_tas
 
 def test_a_job_that_its_task_stopped_is_not_said_to_run_on(client, waiting_task):
     task = waiting_task()
+    status = task.xcom()
+    training = {"status": "Training", "started_at": status["updated_at"], "message": "Training in progress"}
+    task.set_xcom(status | {"job": status["job"] | {"transitions": [training]}})
+    assert all(words in task.text(client()) for words in ("Not yet billed", "Training in progress"))
+
     task.set_state("failed")
     assert "may still run" in task.text(client())
     with task.as_its_trigger() as xcoms:
@@ -88,6 +130,11 @@ def test_a_job_that_its_task_stopped_is_not_said_to_run_on(client, waiting_task)
     assert "SageMaker accepted the stop" in task.text(client())
     assert "may still run" not in task.text(client())
     assert "Stopped by its task" in task.text(client(), "run")
+    assert "Training, until it was stopped" in task.text(client())
+    for route in ("task", "run"):
+        text = task.text(client(), route)
+        assert "Cost Unknown" in text
+        assert not re.search("Not yet billed|in progress", text)
 
 
 def test_a_starter_that_left_shows_what_the_sensor_saw(client, run_dag, local_sagemaker, arguments, task_at):
@@ -193,24 +240,3 @@ def test_the_log_times_a_resumed_job_by_the_steps_that_it_saw():
         for step, minutes in [(61, 1), (71, 11)]
     ]
     assert lines == [["job: step 61 of 100 (61%)"], ["job: step 71 of 100 (71%), about 29 min left"]]
-
-
-def test_heartbeats_are_spaced_out_and_tell_of_silence(monkeypatch):
-    monkeypatch.setattr(live_reporter, "_timetable", live_reporter._Timetable())
-    monkeypatch.setattr(live_reporter, "HEARTBEAT_SECONDS", 0)
-    monkeypatch.setattr(live_reporter, "_SLACK_SECONDS", 0)
-    job, beats = Job("job", "AgentRFT", "arn", "InProgress"), {}
-    watches = {interval: WatchedJob(job, interval, outage_limit=3600, seen=True) for interval in (0, 3600)}
-
-    async def one_beat_each():
-        def xcoms(interval):
-            return SimpleNamespace(beat=lambda job, **beat: beats.setdefault(interval, beat))
-
-        beating = [asyncio.create_task(live_reporter._keep_beating(each, xcoms(key))) for key, each in watches.items()]
-        while len(beats) < len(beating):  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
-
-    asyncio.run(one_beat_each())
-    assert {interval: beat["lost_contact"] for interval, beat in beats.items()} == {0: True, 3600: False}
-    booked = [live_reporter._timetable.book() for _ in range(1001)]
-    assert booked[-1] - booked[0] >= 1000 / live_reporter.MAX_BEATS_PER_SECOND - 0.001

@@ -28,6 +28,8 @@ class WatchedJob:
     error: AgentRFTError | None = None
     #: Seen since the watch began, so that an incremental listing is enough from here on.
     seen: bool = False
+    #: SageMaker has answered about the job during this watch. Unlike `seen`, this is never reset.
+    heard: bool = False
     #: Not seen since the last sweep began. No incremental listing shows that a job was deleted.
     unswept: bool = False
     #: Only a Describe can tell what has become of the job.
@@ -69,6 +71,7 @@ class WatchedJob:
 
     def described(self, job: Job) -> None:
         self.described_at = self._contact_at = time.monotonic()
+        self.heard = True
         self.seen, self.unswept, self.detailed, self.urgent = True, False, True, False
         self._failures, self._misses, self._last_failure = 0, 0, None
         if not self.job.finished:  # Two Describes can be under way at once, and the older may answer last.
@@ -86,7 +89,7 @@ class WatchedJob:
 
     def covered_by_listing(self) -> None:
         if self.seen and not self.urgent:
-            self._contact_at = time.monotonic()
+            self._contact_at, self.heard = time.monotonic(), True
 
     def describe_failed(self, error: Exception) -> None:
         self.described_at = time.monotonic()

@@ -15,7 +15,8 @@ from types import SimpleNamespace
 from typing import Any
 from uuid import UUID
 
-from airflow.models import DagRun, Log, TaskInstance, Variable
+from airflow.jobs.job import Job
+from airflow.models import DagRun, Log, TaskInstance, Trigger, Variable
 from airflow.models.xcom import XComModel
 from airflow.sdk.bases.xcom import BaseXCom
 from airflow.sdk.execution_time.xcom import resolve_xcom_backend
@@ -57,6 +58,15 @@ if HAS_LOOPS:
 
 
 @dataclass(frozen=True)
+class Triggerer:
+    """The one that holds a deferred task's trigger."""
+
+    #: By Airflow's own health check, which also fails when the triggers' event loop hangs.
+    alive: bool
+    started_at: datetime | None
+
+
+@dataclass(frozen=True)
 class InstanceRow:
     """The latest try of a task instance."""
 
@@ -76,6 +86,8 @@ class InstanceRow:
     region_index: int
     #: The XComs that were asked for, as their rows hold them. `load_xcom` turns one into its value.
     xcoms: dict[str, Any]
+    #: None unless the task is deferred and a triggerer has claimed its trigger.
+    triggerer: Triggerer | None = None
 
 
 def run_state(dag_id: str, run_id: str) -> str | None:
@@ -101,7 +113,9 @@ def instances(
     with create_session() as session:
         tries = {task: rows for task, rows in _tries(session, where).items() if map_index in {None, task.map_index}}
         xcoms = _xcoms(session, where, [row for rows in tries.values() for row in rows], xcom_keys)
-    return [_instance(task, tries[task], xcoms) for task in sorted(tries)]
+        deferred = any(rows[0].state == "deferred" for rows in tries.values())
+        triggerers = _triggerers(session, where) if deferred else {}
+    return [_instance(task, tries[task], xcoms, triggerers) for task in sorted(tries)]
 
 
 def with_xcoms(rows: list[InstanceRow], keys: Collection[str]) -> list[InstanceRow]:
@@ -167,7 +181,9 @@ def _key(task: TaskInstanceId) -> dict[str, Any]:
     return {"dag_id": task.dag_id, "run_id": task.run_id, "task_id": task.task_id, "map_index": task.map_index}
 
 
-def _instance(task: TaskInstanceId, tries: list[Any], xcoms: dict[UUID, dict[str, Any]]) -> InstanceRow:
+def _instance(
+    task: TaskInstanceId, tries: list[Any], xcoms: dict[UUID, dict[str, Any]], triggerers: dict[UUID, Triggerer]
+) -> InstanceRow:
     live = next((row for row in tries if not HAS_LOOPS or row.working_set), None)
     latest, state = (live, live.state) if live else (tries[0], "removed")
     writers = [latest, *tries] if state in _NOT_RUN else [latest]
@@ -183,7 +199,19 @@ def _instance(task: TaskInstanceId, tries: list[Any], xcoms: dict[UUID, dict[str
         region_id=latest.region_id if HAS_LOOPS else None,
         region_index=latest.map_index,
         xcoms=next((xcoms[row.id] for row in writers if row.id in xcoms), {}),
+        triggerer=triggerers.get(latest.id),
     )
+
+
+def _triggerers(session: Session, where: dict[str, str]) -> dict[UUID, Triggerer]:
+    """By the id of each deferred try."""
+    query = select(TaskInstance.id, Trigger.triggerer_id).select_from(TaskInstance).filter_by(**where, state="deferred")
+    query = query.join(Trigger, Trigger.id == TaskInstance.trigger_id).where(Trigger.triggerer_id.is_not(None))
+    claims = session.execute(query).all()
+    jobs = session.scalars(select(Job).where(Job.id.in_({job_id for _, job_id in claims})))
+    known: dict[int | None, Triggerer] = {job.id: Triggerer(job.is_alive(), job.start_date) for job in jobs}
+    # `airflow db clean` deletes the row of a triggerer that has long been dead.
+    return {try_id: known.get(job_id) or Triggerer(False, None) for try_id, job_id in claims}
 
 
 def _tries(session: Session, where: dict[str, str]) -> dict[TaskInstanceId, list[Any]]:

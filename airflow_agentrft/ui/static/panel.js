@@ -68,6 +68,7 @@ function localizeTimes(root) {
 
 // Changes `old` in place until it equals `fresh`. Its nodes stay, and with them scroll, focus and a selection.
 function patch(old, fresh) {
+  if (old.nodeName === "DETAILS") fresh.open = old.open;
   if (old.isEqualNode(fresh)) return;
   if (old.nodeType !== Node.ELEMENT_NODE) return void (old.nodeValue = fresh.nodeValue);
   for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
@@ -178,12 +179,23 @@ async function stop(url, arn) {
   }
 }
 
-main.addEventListener("click", ({ target }) => {
+// Airflow's frame lets no link open a tab, so its own window does that.
+function openInNewTab(event, link) {
+  event.preventDefault();
+  (window.frameElement ? window.parent : window).open(link.href, "_blank", "noreferrer");
+  if (link.id === "leave") history.back();
+}
+
+main.addEventListener("click", (event) => {
+  const { target } = event;
+  const link = target.closest("a[target=_blank]");
+  if (link) openInNewTab(event, link);
   const button = target.closest("button");
   if (button?.dataset.copy) copy(button);
   if (button?.id === "stop") askToStop(button.dataset);
 });
 
+if (history.length === 1 && byId("leave")) location.replace(byId("leave").href); // This already is a new tab.
 followAirflowTheme();
 followAirflowIteration();
 localizeTimes(main);
