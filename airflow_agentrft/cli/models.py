@@ -111,7 +111,7 @@ def _package(sagemaker: Any, model: str) -> str:
     if slash and not version.isdecimal():
         raise InvalidInputError(f"{model!r} is neither a package's ARN, GROUP/VERSION such as support/3, nor a group.")
     if slash:
-        return f"{packages.group_arn(sagemaker, group).replace(':model-package-group/', ':model-package/')}/{version}"
+        return packages.package_in(packages.group_arn(sagemaker, group), int(version))
     if in_use := packages.latest_approved(sagemaker, group):
         return in_use
     raise InvalidInputError(f"{group} has no approved package. Name a version from `agentrft models list {group}`.")

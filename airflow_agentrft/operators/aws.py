@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from airflow_agentrft.rendered import flag
+from airflow_agentrft.runtime import group_use
 from airflow_agentrft.runtime.openlineage import ReportsLineage
 from airflow_agentrft.runtime.provider_operator import ProviderOperator
 from airflow_agentrft.runtime.task_xcoms import skipping
@@ -50,6 +51,10 @@ class AwsOperator(ReportsLineage, ProviderOperator):
         return CustomizationHook(
             self.aws_conn_id, region_name=self.region_name, verify=self.verify, botocore_config=self.botocore_config
         )
+
+    def post_execute(self, context: Context, result: Any = None) -> None:
+        super().post_execute(context, result)
+        group_use.note_use(self)
 
 
 class HeedsPlan(AwsOperator):

@@ -16,6 +16,7 @@ from airflow_agentrft.jobs.apis import api_of
 from airflow_agentrft.registry import deployments, packages
 from airflow_agentrft.registry.packages import PASSED_ON, version_of
 from airflow_agentrft.registry.rollback import Rollback, follows_a_rollback, plan_rollback, rejection
+from airflow_agentrft.rendered import digest
 from airflow_agentrft.serving import inventory, names
 from airflow_agentrft.serving.calls import Calls
 from airflow_agentrft.serving.endpoint_deployment import plan_deployment, rollout_of
@@ -79,16 +80,28 @@ class GroupRollback:
         has_served = registry.target in live.passed or place in passed_on
         return cls(aws, group, registry, Move(live, settings, record, needs_trial=not has_served))
 
+    @property
+    def fingerprint(self) -> str:
+        """Equal for plans that make the same changes, so that a confirmation can be held against a new plan."""
+        move = self.move and (self.move.deployment.address, self.move.deployment.package, self.move.needs_trial)
+        return digest([self.registry.target, self.registry.reject, move])
+
     def carry_out(self, by: str, report: Callable[[str], None] = log.info) -> None:
         """Blocks until the endpoint serves the target.
 
         :param by: Who asked, for the packages' metadata and the endpoint's tags.
         :param report: Is told each step.
         """
-        sagemaker, target = self.aws.client("sagemaker"), self.registry.target
+        self.reject_packages(by, report)
+        self.move_endpoint(by, report)
+
+    def reject_packages(self, by: str, report: Callable[[str], None] = log.info) -> None:
         for arn in self.registry.reject:
-            packages.update_package(sagemaker, arn, partial(rejection, by=by))
+            packages.update_package(self.aws.client("sagemaker"), arn, partial(rejection, by=by))
             report(f"Rejected {arn}.")
+
+    def move_endpoint(self, by: str, report: Callable[[str], None] = log.info) -> None:
+        sagemaker, target = self.aws.client("sagemaker"), self.registry.target
         if (move := self.move) is None:
             return
         check = prompts_check([PROMPT]) if move.needs_trial else None

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -46,6 +46,10 @@ def group_of(package_arn: object) -> str | None:
     return str(replace(arn, resource=f"model-package-group/{arn.path[1]}")) if arn else None
 
 
+def package_in(group_arn: str, version: int) -> str:
+    return f"{group_arn.replace(':model-package-group/', ':model-package/')}/{version}"
+
+
 def version_of(package_arn: str) -> int:
     return int(package_arn.rpartition("/")[2])
 
@@ -67,10 +71,32 @@ def list_packages(sagemaker: Any, group: str, status: str | None = None) -> list
     return sorted(packages, key=lambda package: -package["ModelPackageVersion"])
 
 
+def newest_first(sagemaker: Any, group: str, status: str | None = None) -> Iterator[str]:
+    """ARNs, listed only as far as they are taken. It is for showing a group, and decisions use `list_packages`.
+
+    Guess: a higher version was created later.
+    """
+    only = {"ModelApprovalStatus": status} if status else {}
+    for page in sagemaker.get_paginator("list_model_packages").paginate(
+        ModelPackageGroupName=group,
+        SortBy="CreationTime",
+        SortOrder="Descending",
+        PaginationConfig={"PageSize": 100},
+        **only,
+    ):
+        listed = page["ModelPackageSummaryList"]
+        arns = [each["ModelPackageArn"] for each in listed if not status or _is_complete(each)]
+        yield from sorted(arns, key=version_of, reverse=True)
+
+
 def approved_packages(sagemaker: Any, group: str) -> list[str]:
     """Highest version first."""
     listed = list_packages(sagemaker, group, APPROVED)
-    return [package["ModelPackageArn"] for package in listed if package.get("ModelPackageStatus") == "Completed"]
+    return [package["ModelPackageArn"] for package in listed if _is_complete(package)]
+
+
+def _is_complete(summary: Json) -> bool:
+    return summary.get("ModelPackageStatus") == "Completed"
 
 
 def model_in_use(sagemaker: Any, group: str, retrying: str | None = None) -> str | None:
@@ -109,6 +135,12 @@ def scores_of(package: Json) -> dict[str, float]:
     properties = properties_of(package)
     recorded = {key.removeprefix(SCORE): finite(value) for key, value in properties.items() if key.startswith(SCORE)}
     return {name: value for name in _by_importance(recorded, properties) if (value := recorded[name]) is not None}
+
+
+def gate_metrics_of(package: Json) -> list[str]:
+    """Those of its scores that its gates decided on."""
+    used = properties_of(package).get(GATE_METRICS_PROPERTY, "").split(" + ")
+    return [name for name in scores_of(package) if name in used]
 
 
 def _by_importance(metrics: Iterable[str], properties: Mapping[str, str]) -> list[str]:

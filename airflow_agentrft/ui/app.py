@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from airflow_agentrft.runtime.compat.api_server import LOGGED_IN, User, dag_permission
 from airflow_agentrft.runtime.compat.panel_store import InstanceRow
 from airflow_agentrft.ui import actions, pages, store
+from airflow_agentrft.ui.models import routes as models
 from airflow_agentrft.ui.task_view import TaskView
 
 _require_edit = dag_permission("PUT", "TASK_INSTANCE")
@@ -128,3 +129,4 @@ def explain_bad_request(request: Request, error: RequestValidationError) -> Resp
 
 app.include_router(viewing)
 app.include_router(acting)
+app.include_router(models.router)

@@ -95,6 +95,11 @@ class Chart:
 
         return cls(steps, values, [Line([place(*pair) for pair in curve]) for curve in curves])
 
+    @property
+    def every_point(self) -> Line:
+        """Those of all lines, from left to right."""
+        return Line(sorted((point for line in self.lines for point in line.points), key=lambda point: point.x))
+
 
 def _round_interval(span: Decimal) -> Decimal:
     """The least of 1, 2 or 5 times a power of ten that cuts `span` into at most `MAX_INTERVALS`."""

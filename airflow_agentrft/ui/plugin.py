@@ -14,6 +14,12 @@ from airflow_agentrft.ui import JOB_OPERATORS
 # Not imported from links/panel.py, whose package brings the operators' machinery with it.
 _PREFIX = "agentrft"
 _DAG = f"{_PREFIX}/dags/{{DAG_ID}}"
+#: A stack of versions, in a grey that shows in both themes.
+_ICON = (
+    "data:image/svg+xml,%3Csvg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 24 24' fill='none' stroke='%238491a7' "
+    "stroke-width='2' stroke-linejoin='round'%3E"
+    "%3Cpath d='M12 2 2 7l10 5 10-5zM2 12l10 5 10-5M2 17l10 5 10-5'/%3E%3C/svg%3E"
+)
 
 
 class LazyApp:
@@ -81,6 +87,14 @@ class AgentRFTPlugin(AirflowPlugin):
     listeners = [FailureListener()]  # noqa: RUF012
     fastapi_apps = [{"app": LazyApp(), "url_prefix": f"/{_PREFIX}", "name": "SageMaker job panel"}]  # noqa: RUF012
     external_views = [  # noqa: RUF012
+        {
+            "name": "Models",
+            "destination": "nav",
+            "nav_top_level": True,
+            "url_route": "agentrft_groups",
+            "href": f"{_PREFIX}/models",
+            "icon": _ICON,
+        },
         {
             "name": "Fine-tuning",
             "destination": "task_instance",

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -34,6 +35,13 @@ class Reading(Generic[T]):
     #: AWS is being read now.
     pending: bool = False
 
+    @staticmethod
+    def together(readings: Sequence[Reading[Any]]) -> Reading[Any]:
+        """How several stand: as old as the oldest, with each one's error. It has no value."""
+        errors = " ".join(dict.fromkeys(each.error for each in readings if each.error))
+        oldest = min((each.at for each in readings if each.at), default=None)
+        return Reading(None, oldest, errors or None, any(each.pending for each in readings))
+
 
 class Reader(Generic[T]):
     """One question to AWS, which all the requests of this process share."""
@@ -42,7 +50,7 @@ class Reader(Generic[T]):
         self._reading: Reading[T] = Reading()
         self._idle = threading.Event()
         self._idle.set()
-        self._due = 0.0
+        self._ended_at = -math.inf
 
     def wait(self, deadline: float | None = None) -> Reading[T]:
         """:param deadline: From `patience()`, for a page that waits for several readers."""
@@ -50,17 +58,18 @@ class Reader(Generic[T]):
         return replace(self._reading, pending=pending)
 
     def _start_if_due(self, ask: Callable[[], T], fresh_seconds: float) -> None:
-        if self._idle.is_set() and time.monotonic() >= self._due:
+        pause = min(fresh_seconds, _RETRY_SECONDS) if self._reading.error else fresh_seconds
+        if self._idle.is_set() and time.monotonic() >= self._ended_at + pause:
             self._idle.clear()
-            threading.Thread(target=self._read, args=(ask, fresh_seconds), name="agentrft-read", daemon=True).start()
+            threading.Thread(target=self._read, args=(ask,), name="agentrft-read", daemon=True).start()
 
-    def _read(self, ask: Callable[[], T], fresh_seconds: float) -> None:
+    def _read(self, ask: Callable[[], T]) -> None:
         asked_at = datetime.now(UTC)
         try:
             self._reading = Reading(ask(), asked_at)
         except Exception as error:
-            self._reading, fresh_seconds = replace(self._reading, error=describe_error(error)), _RETRY_SECONDS
-        self._due = time.monotonic() + fresh_seconds
+            self._reading = replace(self._reading, error=describe_error(error))
+        self._ended_at = time.monotonic()
         self._idle.set()
 
 
@@ -82,24 +91,24 @@ class Account:
         """Starts `ask(hook, *arguments)`, unless its answer is fresh or on its way. It does not wait."""
         key = (self, ask, arguments)
         with _lock:
-            reader: Reader[T] = _readers.pop(key, None) or Reader()
+            reader = _readers.pop(key, None) or Reader()
             _readers[key] = reader  # The most recently used comes last.
             if len(_readers) > _MAX_KEPT:
                 del _readers[next(iter(_readers))]
             reader._start_if_due(lambda: ask(_shared_hook(self, time.monotonic() // 60), *arguments), fresh_seconds)
         return reader
 
-    def deployments(self) -> Reader[list[Deployment]]:
-        return self.read(_deployments)
+    def deployments(self, fresh_seconds: float = FRESH_SECONDS) -> Reader[list[Deployment]]:
+        return self.read(_deployments, fresh_seconds=fresh_seconds)
 
 
 _readers: dict[Hashable, Reader[Any]] = {}
 _lock = threading.Lock()
 
 
-def patience() -> float:
+def patience(extra_seconds: float = 0) -> float:
     """The moment until which a page that starts now waits."""
-    return time.monotonic() + PATIENCE_SECONDS
+    return time.monotonic() + PATIENCE_SECONDS + extra_seconds
 
 
 def forget() -> None:

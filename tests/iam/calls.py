@@ -147,9 +147,9 @@ def filled_in(document, **values):
 class Policies:
     """The statements that a stack for the local service's bucket and groups gives to `holders`, such as Airflow."""
 
-    def __init__(self, service, *holders, extras=(), endpoint="support", one_role=None, **options):
+    def __init__(self, service, *holders, extras=(), group="local", endpoint="support", one_role=None, **options):
         self.service, self.key = service, options.get("key")
-        stack = Stack(bucket=service.bucket, group="local", endpoint=endpoint, extras=frozenset(extras), **options)
+        stack = Stack(bucket=service.bucket, group=group, endpoint=endpoint, extras=frozenset(extras), **options)
         documents = [
             resource["Properties"]["PolicyDocument"]
             for name, resource in template(stack)["Resources"].items()

@@ -39,8 +39,10 @@ FINDING = {"FindDeployments"}
 CHECKING = {"CheckRoles", "CheckTheBucket", "CheckTheAccount"}
 ON_A_SERVER = {"CheckTheMlflowServer", "OpenTheMlflowServer"}
 TRAINING = statements_of("airflow") - REWARDS - DEPLOYING - FINDING - CHECKING - ON_A_SERVER
+#: tests/ui/test_models.py holds these against the Models page.
+MODELS_PAGE = {"Registry", "FindDeployments", "AddUpJobs", "ReadOrigins"}
 #: MLflow's own pages make the calls of the last two.
-PANEL = statements_of("api_server") - ON_A_SERVER - {"EnterMlflow", "BrowseMlflow"}
+PANEL = statements_of("api_server") - ON_A_SERVER - MODELS_PAGE - {"EnterMlflow", "BrowseMlflow"}
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def test_airflow_discovers_the_links_the_plugin_and_the_option(client):
     manager.initialize_providers_configuration()
     assert conf.getfloat("agentrft", "outage_limit") == 3600
     (plugin,) = [each for each in client().get("/api/v2/plugins").json()["plugins"] if each["name"] == "agentrft"]
-    assert {view["destination"] for view in plugin["external_views"]} == {"task_instance", "dag_run"}
+    assert {view["destination"] for view in plugin["external_views"]} == {"nav", "task_instance", "dag_run"}
 
 
 def test_the_panel_knows_every_job_operator():

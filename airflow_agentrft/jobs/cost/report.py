@@ -20,6 +20,8 @@ from airflow_agentrft.jobs.owner import Owner, tags_of
 from airflow_agentrft.jobs.requests.step_args import tag_value
 
 Json = dict[str, Any]
+#: By ARN, a job's tags, and its description if it was wanted.
+EndedJobs = dict[str, tuple[dict[str, str], Job | None]]
 
 RETRY_SECONDS = 120.0
 _GENERATED_RUN_ID = re.compile(r"(?:scheduled|manual|backfill|asset_triggered)__(\d{4}-\d\d-\d\d)T")
@@ -46,7 +48,7 @@ def cost_report(
         ours = not installations or owner.installation in {None, *installations}
         return ours and _is_id(owner, owner.task.dag_id, dag_id) and _is_id(owner, owner.task.run_id, run_id)
 
-    owned = list(_owned_jobs(aws, wanted, since or _earliest_start(run_id), until))[::-1]
+    owned = list(owned_jobs(aws, wanted, since or _earliest_start(run_id), until))[::-1]
     found = [(owner, job, cost_of(job, price_or_reason(prices, job))) for owner, job, _ in owned]
 
     def totals(*fields: str) -> Iterator[Json]:
@@ -75,18 +77,27 @@ def cost_report(
     }
 
 
-def _owned_jobs(
-    aws: AwsClients, wanted: Callable[[Owner], bool], since: datetime | None, until: datetime | None
+def owned_jobs(
+    aws: AwsClients,
+    wanted: Callable[[Owner], bool],
+    since: datetime | None,
+    until: datetime | None,
+    ended: EndedJobs | None = None,
 ) -> Iterator[tuple[Owner, Job, dict[str, str]]]:
-    """Newest first. A listing has no tags, so this costs a call for each job of the period."""
-    client = JobClient(aws.client)
+    """Newest first. A listing has no tags, so this costs a call for each job of the period.
+
+    :param ended: Is filled with the jobs that have ended. A later call that is given it does not read them again.
+    """
+    client, ended = JobClient(aws.client), {} if ended is None else ended
     listed = retry_transient(lambda: list(client.list_all(created_after=since, created_before=until)), RETRY_SECONDS)
     for summary in listed:
-        tags = retry_transient(partial(tags_of, aws, summary), RETRY_SECONDS)
-        owner = Owner.from_tags(tags)
-        find = partial(client.find, summary.name, summary.kind)
-        if owner and wanted(owner) and (job := retry_transient(find, RETRY_SECONDS)):
-            yield owner, job, tags
+        tags, job = ended.get(summary.arn) or (retry_transient(partial(tags_of, aws, summary), RETRY_SECONDS), None)
+        if (owner := Owner.from_tags(tags)) and wanted(owner):
+            job = job or retry_transient(partial(client.find, summary.name, summary.kind), RETRY_SECONDS)
+            if job:
+                yield owner, job, tags
+        if summary.finished:
+            ended[summary.arn] = tags, job
 
 
 def _is_id(owner: Owner, tagged: str, wanted: str | None) -> bool:

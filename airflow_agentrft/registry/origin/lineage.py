@@ -30,6 +30,17 @@ _RUN_FIELDS = ("dag_id", "run_id", "task_id", "dag_version")
 
 
 def lineage(aws: AwsClients, package_arn: str, prices: PriceList) -> Json:
+    """The package's `origin`, and whether and where it is in use."""
+    found = origin(aws, package_arn, prices)
+    reader, in_use, deployments = _Reader(aws, prices, found["unknown"]), None, None
+    with reader.noting("The model in use"):
+        in_use = packages.model_in_use(aws.client("sagemaker"), str(packages.group_of(package_arn))) == found["package"]
+    with reader.noting("Where it is deployed"):
+        deployments = deployments_of(aws, found["package"])
+    return found | {"in_use": in_use, "deployments": deployments}
+
+
+def origin(aws: AwsClients, package_arn: str, prices: PriceList) -> Json:
     """The package, with its `parents`, nearest first. What could not be found is None, and `unknown` says why."""
     reader = _Reader(aws, prices)
     sagemaker = aws.client("sagemaker")
@@ -40,16 +51,9 @@ def lineage(aws: AwsClients, package_arn: str, prices: PriceList) -> Json:
         with reader.noting(f"The parent {parent}"):
             model = reader.model(packages.describe_package(sagemaker, parent))
         chain.append(model)
-    in_use = None
-    with reader.noting("The model in use"):
-        in_use = packages.model_in_use(sagemaker, str(packages.group_of(package_arn))) == chain[0]["package"]
-    deployments = None
-    with reader.noting("Where it is deployed"):
-        deployments = deployments_of(aws, chain[0]["package"])
     costs = [model["job"] and model["job"]["cost"]["usd"] for model in chain]
     cost = {"usd": None if None in costs else sum(costs), "note": CAVEAT}
-    found = {"in_use": in_use, "deployments": deployments, "parents": chain[1:], "cost": cost}
-    return chain[0] | found | {"unknown": reader.unknown}
+    return chain[0] | {"parents": chain[1:], "cost": cost, "unknown": reader.unknown}
 
 
 def recorded(package: Json) -> Json:

@@ -1,4 +1,4 @@
-"""What the panel reads from Airflow's database, and the two things that it writes. Only the API server imports this.
+"""What the panel reads from Airflow's database, and the little that it writes. Only the API server imports this.
 
 Airflow 3.3 keeps one row for a task instance. Airflow 3.4 keeps one for each try, with XComs of its own, and places
 it in a *region*: the expansion of a mapped task, or a loop.
@@ -16,7 +16,7 @@ from typing import Any
 from uuid import UUID
 
 from airflow.jobs.job import Job
-from airflow.models import DagRun, Log, TaskInstance, Trigger, Variable
+from airflow.models import DagModel, DagRun, Log, TaskInstance, Trigger, Variable
 from airflow.models.xcom import XComModel
 from airflow.sdk.bases.xcom import BaseXCom
 from airflow.sdk.execution_time.xcom import resolve_xcom_backend
@@ -145,6 +145,17 @@ def variable_starting_with(prefix: str) -> str | None:
         return found.val if found else None
 
 
+def variables_starting_with(prefix: str) -> dict[str, str]:
+    with create_session() as session:
+        matching = select(Variable).where(Variable.key.startswith(prefix, autoescape=True))
+        return {each.key: each.val or "" for each in session.scalars(matching)}
+
+
+def existing_dags(dag_ids: Collection[str]) -> set[str]:
+    with create_session() as session:
+        return set(session.scalars(select(DagModel.dag_id).where(DagModel.dag_id.in_(dag_ids))))
+
+
 def has_xcom_backend() -> bool:
     """Whether a custom backend may keep XComs outside the database."""
     return resolve_xcom_backend() is not BaseXCom
@@ -175,6 +186,21 @@ def add_audit_entry(row: InstanceRow, event: str, user: str, details: dict[str, 
     where: dict[str, Any] = _key(row.task) | {"task_instance_id": row.try_id}
     with create_session() as session:
         session.add(Log(event=event, owner=user, owner_display_name=user, extra=json.dumps(details), **where))
+
+
+def add_dag_audit_entry(dag_id: str, event: str, user: str, details: dict[str, Any]) -> None:
+    with create_session() as session:
+        session.add(Log(event=event, owner=user, owner_display_name=user, extra=json.dumps(details), dag_id=dag_id))
+
+
+def last_audit_entry(
+    dag_ids: Collection[str], events: Collection[str], containing: str
+) -> tuple[str, str, datetime, str] | None:
+    """The event, user, time and details of the latest entry whose details contain this text."""
+    where = Log.event.in_(events), Log.dag_id.in_(dag_ids), Log.extra.contains(containing, autoescape=True)
+    with create_session() as session:
+        entry = session.scalar(select(Log).where(*where).order_by(Log.id.desc()).limit(1))
+        return (entry.event, str(entry.owner), entry.dttm, str(entry.extra)) if entry else None
 
 
 def _key(task: TaskInstanceId) -> dict[str, Any]:

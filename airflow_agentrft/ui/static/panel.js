@@ -105,6 +105,7 @@ function show(fresh) {
 }
 
 async function refresh() {
+  if (main.dataset.live === "never") return;
   const asked = region;
   let trouble = "";
   try {
@@ -159,7 +160,7 @@ function askToStop({ url, arn, name, early }) {
   byId("cancel").onclick = () => dialog.close();
   confirm.onclick = async () => {
     confirm.disabled = true;
-    const problem = await stop(url, arn);
+    const problem = await post(url, { job_arn: arn }, "the job may or may not be stopping");
     confirm.disabled = false;
     error.textContent = problem;
     error.hidden = !problem;
@@ -169,13 +170,23 @@ function askToStop({ url, arn, name, early }) {
   dialog.showModal();
 }
 
-async function stop(url, arn) {
+async function rollBack(button) {
+  const { url, confirmed, then } = button.dataset;
+  button.disabled = true;
+  const problem = await post(url, { confirmed }, "the rollback may or may not have begun");
+  if (!problem) return location.assign(then);
+  button.disabled = false;
+  Object.assign(byId("confirm-error"), { textContent: problem, hidden: false });
+}
+
+// Returns what went wrong, or nothing.
+async function post(url, body, doubt) {
   try {
     const headers = { "Content-Type": "application/json", "X-Requested-With": "agentrft" };
-    const reply = await fetch(url, { method: "POST", headers, body: JSON.stringify({ job_arn: arn }) });
+    const reply = await fetch(url, { method: "POST", headers, body: JSON.stringify(body) });
     return reply.status === 204 ? "" : (await reply.json()).detail;
   } catch {
-    return "Airflow gave no answer, so the job may or may not be stopping. It is safe to try again.";
+    return `Airflow gave no answer, so ${doubt}. It is safe to try again.`;
   }
 }
 
@@ -193,6 +204,7 @@ main.addEventListener("click", (event) => {
   const button = target.closest("button");
   if (button?.dataset.copy) copy(button);
   if (button?.id === "stop") askToStop(button.dataset);
+  if (button?.id === "roll-back") rollBack(button);
 });
 
 if (history.length === 1 && byId("leave")) location.replace(byId("leave").href); // This already is a new tab.
