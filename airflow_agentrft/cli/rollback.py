@@ -45,6 +45,7 @@ def rollback(
         note(f"{move.deployment.address} will serve {target}.")
         if move.needs_trial:
             note(f"{target} has not served there. It must first answer {PROMPT!r} on a private trial, which bills.")
+            note("To have your own smoke test and alarms apply, leave out --endpoint and then run the serving DAG.")
     if plan.registry.reject or move:
         confirm("Roll back?", yes)
         caller = aws.client("sts").get_caller_identity()["Arn"].rpartition(":")[2]

@@ -185,6 +185,13 @@ def test_the_calls_do_not_grow_with_the_packages(service, client, use):
     assert calls.total() <= 27
     assert calls_with(2000, "/support/versions/7")[1].total() <= 12
 
+    annotate(service, group.packages[2000].arn, **{"score:reward": "0.5"})
+    for _ in range(30):  # A sweep's trials.
+        service.registry.add(group, {})
+    page, calls = calls_with(2030)
+    assert re.findall(r"version (\d+), \S+: ([\d.]+)", page) == [("2000", "0.5")]
+    assert calls.total() <= 37
+
 
 def test_an_outage_and_a_slow_answer_are_shown_as_such(service, client, serve, monkeypatch):
     serve()

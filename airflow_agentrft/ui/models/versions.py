@@ -21,6 +21,8 @@ from airflow_agentrft.ui.models.groups import Group
 from airflow_agentrft.ui.readings import FRESH_SECONDS, Reading
 
 VERSIONS_ON_A_PAGE = 20
+#: Approved versions that the first page's charts show, even if a sweep's trials have pushed them off the page.
+APPROVED_IN_A_CHART = 10
 MAX_CHARTS = 4
 _PARALLEL_CALLS = 4
 
@@ -78,19 +80,21 @@ class VersionPage:
     versions: list[Version]
     #: The next page has the versions below this. None on the last page.
     older_than: int | None
+    #: `versions`, and then the earlier ones that only the charts show.
+    charted: list[Version]
 
     @property
     def metrics(self) -> list[str]:
         """Those that gates decided on, the latest gate's first. With no gate, each version's first score."""
-        gated = [name for each in self.versions for name in each.gate_metrics]
-        first = [name for each in self.versions for name in islice(each.facts["scores"], 1)]
+        gated = [name for each in self.charted for name in each.gate_metrics]
+        first = [name for each in self.charted for name in islice(each.facts["scores"], 1)]
         return list(dict.fromkeys(gated or first))[:MAX_CHARTS]
 
     @property
     def trends(self) -> list[Trend]:
         found = []
         for metric in self.metrics:
-            scored = {float(each.number): each for each in reversed(self.versions) if metric in each.facts["scores"]}
+            scored = {float(each.number): each for each in reversed(self.charted) if metric in each.facts["scores"]}
             curves = [
                 [(number, each.facts["scores"][metric]) for number, each in scored.items() if each.is_usable == usable]
                 for usable in (True, False)
@@ -151,16 +155,18 @@ class StandingReader:
 
 
 def read_versions(hook: CustomizationHook, group: str, older_than: int | None) -> VersionPage:
-    sagemaker = hook.get_conn()
+    sagemaker, approved = hook.get_conn(), []
     if older_than is None:
+        approved = list(islice(packages.newest_first(sagemaker, group, APPROVED), APPROVED_IN_A_CHART))
         arns = list(islice(packages.newest_first(sagemaker, group), VERSIONS_ON_A_PAGE + 1))
         lowest = version_of(arns[-2]) if len(arns) > VERSIONS_ON_A_PAGE else 1
     else:  # A listing cannot start at a version.
         lowest = max(1, older_than - VERSIONS_ON_A_PAGE)
         arns = [packages.package_in(group, number) for number in range(older_than - 1, lowest - 1, -1)]
+    wanted = dict.fromkeys([*arns[:VERSIONS_ON_A_PAGE], *approved])
     with ThreadPoolExecutor(_PARALLEL_CALLS) as pool:
-        versions = list(filter(None, pool.map(partial(_version, sagemaker), arns[:VERSIONS_ON_A_PAGE])))
-    return VersionPage(versions, lowest if lowest > 1 else None)
+        found = list(filter(None, pool.map(partial(_version, sagemaker), wanted)))
+    return VersionPage([each for each in found if each.number >= lowest], lowest if lowest > 1 else None, found)
 
 
 def read_origin(hook: CustomizationHook, package: str) -> Json:

@@ -62,6 +62,11 @@ with DAG("retrain", default_args=SHARED | {"max_run_cost": 200}):
     gate >> promote
     DeployEndpointOperator(task_id="deploy", model=promote.output, endpoint_name="support")
 
+with DAG("release", default_args=SHARED):
+    scores = {"reward": "{{ dag_run.conf.reward }}"}
+    promote = PromoteModelOperator(task_id="promote", model="{{ dag_run.conf.model }}", scores=scores)
+    DeployEndpointOperator(task_id="deploy", model=promote.output, endpoint_name="billing")
+
 if HAS_LOOPS:
 
     @task_group
