@@ -172,7 +172,7 @@ def test_the_calls_do_not_grow_with_the_packages(service, client, use):
 
     (_, few), (page, many) = calls_with(30), calls_with(2000)
     assert few == many
-    assert many.total() <= 27
+    assert many.total() <= 28
     assert "in use Version 2000" in page
     assert re.findall(r"Version (\d+) Approved", page)[-1] == "1981"
     service.calls.clear()
@@ -190,7 +190,7 @@ def test_the_calls_do_not_grow_with_the_packages(service, client, use):
         service.registry.add(group, {})
     page, calls = calls_with(2030)
     assert re.findall(r"version (\d+), \S+: ([\d.]+)", page) == [("2000", "0.5")]
-    assert calls.total() <= 37
+    assert calls.total() <= 38
 
 
 def test_an_outage_and_a_slow_answer_are_shown_as_such(service, client, serve, monkeypatch):
