@@ -53,6 +53,7 @@ def section(name, **fields):
     return fields
 
 
+# A trainer's messages name an argument by its field's title. `fills` tells it of those that pass through `choose`.
 PARAMS = {
     # Fields in no section are the ones that the form opens on.
     "technique": Param(
@@ -81,6 +82,7 @@ PARAMS = {
             title="Others",
             type=["null", "string", "object"],
             examples=['{"temperature": 0.7}'],
+            fills=["hyperparameters"],
         ),
     ),
     **section(
@@ -107,6 +109,7 @@ PARAMS = {
             "Time limit in minutes",
             "The job is stopped after this long. AgentRFT keeps its last checkpoint; the others fail. Empty: 240.",
             ["240"],
+            fills=["max_runtime", "stop_when"],
         ),
         max_steps=number(
             "Steps (AgentRFT)", "Training ends after this many, or sooner if Epochs run out. Empty: 30.", ["30"]
@@ -115,9 +118,18 @@ PARAMS = {
             "Token limit (AgentRFT)",
             "The job is stopped once it has used this many, and keeps its last checkpoint. Empty: 50,000,000.",
             ["50,000,000"],
+            fills=["stop_when"],
         ),
     ),
 }
+
+
+def is_same_number(typed, number):
+    """JSON may hold a number as text, such as "2e-5"."""
+    try:
+        return float(str(typed)) == number
+    except ValueError:
+        return False
 
 
 class Form:
@@ -145,7 +157,8 @@ class Form:
         elif isinstance(self.params[name], str) and re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", typed):
             return self.refuse(name, "which is ambiguous: the point may group thousands. Write only the digits needed.")
         if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", typed):
-            return self.refuse(name, f"which is not a number. Write it like {PARAMS[name].schema['examples'][0]}.")
+            how = "in digits" if whole else f"like {PARAMS[name].schema['examples'][0]}"
+            return self.refuse(name, f"which is not a number. Write it {how}, or leave it empty.")
         value = Decimal(typed)
         if value <= 0:
             return self.refuse(name, "and must be above 0. Or leave it empty.")
@@ -159,17 +172,20 @@ class Form:
         others = self.params["more_hyperparameters"]
         try:
             others = others if isinstance(others, dict) else json.loads(self.text("more_hyperparameters") or "{}")
+            json.dumps(others, allow_nan=False)  # Python reads NaN, which no XCom can hold.
             return {name.strip(): value for name, value in others.items() if value is not None}
         except (ValueError, AttributeError):
-            self.refuse("more_hyperparameters", 'which is not a JSON object. Write it like {"temperature": 0.7}.')
+            self.refuse("more_hyperparameters", 'which is not a JSON object. Write it like {"name": 0.7}.')
             return {}
 
     def hyperparameters(self, *counts):
-        fields = {"learning_rate": self.number("learning_rate", whole=False, most=1)}
+        fields = {"learning_rate": self.number("learning_rate", whole=False)}
+        if (fields["learning_rate"] or 0) >= 1:
+            fields["learning_rate"] = self.refuse("learning_rate", "and must be far below 1. Write it like 2e-5.")
         fields |= {name: self.number(name) for name in counts}
         filled, others = {name: value for name, value in fields.items() if value is not None}, self.others()
         for name in filled:
-            if others.get(name, filled[name]) != filled[name]:
+            if name in others and not is_same_number(others[name], filled[name]):
                 self.refuse(name, f'but "Others" sets {name} to {others[name]}. Remove one of the two.')
         return others | filled
 
@@ -202,7 +218,7 @@ with DAG(
     params=PARAMS,
     tags=["agentrft"],
     default_args={
-        "model": "{{ params.model or var.value.agentrft_model }}",
+        "model": "{{ (params.model or '') | trim or var.value.agentrft_model }}",
         "validation_dataset": "{{ params.validation_dataset }}",
         "accept_eula": "{{ params.accept_eula }}",
         "plan_only": "{{ params.plan_only }}",
@@ -249,8 +265,9 @@ with DAG(
         AgentRFTOperator(
             task_id="agentrft",
             training_dataset=dataset("agent"),
-            agent_env="{{ params.agent_env or var.value.agentrft_agent_env }}",
+            agent_env="{{ (params.agent_env or '') | trim or var.value.agentrft_agent_env }}",
             checkpoint_package_group="{{ var.value.agentrft_checkpoint_package_group }}",
+            resume=True,  # After a failure, a clear goes on from the last checkpoint.
             stop_when=Timeout(chosen["seconds"]) | MaxTokens(chosen["tokens"]),
             **shared,
         ),

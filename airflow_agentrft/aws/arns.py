@@ -72,6 +72,6 @@ def check_arn(name: str, text: str, region: str, *kinds: str) -> str:
     if arn.region not in {"", region}:
         raise InvalidInputError(
             f"{name} is in {arn.region}, but the job would run in {region}. "
-            "Set region_name, or use a resource of this region."
+            "Use a resource of this region, or set region_name."
         )
     return next(kind for kind in kinds if arn.is_a(kind))

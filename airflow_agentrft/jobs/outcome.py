@@ -12,6 +12,7 @@ from airflow_agentrft.errors import (
     JobNotFoundError,
     JobStoppedError,
 )
+from airflow_agentrft.jobs.cost.charges import is_cap_reason
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.logs import log_tail
 
@@ -34,7 +35,7 @@ def failure_of(job: Job, stop_reason: str | None = None) -> AgentRFTError | None
         reason = job.failure_reason or "SageMaker gave no reason."
         infrastructure = _AWS_FAULT.search(reason) and not _USERS_FAULT.match(reason)
         return (JobInfrastructureError if infrastructure else JobFailedError)(
-            f"Job {job.name} failed: {reason}{_how_to_resume(job)}"
+            f"Job {job.name} failed: {reason}{_last_checkpoint(job)}"
         )
     if job.status == "Stopped":
         return _stop_failure(job, stop_reason)
@@ -47,24 +48,32 @@ def _stop_failure(job: Job, stop_reason: str | None) -> JobStoppedError | None:
             return None
         return JobStoppedError(f"Job {job.name} was stopped ({stop_reason}) and left no model.")
     if job.hit_runtime_cap:
-        return JobStoppedError(
-            f"Job {job.name} hit its runtime cap. Raise max_runtime, or train on less.{_how_to_resume(job)}"
-        )
-    return JobStoppedError(
-        f"Job {job.name} was stopped from outside this task. Clear the task to start a new job.{_how_to_resume(job)}"
-    )
+        return JobStoppedError(f"Job {job.name} hit its runtime cap, max_runtime.{_last_checkpoint(job)}")
+    return JobStoppedError(f"Job {job.name} was stopped from outside this task.{_last_checkpoint(job)}")
 
 
-def _how_to_resume(job: Job) -> str:
-    if not job.resumable_checkpoint_arn:
-        return ""
-    return f"\nIts last checkpoint is {job.resumable_checkpoint_arn}. With resume=True, a cleared task goes on from it."
+def _last_checkpoint(job: Job) -> str:
+    return f"\nIts last checkpoint is {job.resumable_checkpoint_arn}." if job.resumable_checkpoint_arn else ""
 
 
-def raise_unless_succeeded(aws: AwsClients, job: Job, stop_reason: str | None = None) -> None:
+def next_step(job: Job, stop_reason: str | None, *, resumes: bool, has_stop_when: bool) -> str:
+    """What the user of the task that started the job can do about its failure. `resumes` is the task's `resume`."""
+    if stop_reason and is_cap_reason(stop_reason):
+        return " Raise the cap, and clear the task."
+    if stop_reason:
+        return " If stop_when ended it too early, raise that limit, and clear the task." if has_stop_when else ""
+    if job.hit_runtime_cap:
+        return " Raise that limit, or train on less, and clear the task."
+    if job.resumable_checkpoint_arn:
+        how = "Clear the task" if resumes else "Set resume=True, and clear the task"
+        return f" {how} to go on from it."
+    return " Clear the task to start a new job." if job.status == "Stopped" else ""
+
+
+def raise_unless_succeeded(aws: AwsClients, job: Job, stop_reason: str | None = None, advice: str = "") -> None:
     if failure := failure_of(job, stop_reason):
-        if lines := log_tail(aws, job):
-            failure.args = (f"{failure}{LOG_HEADING}" + "\n".join(f"  {line}" for line in lines),)
+        lines = "\n".join(f"  {line}" for line in log_tail(aws, job))
+        failure.args = (f"{failure}{advice}{LOG_HEADING + lines if lines else ''}",)
         raise failure
 
 

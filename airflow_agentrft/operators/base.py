@@ -18,7 +18,7 @@ from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.cost.charges import is_cap_reason
 from airflow_agentrft.jobs.job import Job
-from airflow_agentrft.jobs.outcome import failure_of, raise_unless_succeeded
+from airflow_agentrft.jobs.outcome import failure_of, next_step, raise_unless_succeeded
 from airflow_agentrft.jobs.owner import Owner
 from airflow_agentrft.jobs.progress_log import status_line
 from airflow_agentrft.jobs.requests.step_args import StepArgs
@@ -34,6 +34,7 @@ from airflow_agentrft.registry.origin import provenance
 from airflow_agentrft.runtime import installation, reporting, task_states
 from airflow_agentrft.runtime.compat.task_sdk import dag_version, identify
 from airflow_agentrft.runtime.cost import open_account, push_cost
+from airflow_agentrft.runtime.form_words import FormWords
 from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.other_jobs import check_caps
 from airflow_agentrft.runtime.preflight import LaterTask, ask_later_tasks
@@ -147,7 +148,7 @@ class JobOperator(DeferringOperator):
             del self._lifecycle
             raise
         except Exception as error:
-            reporting.use_form_words(error, self)
+            FormWords(self, context["params"]).reword_error(error)
             # Often the error is Airflow refusing the writes of a task that has been cleared.
             if self._stop_if_given_up():
                 time.sleep(_WAIT_TO_BE_KILLED)
@@ -269,7 +270,7 @@ class JobOperator(DeferringOperator):
             lifecycle.finish()
             if stop_reason and self.stop_when and not is_cap_reason(stop_reason) and self._skips_on_stop():
                 raise AirflowSkipException(str(failure))
-            raise_unless_succeeded(self.hook.aws, job, stop_reason)
+            raise_unless_succeeded(self.hook.aws, job, stop_reason, self._next_step(job, stop_reason))
         try:
             result = self.result(context, job) if self.wait_for_completion else self._unwaited_result(job)
             reporting.push_model(context, self, job)
@@ -294,6 +295,9 @@ class JobOperator(DeferringOperator):
             return capped
         peers = read_peers(self._xcoms) if self.stop_when and self.stop_when._reads_peers else {}
         return history.reason_to_stop(self.hook.aws, job, job.ended_at, peers=peers) if job.ended_at else None
+
+    def _next_step(self, job: Job, stop_reason: str | None) -> str:
+        return next_step(job, stop_reason, resumes=self.resumes_after_clear(), has_stop_when=bool(self.stop_when))
 
     def _skips_on_stop(self) -> bool:
         if (choice := (rendered.text("on_stop", self.on_stop) or "fail").lower()) not in {"fail", "skip"}:
@@ -334,7 +338,8 @@ class JobOperator(DeferringOperator):
             self.quota_seconds()
         with problems.collect():
             self._skips_on_stop()
-        with problems.collect(), reporting.showing_warnings(self._xcoms):
+        words = FormWords(self, self._run_context["params"])
+        with problems.collect(), reporting.showing_warnings(self._xcoms, words.reword):
             plan = self.build(self._run_context, earlier)
             JobClient(self.hook.client).require(plan.step_args.kind)
             plan = replace(plan, step_args=plan.step_args.coerced(self.hook.get_conn()))

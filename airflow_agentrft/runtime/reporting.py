@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 from sys import maxsize
@@ -13,12 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Asset, AssetAlias, conf
 
-from airflow_agentrft.errors import CostCapError, InvalidInputError
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.results.history import HistoryReader
 from airflow_agentrft.jobs.results.metrics import format_table
-from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.openlineage import ReportsLineage
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.stopping import StopCondition
@@ -43,7 +40,7 @@ def push_job(context: Context, hook: CustomizationHook, job: Job, *, reused: boo
 
 
 @contextmanager
-def showing_warnings(xcoms: TaskXComs) -> Iterator[None]:
+def showing_warnings(xcoms: TaskXComs, reword: Callable[[str], str]) -> Iterator[None]:
     """What the provider logs as a warning meanwhile goes to the panel too."""
     handler, provider_log = BufferingHandler(maxsize), logging.getLogger("airflow_agentrft")
     handler.setLevel(logging.WARNING)
@@ -53,7 +50,7 @@ def showing_warnings(xcoms: TaskXComs) -> Iterator[None]:
     finally:
         provider_log.removeHandler(handler)
     if handler.buffer:
-        xcoms.note_warnings([record.getMessage() for record in handler.buffer])
+        xcoms.note_warnings([reword(record.getMessage()) for record in handler.buffer])
 
 
 def push_plan(
@@ -108,40 +105,3 @@ def pretty(step_args: dict[str, Any]) -> str:
     if "JobConfigDocument" in request:
         request["JobConfigDocument"] = json.loads(request["JobConfigDocument"])
     return json.dumps({**step_args, "request": request}, indent=2, default=str)
-
-
-def use_form_words(error: Exception, task: BaseOperator) -> None:
-    """Name arguments by their titles in the DAG's trigger form. Errors that quote AWS or a log stay as they are."""
-    if isinstance(error, InvalidInputError | CostCapError) and (titles := _titles(task)):
-        error.args = (reworded(str(error), titles),)
-        if isinstance(error, InvalidInputError):
-            error.problems = [reworded(problem, titles) for problem in error.problems]
-
-
-def reworded(message: str, titles: Mapping[str, str]) -> str:
-    """A name within quotes or a path is the user's own text. A name such as `model` is a plain word in mid-sentence."""
-
-    def title(match: re.Match[str]) -> str:
-        name = match["name"]
-        if name not in titles or not ("_" in name or match["start"] is not None):
-            return match[0]
-        if match["switch"]:
-            return f'{"Turn" if match["switch"] == "Set " else "turn"} on "{titles[name]}"'
-        return f'{match["start"] or ""}"{titles[name]}"'
-
-    opening = r"(?:(?P<switch>[Ss]et )(?=\w+=True)|(?P<start>^(?:- )?)|(?<= ))"
-    return re.sub(opening + r"(?P<name>\w+)(?(switch)=True|(?=[.,:]?(?:\s|$)))", title, message, flags=re.M)
-
-
-def _titles(task: BaseOperator) -> dict[str, str]:
-    """By the name of each Param, and of each argument whose template reads just that one."""
-    if not task.has_dag():
-        return {}
-    params = task.dag.params
-    titles = {name: title for name in params if (title := params.get_param(name).schema.get("title"))}
-    for argument in task.template_fields if titles else ():
-        template = upstream.argument(task, argument)
-        read = set(re.findall(r"\bparams\.(\w+)", template)) if isinstance(template, str) else set()
-        if len(read) == 1 and (name := read.pop()) in titles:
-            titles.setdefault(argument, titles[name])
-    return titles

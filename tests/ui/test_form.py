@@ -114,7 +114,7 @@ def test_a_million_is_a_million(read, typed):
     [
         ({"learning_rate": "0,002"}, '"Learning rate" is 0,002, which is ambiguous'),
         ({"learning_rate": "nan"}, "not a number. Write it like 2e-5"),
-        ({"learning_rate": "2"}, "at most 1"),
+        ({"learning_rate": "2"}, "far below 1"),
         ({"max_tokens": "1.000"}, '"Token limit (AgentRFT)" is 1.000, which is ambiguous'),
         ({"max_tokens": "1,00,000"}, "ambiguous"),
         ({"max_epochs": "0"}, '"Epochs" is 0, and must be above 0'),
@@ -124,12 +124,19 @@ def test_a_million_is_a_million(read, typed):
         ({"max_cost": "$12,50"}, '"Cap in dollars" is $12,50, which is ambiguous'),
         ({"max_steps": "2", "more_hyperparameters": '{"max_steps": 6}'}, 'is 2, but "Others" sets max_steps to 6'),
         ({"more_hyperparameters": "temperature=1"}, "not a JSON object"),
+        ({"more_hyperparameters": '{"temperature": NaN}'}, "not a JSON object"),
         ({"more_hyperparameters": "[1]"}, "not a JSON object"),
     ],
 )
 def test_a_wrong_value_is_refused_in_the_forms_words(read, fields, words):
     with pytest.raises(InvalidInputError, match=re.escape(words)):
         read(**fields)
+
+
+@pytest.mark.parametrize("others", ['{"learning_rate": "2e-5", "max_epochs": "2"}', '{"max_epochs": 2.0}'])
+def test_equal_values_in_a_field_and_under_others_are_no_clash(read, others):
+    arguments = read(technique="SFT", learning_rate="0.00002", max_epochs="2", more_hyperparameters=others)
+    assert arguments["hyperparameters"] == {"learning_rate": 2e-5, "max_epochs": 2}
 
 
 def test_a_field_of_another_technique_is_not_read(submit):

@@ -2,6 +2,7 @@
 
 import hashlib
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -51,6 +52,7 @@ def check_dataset(
     s3: Any = None,
     validation: str | None = None,
     batch_size: int | None = None,
+    batch_sizes: Sequence[int] | None = None,
     nova: bool | None = None,
     destination: str | None = None,
     write: bool = True,
@@ -68,6 +70,7 @@ def check_dataset(
     :param s3: a boto3 S3 client. By default one is made when an S3 URI needs it.
     :param validation: a validation set, checked the same way and compared with `source`.
     :param batch_size: the rows in one step of the job.
+    :param batch_sizes: those that the recipe allows, so that the advice names one of them.
     :param nova: whether the model is a Nova model. With None, the rows of either family pass.
     :param destination: the folder or S3 prefix for clean copies.
     :param write: with False, a clean copy's URI is worked out but nothing is stored.
@@ -97,7 +100,7 @@ def check_dataset(
     held_out = _read(validation, new_scan(reading), s3, report) if validation else None
     _count(report, training, held_out)
     if batch_size and training.scan.complete and training.scan.rows:
-        _compare_with_batch(report, training, held_out, batch_size, split_ratio)
+        _compare_with_batch(report, training, held_out, batch_size, batch_sizes, split_ratio)
     if rows := training.scan.long_rows:
         report.warnings.append(too_long(source, rows, f"the recipe's {sequence_tokens:,} tokens"))
     if not report.errors:
@@ -193,24 +196,42 @@ def _count(report: Report, training: _Dataset, held_out: _Dataset | None) -> Non
 
 
 def _compare_with_batch(
-    report: Report, training: _Dataset, held_out: _Dataset | None, batch_size: int, split_ratio: float | None
+    report: Report,
+    training: _Dataset,
+    held_out: _Dataset | None,
+    batch_size: int,
+    allowed: Sequence[int] | None,
+    split_ratio: float | None,
 ) -> None:
     rows, batch = training.scan.rows, f"one batch of {batch_size:,}"
-    advice = "Add rows, or lower the hyperparameter global_batch_size."
+    needs_more = training.scan.reading.schema.rule == "agent_task"
+
+    def advice(most: int) -> str:
+        if allowed is None:
+            return "Add rows, or lower the hyperparameter global_batch_size."
+        if size := max((size for size in allowed if size <= most), default=None):
+            return f"Add rows, or set the hyperparameter global_batch_size to {size}."
+        return f"Add rows: the recipe's smallest batch is {min(allowed):,}."
+
     if rows < batch_size:
-        report.errors.append(f"{training.uri} has {count(rows, 'row')}, fewer than {batch}. {advice}")
-    elif rows == batch_size and training.scan.reading.schema.rule == "agent_task":
-        report.errors.append(f"{training.uri} has {count(rows, 'row')}, and the job needs more than {batch}. {advice}")
+        report.errors.append(
+            f"{training.uri} has {count(rows, 'row')}, fewer than {batch}. {advice(rows - needs_more)}"
+        )
+    elif rows == batch_size and needs_more:
+        report.errors.append(
+            f"{training.uri} has {count(rows, 'row')}, and the job needs more than {batch}. {advice(rows - 1)}"
+        )
     # AWS documents no rule for the splits, but a job is reported to have failed on a validation split below one batch.
     elif held_out:
         if held_out.scan.complete and 0 < (held := held_out.scan.rows) < batch_size:
             report.warnings.append(
-                f"{held_out.uri} has {count(held, 'row')}, fewer than {batch}, so the job may fail. {advice}"
+                f"{held_out.uri} has {count(held, 'row')}, fewer than {batch}, so the job may fail. {advice(held)}"
             )
     elif split_ratio and split_ratio < 1 and min(trained := int(rows * split_ratio), rows - trained) < batch_size:
         report.warnings.append(
             f"At train_val_split_ratio {split_ratio:g}, {training.uri} gives about {count(trained, 'row')} to train on "
-            f"and {rows - trained:,} to validate on. The job may fail unless both hold {batch}. {advice}"
+            f"and {rows - trained:,} to validate on. The job may fail unless both hold {batch}. "
+            + advice(min(trained, rows - trained))
         )
 
 

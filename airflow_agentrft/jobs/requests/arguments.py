@@ -27,7 +27,7 @@ class Arguments:
         with self.problems.collect():
             value = rendered.text(name, self.given.get(name))
             if required and value is None:
-                raise InvalidInputError(f"{name} is empty. Set it on the task or in default_args.")
+                raise InvalidInputError(f"{name} is empty. Give it a value, or put one in default_args.")
             return value
         return None
 

@@ -21,8 +21,8 @@ _IN_WORDS = {"RewardFunction": "a reward function", "RewardPrompt": "a judge pro
 
 def register_first(name: str, given: str, argument: str) -> str:
     return (
-        f"{name} takes a registered evaluator's ARN, not {given}. Register it with "
-        f"RegisterEvaluatorOperator(name=..., {argument}), and pass that task's .output."
+        f"{name} takes a registered evaluator's ARN, not {given}. Use one that is registered, or register this one "
+        f"with RegisterEvaluatorOperator(name=..., {argument}) and pass that task's .output."
     )
 
 
@@ -53,7 +53,7 @@ def resolve_evaluator(aws: AwsClients, arguments: Arguments, name: str, wanted: 
             if arguments.flag("plan_only"):
                 return str(arn)
             raise InvalidInputError(
-                f"{name}: the evaluator {arn} was only planned. Run the task that registers it without plan_only."
+                f"{name}: the evaluator {arn} was only planned. Register it first, in a run that does more than plan."
             ) from None
         kind, reference = _content(reply["HubContentDocument"])
         if kind != wanted:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from airflow_agentrft import rendered
@@ -19,11 +19,21 @@ MAX_VALUE_LENGTH = 2500
 _ODD_CHARACTER = re.compile(r"""[^\w\s/.:,'"\[\]-]""", re.ASCII)
 #: Each set holds the names that one hyperparameter has had in different versions of a recipe.
 _FORMER_NAMES = [{"lr_warmup_ratio", "lr_warmup_steps_ratio"}, {"rollout", "rollout_n"}]
+#: Most recipes have these. Where one does not, the name is no slip, and a similar one means something else.
+_USUAL_NAMES = {"learning_rate", "global_batch_size", "lora_rank", "lora_alpha", "max_epochs", "max_steps"}
 
 
 def defaults(recipe: Recipe) -> dict[str, str]:
     spec = _settable(recipe)
     return {name: str(rule["default"]) for name, rule in spec.items() if rule.get("default") is not None}
+
+
+def batch_sizes(recipe: Recipe) -> Sequence[int] | None:
+    """Those that the recipe allows. None if that is not known."""
+    rule = (recipe.spec or {}).get("global_batch_size", {})
+    if choices := rule.get("enum"):
+        return [int(choice) for choice in choices]
+    return range(int(rule["min"]), int(rule["max"]) + 1) if rule.get("min") and rule.get("max") else None
 
 
 def check(given: Mapping[str, Any], recipe: Recipe, problems: rendered.Problems) -> dict[str, str]:
@@ -50,8 +60,8 @@ def check(given: Mapping[str, Any], recipe: Recipe, problems: rendered.Problems)
         total = sum(map(int, lengths)) if all(map(str.isdigit, lengths)) else 0
         if recipe.sequence_tokens and total > recipe.sequence_tokens:
             problems.append(
-                f"hyperparameters: {' + '.join(names)} is {total}, over the recipe's {recipe.sequence_tokens} "
-                "tokens. Lower it, or set a longer sequence_length."
+                f"hyperparameters: the value of {' + '.join(names)} is {total}, over the recipe's "
+                f"{recipe.sequence_tokens} tokens. Lower it, or set a longer sequence_length."
             )
     return checked
 
@@ -64,9 +74,13 @@ def _unknown(name: str, recipe: Recipe) -> str:
     if name in recipe.set_by_service:
         return f"hyperparameters: {name!r} comes from the task's dataset and output arguments. Remove it."
     spec = _settable(recipe)
+    if name in _USUAL_NAMES:
+        in_steps = name == "max_epochs" and "max_steps" in spec
+        instead = " To train for longer or shorter, put max_steps under hyperparameters." if in_steps else ""
+        return f"hyperparameters: {name} cannot be set in this model's {recipe.name} recipe. Leave it out.{instead}"
     renamed = [other for names in _FORMER_NAMES if name in names for other in names & spec.keys()]
     near = renamed or difflib.get_close_matches(name.lower(), spec, n=1)
-    hint = f"Did you mean {near[0]!r}?" if near else f"It has: {', '.join(sorted(spec))}."
+    hint = f"Did you mean {near[0]!r}?" if near else f"Remove it. The recipe has: {', '.join(map(repr, sorted(spec)))}."
     return f"hyperparameters: the {recipe.name} recipe has no {name!r}. {hint}"
 
 
@@ -74,7 +88,8 @@ def _spelled(name: str, given: Any, rule: Mapping[str, Any]) -> str:
     value = _typed(f"hyperparameters: {name}", given, rule.get("type"))
     if choices := rule.get("enum"):
         if value not in choices and str(value) not in map(str, choices):
-            raise InvalidInputError(f"hyperparameters: {name} must be one of {choices}, not {value!r}.")
+            offered = [choice for choice in choices if choice != ""]
+            raise InvalidInputError(f"hyperparameters: {name} must be one of {offered}, not {value!r}.")
     elif isinstance(value, int | float):
         low, high = (rendered.literal(rule.get(bound)) for bound in ("min", "max"))
         if (low is not None and value < low) or (high is not None and value > high):

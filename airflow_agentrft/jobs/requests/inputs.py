@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,7 @@ def usable_datasets(
     technique: str,
     *,
     batch_size: int | None = None,
+    batch_sizes: Sequence[int] | None = None,
     nova: bool | None = None,
     scorer: str | None = None,
     split_ratio: float | None = None,
@@ -49,6 +51,7 @@ def usable_datasets(
             s3=aws.client("s3"),
             validation=validation,
             batch_size=batch_size,
+            batch_sizes=batch_sizes,
             nova=nova,
             # A conversion decides what the model will learn, so a task that pays never makes one unasked.
             convert=False,

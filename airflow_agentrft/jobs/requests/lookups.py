@@ -117,7 +117,7 @@ def _hub_model(
             f"model must be a hub id such as openai-reasoning-gpt-oss-20b, or an ARN, not {hub_id!r}."
         )
     missing = (
-        f"{hub} has no model {hub_id!r} in {aws.region}. List its models with: "
+        f"model: {hub} has no model {hub_id!r} in {aws.region}. List its models with: "
         f"aws sagemaker list-hub-contents --hub-name {hub} --hub-content-type Model"
     )
     with unless_denied("the checks of the model and its recipe"), must_exist(missing):
@@ -142,7 +142,7 @@ def _packaged_model(aws: AwsClients, hub: str, arn: str) -> Model:
     containers = package.get("InferenceSpecification", {}).get("Containers") or [{}]
     base = containers[0].get("BaseModel", {})
     if not base.get("HubContentName"):
-        raise InvalidInputError(f"{arn} names no base model. Use a package that a customization job made.")
+        raise InvalidInputError(f"model: {arn} names no base model. Use a package that a customization job made.")
     # A package does not record its technique, but the name of its recipe holds the hub's word for it.
     words = re.findall(r"[a-z]+", base.get("RecipeName", "").lower())
     technique = next(filter(None, map(technique_of_hub_alias, words)), None)

@@ -45,12 +45,15 @@ def find_recipe(aws: AwsClients, model: Model, technique: str, *, lora: bool, se
     if not entries:
         offered = ", ".join(sorted({_our_name(alias) for entry in usable if (alias := _hub_alias(entry))})) or "none"
         raise InvalidInputError(
-            f"{model.hub_id} has no {technique} recipe in {aws.region} (it has: {offered}). Choose another model."
+            f"model: {model.hub_id} has no {technique} recipe in {aws.region} (it has: {offered}). Choose another."
         )
     entries = [entry for entry in entries if bool(entry.get("Peft")) == lora]
     if not entries:
         wanted, other = ("LORA", "FULL") if lora else ("FULL", "LORA")
-        raise InvalidInputError(f"{model.hub_id} has no {wanted} recipe for {technique}. Set training_type={other!r}.")
+        raise InvalidInputError(
+            f"model: {model.hub_id} has no {wanted} recipe for {technique}. "
+            f"Choose another, or set training_type={other!r}."
+        )
     if sequence_length:
         lengths = sorted({entry["SequenceLength"] for entry in entries if entry.get("SequenceLength")}, key=_tokens)
         entries = [entry for entry in entries if entry.get("SequenceLength") == sequence_length]

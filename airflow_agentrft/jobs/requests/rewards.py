@@ -63,8 +63,8 @@ def _check_reply_form(aws: AwsClients, arguments: Arguments, evaluator_arn: str,
     if ours and (ours[1] == "http") == model.nova:
         arguments.problems.append(
             f"custom_reward_function replies in the form for {'open-weight models' if model.nova else 'Nova'}, which"
-            f" the training of {model.hub_id} cannot read. Register it again, with"
-            f" RegisterEvaluatorOperator(model={model.hub_id!r})."
+            f" the training of {model.hub_id} cannot read. Use an evaluator that was made for this model, or"
+            f" register it again with RegisterEvaluatorOperator(model={model.hub_id!r})."
         )
 
 
@@ -80,22 +80,28 @@ def _refuse_other_value(arguments: Arguments, argument: str, name: str, spelling
 def _verifiable(aws: AwsClients, technique: Technique, arguments: Arguments, recipe: Recipe) -> Reward:
     if holds_function(arguments, _PRESET, "custom_reward_function"):
         return Reward()
-    presets = {arguments.text(_PRESET), rendered.text(_PRESET, arguments.mapping("hyperparameters").get(_PRESET))} - {
-        None
-    }
-    custom = arguments.text("custom_reward_function")
-    if len(presets) + bool(custom) != 1:
+    _refuse_other_value(arguments, _PRESET, _PRESET, str)
+    among_others = rendered.text(f"hyperparameters: {_PRESET}", arguments.mapping("hyperparameters").get(_PRESET))
+    preset, custom = arguments.text(_PRESET) or among_others, arguments.text("custom_reward_function")
+    if bool(preset) == bool(custom):
+        other = f"the hyperparameter {_PRESET}" if among_others else _PRESET
         arguments.problems.append(
-            f"{technique.name} needs exactly one reward, and this task has {'two' if presets else 'none'}. Set either "
-            f"{_PRESET} (gsm8k, prime_code or prime_math) or custom_reward_function."
+            f"{technique.name} needs exactly one reward, and this task has "
+            + (
+                f"two: custom_reward_function and {other}. Remove one of the two."
+                if preset
+                else f"none. Set either {_PRESET} (gsm8k, prime_code or prime_math) or custom_reward_function."
+            )
         )
         return Reward()
     if custom:
         return Reward(evaluator_arn=resolve_evaluator(aws, arguments, "custom_reward_function", "RewardFunction"))
     if recipe.spec is not None and _PRESET not in recipe.spec:
-        arguments.problems.append("This model's recipe has no preset rewards. Set custom_reward_function.")
+        arguments.problems.append(
+            "This model's recipe has no preset rewards. Set custom_reward_function to a registered evaluator's ARN."
+        )
         return Reward()
-    return Reward({_PRESET: str(presets.pop())})
+    return Reward({_PRESET: str(preset)})
 
 
 def _judge(arguments: Arguments, recipe: Recipe) -> dict[str, str]:
@@ -109,7 +115,7 @@ def _judge(arguments: Arguments, recipe: Recipe) -> dict[str, str]:
     if judge not in known:
         arguments.problems.append(
             f"reward_model_id must be one of {', '.join(dict.fromkeys(known))} in {arguments.region}, not {judge!r}. "
-            f"For a judge that AWS has added since, remove reward_model_id, and set the hyperparameter {_JUDGE} to"
+            f"For a judge that AWS has added since, leave it empty, and set the hyperparameter {_JUDGE} to"
             " 'bedrock/<id>'."
         )
         return {}

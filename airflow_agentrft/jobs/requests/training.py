@@ -11,7 +11,7 @@ from airflow_agentrft.jobs.requests import hyperparameters, lookups
 from airflow_agentrft.jobs.requests.arguments import Arguments
 from airflow_agentrft.jobs.requests.inputs import Datasets, channels, usable_datasets
 from airflow_agentrft.jobs.requests.lookups import Model
-from airflow_agentrft.jobs.requests.recipes import find_recipe, unread_recipe
+from airflow_agentrft.jobs.requests.recipes import Recipe, find_recipe, unread_recipe
 from airflow_agentrft.jobs.requests.rewards import Reward, resolve_reward
 from airflow_agentrft.jobs.requests.step_args import BOTOCORE_NEEDED, StepArgs
 from airflow_agentrft.rendered import literal
@@ -36,7 +36,7 @@ class _Training:
     chosen: dict[str, str]
     reward: Reward
     accept_eula: bool
-    sequence_tokens: int | None
+    recipe: Recipe
 
 
 def training_step_args(aws: AwsClients, arguments: Arguments, technique: str) -> StepArgs:
@@ -81,9 +81,7 @@ def _resolve(aws: AwsClients, arguments: Arguments, technique: Technique) -> _Tr
     defaults = hyperparameters.defaults(recipe)
     defaults.pop(reward.displaces or "", None)
     arguments.workload.defaults = defaults
-    return _Training(
-        technique, model, lora, sequence_length, defaults, chosen, reward, accept_eula, recipe.sequence_tokens
-    )
+    return _Training(technique, model, lora, sequence_length, defaults, chosen, reward, accept_eula, recipe)
 
 
 def _single_turn_request(aws: AwsClients, arguments: Arguments, training: _Training) -> tuple[str, dict[str, Any]]:
@@ -91,7 +89,7 @@ def _single_turn_request(aws: AwsClients, arguments: Arguments, training: _Train
     if runtime and runtime > MAX_RUNTIME:
         arguments.problems.append(f"max_runtime is {runtime} s, and SageMaker allows 28 days. Lower it.")
     elif runtime and runtime > _RUNTIME_QUOTA:
-        log.warning("max_runtime is over five days. SageMaker refuses that unless the account's quota was raised.")
+        log.warning("max_runtime is over five days. Lower it, unless the account's quota was raised.")
     request = {
         "HyperParameters": training.defaults | training.chosen,
         "OutputDataConfig": {
@@ -177,9 +175,10 @@ def _datasets(aws: AwsClients, arguments: Arguments, training: _Training) -> Dat
         given,
         training.technique.name,
         batch_size=int(batch) if batch.isdigit() else None,
+        batch_sizes=hyperparameters.batch_sizes(training.recipe),
         nova=training.model.nova if training.model.hub_id else None,
         split_ratio=split_ratio if isinstance(split_ratio, float) else None,
-        sequence_tokens=training.sequence_tokens,
+        sequence_tokens=training.recipe.sequence_tokens,
     )
     if "max_steps" in training.chosen and datasets.rows:
         _warn_if_epochs_end_first(settings, datasets.rows)
@@ -194,7 +193,8 @@ def _warn_if_epochs_end_first(settings: dict[str, str], rows: int) -> None:
         if 0 < (possible := epochs * (rows // batch)) < steps:
             log.warning(
                 f"Training will end after about {possible:,} steps, not {steps:,}: it is capped at {epochs} epochs of "
-                f"{rows:,} rows in batches of {batch}. For more steps, use more epochs or rows, or a smaller batch."
+                f"{rows:,} rows in batches of {batch}. For more steps, add rows, or raise the hyperparameter "
+                "max_epochs."
             )
 
 
