@@ -64,9 +64,10 @@ def next_step(job: Job, stop_reason: str | None, *, resumes: bool, has_stop_when
         return " If stop_when ended it too early, raise that limit, and clear the task." if has_stop_when else ""
     if job.hit_runtime_cap:
         return " Raise that limit, or train on less, and clear the task."
+    if job.resumable_checkpoint_arn and resumes:
+        return " Clear the task to go on from it."
     if job.resumable_checkpoint_arn:
-        how = "Clear the task" if resumes else "Set resume=True, and clear the task"
-        return f" {how} to go on from it."
+        return " Clear the task to start a new job, or first set resume=True to go on from there."
     return " Clear the task to start a new job." if job.status == "Stopped" else ""
 
 

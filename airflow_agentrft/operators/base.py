@@ -148,7 +148,7 @@ class JobOperator(DeferringOperator):
             del self._lifecycle
             raise
         except Exception as error:
-            FormWords(self, context["params"]).reword_error(error)
+            FormWords(self, context).reword_error(error)
             # Often the error is Airflow refusing the writes of a task that has been cleared.
             if self._stop_if_given_up():
                 time.sleep(_WAIT_TO_BE_KILLED)
@@ -338,7 +338,7 @@ class JobOperator(DeferringOperator):
             self.quota_seconds()
         with problems.collect():
             self._skips_on_stop()
-        words = FormWords(self, self._run_context["params"])
+        words = FormWords(self, self._run_context)
         with problems.collect(), reporting.showing_warnings(self._xcoms, words.reword):
             plan = self.build(self._run_context, earlier)
             JobClient(self.hook.client).require(plan.step_args.kind)

@@ -7,15 +7,14 @@ A message reads well both ways if it names its argument once, writes a hyperpara
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from airflow_agentrft.errors import CostCapError, InvalidInputError, JobStoppedError
 from airflow_agentrft.jobs.outcome import LOG_HEADING
 from airflow_agentrft.runtime import upstream
 
 if TYPE_CHECKING:
-    from airflow.sdk import BaseOperator
+    from airflow.sdk import BaseOperator, Context
 
 _PARTS = re.compile(
     r"""(?P<quoted>(?<!\w)'[^'\n]*'|"[^"\n]*")  # The user's own text.
@@ -33,12 +32,9 @@ _NAMED_BY_VALUE = ("model", "training_dataset", "validation_dataset")
 
 
 class FormWords:
-    """A field fills the argument of its own name, one whose template reads only that field, and those in its `fills`.
+    """A field fills the argument of its name, one whose template reads only that field, and those in its `fills`."""
 
-    :param params: The run's values.
-    """
-
-    def __init__(self, task: BaseOperator, params: Mapping[str, Any]) -> None:
+    def __init__(self, task: BaseOperator, context: Context) -> None:
         form = task.dag.params if task.has_dag() else None
         schemas = {name: form.get_param(name).schema for name in form} if form else {}
         self._task = task
@@ -52,7 +48,7 @@ class FormWords:
             if names:
                 self._titles[argument] = " or ".join(self._fields[name] for name in names)
             if argument == "hyperparameters":
-                self._typed_hyperparameters = str([params.get(name) for name in names])
+                self._typed_hyperparameters = str([context["params"].get(name) for name in names])
 
     def reword_error(self, error: Exception) -> None:
         """Errors that quote AWS stay as they are, and so does the end of a job's log."""

@@ -161,7 +161,8 @@ def test_a_refusal_names_a_field_and_a_step_that_works(form, submit, technique, 
     refused = submit(technique, fields).error
     for problem in getattr(refused, "problems", [str(refused)]):
         check_words(form, problem)
-    assert (advice := re.search(words, str(refused))), refused
+    advice = re.search(words, str(refused))
+    assert advice, refused
 
     followed = {field: advice[1] if value is FIRST else value for field, value in change.items()}
     accepted = submit(technique, fields | followed)

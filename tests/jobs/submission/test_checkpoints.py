@@ -49,7 +49,7 @@ def resumed_from(service):
 @pytest.mark.parametrize("reason", [USERS_FAULT, None], ids=["failed", "stopped"])
 def test_resume_can_be_set_after_the_failure(task, service, options, reason):
     checkpoint = fail_after_two_steps(task, service, reason)
-    assert f"checkpoint is {checkpoint}. With resume=True" in str(task.error)
+    assert f"checkpoint is {checkpoint}. Clear the task to start a new job, or first set resume=True" in str(task.error)
     options["resume"] = "true"
 
     task.clear(signal_in_time=True)
