@@ -15,11 +15,13 @@ from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.cost.accounting import CAVEAT, COST_KEY, TaskCost
 from airflow_agentrft.jobs.cost.prices import dollars
 from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.results.history import evenly_spaced
 from airflow_agentrft.jobs.results.metrics import format_number
 from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.provider_operator import ProviderOperator
-from airflow_agentrft.runtime.xcom_values import JobStatus
+from airflow_agentrft.runtime.xcom_values import MAX_CHARTED_TRIALS, Choice, JobStatus, RankedTrial
+from airflow_agentrft.stopping import Point
 from airflow_agentrft.stopping.direction import direction_note, usual_mode
 
 if TYPE_CHECKING:
@@ -37,6 +39,13 @@ class _Trial:
     usd: float | None = None
     hyperparameters: dict[str, Any] = field(default_factory=dict)
     stop_reason: str | None = None
+    #: These two are for the panel, and not in the XCom `trials`.
+    job_arn: str | None = None
+    points: list[Point] = field(default_factory=list)
+
+    @property
+    def can_win(self) -> bool:
+        return bool(self.model_package_arn) and self.score is not None and math.isfinite(self.score)
 
 
 @dataclass(frozen=True)
@@ -102,12 +111,12 @@ class BestModelOperator(ProviderOperator):
                 f"There is no {metric!r} for {', '.join(unscored)}, so the best trial is not known. Check the metric's "
                 "name against the log of the task that should report it."
             )
-        ranked = [
-            (sign * each.score, each) for each in survivors if each.score is not None and math.isfinite(each.score)
-        ]
-        if not ranked:
+        ranked = sorted(trials, key=lambda trial: -sign * (trial.score or 0) if trial.can_win else math.inf)
+        if not ranked or not (winner := ranked[0]).can_win:
             raise InvalidInputError(f"No trial left a model package with a finite {metric!r}. The log lists them all.")
-        winner = max(ranked, key=lambda entry: entry[0])[1]
+        ranking = [_as_ranked(trial, place < MAX_CHARTED_TRIALS) for place, trial in enumerate(ranked)]
+        choice = Choice(metric, "max" if sign > 0 else "min", bool(evaluators), ranking)
+        context["ti"].xcom_push(choice.key, choice.to_json())
         self.log.info("The best is %s: %s", winner.task, winner.model_package_arn)
         return str(winner.model_package_arn)
 
@@ -137,7 +146,8 @@ def _instances(context: Context, tasks: list[upstream.Task]) -> Iterator[_Instan
 def _trial(instance: _Instance) -> _Trial:
     settings = instance.job.hyperparameters if instance.job else {}
     stop_reason = instance.status.stop_reason if instance.status else None
-    return _Trial(instance.name, instance.state, instance.package, None, instance.usd, settings, stop_reason)
+    job_arn = instance.job.arn if instance.job else None
+    return _Trial(instance.name, instance.state, instance.package, None, instance.usd, settings, stop_reason, job_arn)
 
 
 def _trained(context: Context, trainers: list[upstream.Task], metric: str) -> list[_Trial]:
@@ -148,7 +158,8 @@ def _trained(context: Context, trainers: list[upstream.Task], metric: str) -> li
             continue
         if instance.package and status.job:
             points = CustomizationHook.from_settings(asdict(status.aws)).get_metrics(status.job, [metric]).get(metric)
-            trial.score = points[-1].value if points else None
+            if points:
+                trial.score, trial.points = points[-1].value, evenly_spaced(points)
         elif curve := status.curves.get(metric):
             trial.score = curve[-1][1]
     return trials
@@ -164,7 +175,9 @@ def _scored(context: Context, evaluators: list[upstream.Task], metric: str) -> l
         if (job := instance.job) is None or (package := job.source_model_package_arn) is None:
             continue
         if package not in by_package:  # No trainer of this run made it.
-            trials.append(by_package.setdefault(package, _Trial(instance.name, instance.state, usd=0.0)))
+            trials.append(
+                by_package.setdefault(package, _Trial(instance.name, instance.state, usd=0.0, job_arn=job.arn))
+            )
         trial = by_package[package]
         trial.usd = None if trial.usd is None or instance.usd is None else trial.usd + instance.usd
         if instance.state == "success":
@@ -176,7 +189,16 @@ def _scored(context: Context, evaluators: list[upstream.Task], metric: str) -> l
 
 
 def _as_json(trial: _Trial) -> dict[str, Any]:
-    return asdict(trial) | ({} if math.isfinite(trial.score or 0) else {"score": None})
+    row = {name: value for name, value in vars(trial).items() if name not in {"job_arn", "points"}}
+    return row | ({} if math.isfinite(trial.score or 0) else {"score": None})
+
+
+def _as_ranked(trial: _Trial, with_curve: bool) -> RankedTrial:
+    if not trial.can_win:
+        return RankedTrial(trial.task, trial.job_arn, None, None, [])
+    points = trial.points if with_curve else []
+    curve = [(float(point.step), point.value if math.isfinite(point.value) else None) for point in points]
+    return RankedTrial(trial.task, trial.job_arn, trial.model_package_arn, trial.score, curve)
 
 
 def _table(trials: list[_Trial], metric: str) -> str:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
@@ -23,6 +23,8 @@ from airflow_agentrft.jobs.task_instance import TaskInstanceId
 #: The first heartbeat is due this long after the status, and routine ones never come more often.
 HEARTBEAT_SECONDS = 15.0
 MAX_CURVES = 24
+#: As many as a sweep's chart has distinct strokes.
+MAX_CHARTED_TRIALS = 16
 _Points = Annotated[list[tuple[float, float]], msgspec.Meta(min_length=1, max_length=MAX_CURVE_POINTS)]
 _Steps = Annotated[list[float], msgspec.Meta(min_length=1, max_length=MAX_CURVE_POINTS)]
 
@@ -189,6 +191,39 @@ class SkipNote(XComValue):
     reason: str
     #: The try's id. A task that is cleared, and then skipped without running, keeps its earlier try's XComs.
     try_id: str
+
+
+@dataclass(frozen=True)
+class RankedTrial:
+    #: The task instance's label.
+    task: str
+    job_arn: str | None
+    #: Both are None for a trial that could not win, because it left no model or no finite score.
+    package: str | None
+    score: float | None
+    #: The deciding metric by step, if training logged it. A value of None was NaN or infinite.
+    curve: Annotated[list[tuple[float, float | None]], msgspec.Meta(max_length=MAX_CURVE_POINTS)]
+
+
+@dataclass(frozen=True)
+class Choice(XComValue):
+    """What `BestModelOperator` chose, and by what."""
+
+    key = "agentrft_choice"
+    stored_name = "choice of a sweep's winner"
+
+    metric: str
+    mode: Literal["max", "min"]
+    #: The scores are the evaluators'. Otherwise each is the last value of `metric` in training.
+    by_evaluators: bool
+    #: Best first, so the first is the winner.
+    trials: Annotated[list[RankedTrial], msgspec.Meta(min_length=1)]
+
+    def __post_init__(self) -> None:
+        if self.trials[0].package is None or self.trials[0].score is None:
+            raise ValueError("the winner has no model or no score")
+        _check_finite(trial.score or 0 for trial in self.trials)
+        _check_finite(number or 0 for trial in self.trials for point in trial.curve for number in point)
 
 
 def _check_finite(numbers: Iterable[float]) -> None:

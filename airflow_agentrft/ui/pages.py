@@ -25,7 +25,6 @@ from airflow_agentrft.links.job import ConsoleLink, LogsLink
 from airflow_agentrft.links.panel import PREFIX, task_path
 from airflow_agentrft.ui.charts import Chart
 from airflow_agentrft.ui.run_view import families
-from airflow_agentrft.ui.sweep_view import sweeps
 from airflow_agentrft.ui.task_view import TaskView
 
 # Every route needs a login. Both are inlined so that the page which says "log in" has its style too.
@@ -78,7 +77,6 @@ _templates.globals.update(
     script=_SCRIPT,
     chart_of=Chart.of,
     families=families,
-    sweeps=sweeps,
     job_links=_job_links,
     caveat=CAVEAT,
 )

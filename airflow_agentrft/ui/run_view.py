@@ -8,6 +8,8 @@ from functools import cached_property
 
 from airflow_agentrft.jobs.cost.accounting import Total
 from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.task_instance import TaskInstanceId
+from airflow_agentrft.ui.sweep_view import Sweep, Trial, find_sweeps
 from airflow_agentrft.ui.task_view import TaskView
 
 
@@ -30,6 +32,16 @@ class RunView:
         """Those whose XComs are of their latest try, in the order in which they ended."""
         views = [view for view in self.views if not view.left_over]
         return sorted(views, key=lambda view: view.row.end_date or view.now)
+
+    @cached_property
+    def sweeps(self) -> list[Sweep]:
+        return find_sweeps(self.current)
+
+    @cached_property
+    def trials(self) -> dict[TaskInstanceId, Trial]:
+        """A task that several choices rank counts as a winner if any of them chose it."""
+        trials = sorted((trial for sweep in self.sweeps for trial in sweep.trials), key=lambda trial: trial.won)
+        return {trial.view.task: trial for trial in trials if trial.view}
 
     @cached_property
     def spending(self) -> Total:

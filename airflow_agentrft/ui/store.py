@@ -25,6 +25,7 @@ from airflow_agentrft.registry import verdict
 from airflow_agentrft.runtime.compat import panel_links, panel_store
 from airflow_agentrft.runtime.compat.panel_store import InstanceRow
 from airflow_agentrft.runtime.xcom_values import (
+    Choice,
     DroppedJob,
     Failure,
     Heartbeat,
@@ -55,6 +56,7 @@ _READERS: dict[str, tuple[str, Callable[[Any], object]]] = {
     Heartbeat.key: ("heartbeat", Heartbeat.from_json),
     StopRequest.key: ("stop_note", StopRequest.from_json),
     DroppedJob.key: ("dropped", DroppedJob.from_json),
+    Choice.key: ("choice", Choice.from_json),
     Failure.key: ("failure", Failure.from_json),
     SkipNote.key: ("skip", SkipNote.from_json),
     Warnings.key: ("warned", Warnings.from_json),

@@ -15,6 +15,7 @@ from airflow_agentrft.registry.verdict import Decision, Review, Verdict
 from airflow_agentrft.runtime.compat.panel_store import InstanceRow
 from airflow_agentrft.runtime.xcom_values import (
     HEARTBEAT_SECONDS,
+    Choice,
     DroppedJob,
     Failure,
     Heartbeat,
@@ -63,6 +64,7 @@ class TaskView:
     failure: Failure | None = None
     planned: Job | None = None
     warned: Warnings | None = None
+    choice: Choice | None = None
     verdict: Verdict | None = None
     review: Review | None = None
     decision: Decision | None = None

@@ -43,7 +43,7 @@ def thinned(histories: Mapping[str, Sequence[Point]]) -> Curves:
     for name, points in histories.items():
         finite = [[point.step, point.value] for point in points if math.isfinite(point.value)]
         if finite:
-            curves[name] = _evenly_spaced(finite)
+            curves[name] = evenly_spaced(finite)
     return curves
 
 
@@ -52,10 +52,10 @@ def not_finite_steps(histories: Mapping[str, Sequence[Point]]) -> dict[str, list
     steps = {
         name: [each.step for each in points if not math.isfinite(each.value)] for name, points in histories.items()
     }
-    return {name: _evenly_spaced(found) for name, found in steps.items() if found}
+    return {name: evenly_spaced(found) for name, found in steps.items() if found}
 
 
-def _evenly_spaced(items: list[T]) -> list[T]:
+def evenly_spaced(items: list[T]) -> list[T]:
     return items[:: -math.ceil(len(items) / MAX_CURVE_POINTS)][::-1]
 
 
