@@ -3,7 +3,8 @@
 import codecs
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import IO, Protocol
 
 from msgspec import Struct
@@ -11,7 +12,7 @@ from msgspec import Struct
 from airflow_agentrft.datasets import chat as forms
 from airflow_agentrft.datasets.chat import Chat
 from airflow_agentrft.datasets.findings import Place
-from airflow_agentrft.datasets.layouts import serialized
+from airflow_agentrft.datasets.layouts import serialized, tabular
 from airflow_agentrft.datasets.layouts.choice import TRACE_FIELDS, RowReader, as_logged, calls_in, log_names, reader_for
 from airflow_agentrft.datasets.read import limits
 from airflow_agentrft.datasets.read.parsing import NOT_STRICT, encode_row, ordinary_decoder, parse_line
@@ -19,7 +20,7 @@ from airflow_agentrft.datasets.read.readers import Reader
 from airflow_agentrft.datasets.read.spelling import plain_names
 from airflow_agentrft.datasets.read.tables import BrokenRecord
 from airflow_agentrft.datasets.read.text import UnreadableError, undecodable
-from airflow_agentrft.datasets.rules import families
+from airflow_agentrft.datasets.rules import families, marks
 from airflow_agentrft.datasets.rules import nova as nova_rules
 from airflow_agentrft.datasets.rules.agent_tasks import read_task
 from airflow_agentrft.datasets.rules.rows import Example, cut_back_to_truth, has_truth, judge
@@ -52,6 +53,16 @@ class ReadOptions:
     any_first_column: bool = True
     #: Whether the scorer compares answers with a ground truth, so that rows without one are left out.
     needs_truth: bool = False
+    #: Gives a true value for a row that is only a vote on another. Without it, such rows are bad.
+    lone_vote: Callable[[Row], int] | None = None
+
+    @property
+    def restores_tables(self) -> bool:
+        """The service reads an agent's table itself, and may count on its first column."""
+        return not (self.schema.takes_tables and self.any_first_column)
+
+    def reader(self, uri: str) -> Reader:
+        return Reader(uri, self.schema, self.encoding, finds_types=self.convert and self.restores_tables)
 
 
 class Findings(Protocol):
@@ -72,6 +83,7 @@ class _Plan(Struct):
     chat_fields: tuple[str, ...]
     read: RowReader
     may_hold_calls: bool
+    lone_vote: Callable[[Row], int] | None
 
     @classmethod
     def of(cls, names: tuple[str, ...], reading: ReadOptions) -> "_Plan":
@@ -83,14 +95,15 @@ class _Plan(Struct):
         read = reader_for(frozenset() if schema.takes_tables and not reading.convert else plain, schema)
         if reading.convert:
             read = as_logged(read, plain, schema)
-        return cls(renames, fields, read, not plain.isdisjoint(TRACE_FIELDS) and not schema.takes_tables)
+        may_hold_calls = not plain.isdisjoint(TRACE_FIELDS) and not schema.takes_tables
+        return cls(renames, fields, read, may_hold_calls, None if plain.isdisjoint(marks.IDS) else reading.lone_vote)
 
 
 class Intake:
     """One pass over one file."""
 
     def __init__(self, uri: str, reading: ReadOptions, findings: Findings) -> None:
-        self.reader = Reader(uri, reading.schema, reading.encoding)
+        self.reader = reading.reader(uri)
         self.quirks = self.reader.quirks
         #: How many rows were converted, by what they were.
         self.converted: Counter[str] = Counter()
@@ -98,6 +111,11 @@ class Intake:
         self.left_out: Counter[str] = Counter()
         #: For each part that rows lost on the way, how many rows lost it.
         self.lost: Counter[str] = Counter()
+        #: Each row that is only a vote, and how many good rows came before it.
+        self.lone_votes: list[tuple[Row, int]] = []
+        #: The calls whose reply was cut off, until the next batch.
+        self.cut_off: list[Chat] = []
+        self._good_rows = 0
         self._uri = uri
         self._reading = reading
         self._findings = findings
@@ -118,11 +136,12 @@ class Intake:
     def examples(self, numbers: Sequence[int], lines: list[bytes]) -> list[Example]:
         """The good rows of one of the reader's batches."""
         good: list[Example] = []
+        self.cut_off = []
         if lines and not lines[0].strip() and not any(map(bytes.strip, lines)):
             self._skip_blank(len(lines), numbers[-1])
             return good
         decode, reading = ordinary_decoder(), self._reading
-        is_table = self.reader.kind in serialized.FROM_TABLE and not reading.schema.takes_tables
+        is_table = self.reader.kind in ("CSV", "Parquet") and reading.restores_tables
         reshapes = is_table or reading.reshape is not None
         for number, line in zip(numbers, lines, strict=True):
             try:
@@ -137,17 +156,21 @@ class Intake:
                 break
         for what in self.converted:
             self.quirks.breaks(f"is in {what}")
+        self._good_rows += len(good)
         return good
 
     def _take(self, saved: Row, line: bytes, strict: bool, number: int, good: list[Example], reshapes: bool) -> bool:
         """Adds the row to `good` or counts it elsewhere, and returns whether it was good."""
         reading = self._reading
         try:
-            row = self._reshaped(saved) if reshapes else saved
+            row, guessed = self._reshaped(saved) if reshapes else (saved, ())
             plan = self._plans.get(names := tuple(row)) or self._new_plan(names)
             if plan.may_hold_calls and (calls := calls_in(row)):
                 for call in calls:
                     self._take(call, encode_row(call, strict), strict, number, good, reshapes=False)
+                return False
+            if plan.lone_vote and plan.lone_vote(row):
+                self.lone_votes.append((row, self._good_rows + len(good)))
                 return False
             chat = self._read(row, plan)
             example, was = _written(chat, reading, strict)
@@ -166,9 +189,9 @@ class Intake:
             return False
         for what in was:
             self.converted[what] += 1
-        if written and chat.lost:
+        if guessed or (written and chat.lost):
             self.quirks.breaks("has rows that lose a part")
-            for part in dict.fromkeys(chat.lost):
+            for part in dict.fromkeys([*guessed, *(chat.lost if written else ())]):
                 self.lost[part] += 1
         good.append(example)
         return True
@@ -184,14 +207,17 @@ class Intake:
             return
         self._findings.add_bad_row(self.place(number), error, line)
 
-    def _reshaped(self, row: Row) -> Row:
-        """The user's own changes come first, so that they see every column of a table."""
+    def _reshaped(self, row: Row) -> tuple[Row, Sequence[str]]:
+        """The row, and what it may have lost. The user's own changes come first, so that they see every column."""
         if reshape := self._reading.reshape:
             if (changed := reshape(row)) is None:
                 raise LeftOut("filtered")
             row = changed
-        restore = None if self._reading.schema.takes_tables else serialized.FROM_TABLE.get(self.reader.kind)
-        return restore(row) if restore else row
+        kind = self.reader.kind if self._reading.restores_tables else None
+        if kind == "Parquet":
+            restored = tabular.FromParquet(row)
+            return restored.row, sorted(restored.lost)
+        return tabular.from_csv(row, self.reader.columns) if kind == "CSV" else row, ()
 
     def _new_plan(self, names: tuple[str, ...]) -> _Plan:
         plan = _Plan.of(names, self._reading)
@@ -211,7 +237,15 @@ class Intake:
                 if parsed is not row and not reading.convert and name == "messages":
                     raise RowError(name, f"is a chat stored as JSON text: {families.CONVERTERS}")
                 is_text, row = is_text or parsed is not row, parsed if reading.convert else row
-        if (chat := plan.read(row, reading.schema, reading.nova)) is None:
+        try:
+            chat = plan.read(row, reading.schema, reading.nova)
+        except LeftOut as why:
+            if why.reason == "cut_off":
+                with suppress(LeftOut, RowError):
+                    if whole := plan.read(row, replace(reading.schema, takes_cut_off=True), reading.nova):
+                        self.cut_off.append(whole)
+            raise
+        if chat is None:
             self._prompt_column = self._prompt_column or ("prompt" if "prompt" in row else next(iter(row), "prompt"))
             return read_task(row, self._prompt_column, reading.schema)
         if is_text and reading.convert:

@@ -1,19 +1,12 @@
-"""Tells when two rows are the same, or ask the same. Earlier splits depend on these keys, so they must not change."""
+"""Tells when two rows ask the same. Earlier splits depend on these keys, so they must not change."""
 
 import re
 import struct
 import unicodedata
 from hashlib import sha256
 
-from airflow_agentrft.datasets.read.parsing import sorted_json
-from airflow_agentrft.datasets.rules import marks
-from airflow_agentrft.datasets.rules.rows import Example
-from airflow_agentrft.datasets.schema import Row, Schema
+from airflow_agentrft.datasets.schema import Schema
 
-_INITIALS = {"system": b"s", "developer": b"s", "user": b"u", "assistant": b"a"}
-_IDS = ("id", "uuid", "index", "idx", "request_id", "trace_id", "session_id", "conversation_id")
-#: `label` is left out of the votes here, since it often holds what a scorer compares with.
-_BOOKKEEPING = frozenset({*_IDS, "timestamp", "created", "created_at", "updated_at", *marks.VOTES - {"label"}})
 _first_integer = struct.Struct(">q").unpack_from
 _LOWER_CASE = bytes(range(256)).lower()
 _SPACES = b" \t\r\n"
@@ -85,39 +78,3 @@ def asked_key(questions: list[str]) -> int:
     """Equal for prompts in which the user says the same things, however they are spelled."""
     said = [loose(bare(question)) for question in questions]
     return stable_hash(b"\0".join([words for words in said if words not in _GREETINGS] or said))
-
-
-def row_keys(example: Example, schema: Schema, text: bytes) -> list[int]:
-    """The first is equal for rows that neither training nor a scorer can tell apart.
-
-    For SFT, the keys follow that the chat had after each of its earlier answers.
-
-    :param text: the example's texts, joined.
-    """
-    chat, rule, scored = example.chat, schema.rule, b""
-    roles = b"".join([_INITIALS.get(turn.role, b"?") for turn in chat.turns])
-    if chat.fields and rule not in ("demonstration", "preference") and (fields := _scored(chat.fields)):
-        scored = sorted_json(fields).encode("utf-8", "surrogatepass")
-    keys = [stable_hash(b"%b\0\1%b\1%b" % (text, roles, scored))]
-    if len(example.answer_ends) > 1 and rule == "demonstration":
-        so_far, start, turns = sha256(), 0, 0
-        for end in example.answer_ends[:-1]:
-            turns = roles.index(b"a", turns) + 1
-            so_far.update("\0".join(example.texts[start:end]).encode("utf-8", "surrogatepass") + b"\0")
-            whole, start = so_far.copy(), end
-            whole.update(b"\1%b\1" % roles[:turns])
-            keys.append(_first_integer(whole.digest())[0])
-    return keys
-
-
-def exchange_key(question: str, answer: str) -> int:
-    """The first of the `row_keys` of a chat that has only these two turns."""
-    return stable_hash(f"{question}\0{answer}\0\1ua\1".encode("utf-8", "surrogatepass"))
-
-
-def _scored(fields: Row) -> Row:
-    """A scorer gets the whole row, but is taken to ignore ids, times and votes, also inside `extra_info`."""
-    kept = {name: value for name, value in fields.items() if name not in _BOOKKEEPING and value is not None}
-    if isinstance(extra := kept.pop("extra_info", None), dict):
-        extra = _scored(extra)
-    return kept | {"extra_info": extra} if extra else kept

@@ -43,6 +43,8 @@ class Schema:
     rule: str
     #: Columns that are mapped or converted to its fields.
     other_columns: tuple[str, ...] = ()
+    #: Whether a reply that was cut off is read like any other, so that it can be looked for in later calls.
+    takes_cut_off: bool = False
 
     @cached_property
     def main_fields(self) -> tuple[str, ...]:

@@ -67,6 +67,16 @@ def list_files(uri: str, s3: Any) -> list[DataFile]:
     ]
 
 
+def list_folders(parent: str, s3: Any) -> list[str]:
+    """The names of the folders just inside `parent`, which is empty or ends with a slash."""
+    with _explained(parent):
+        if not is_s3_uri(parent):
+            return sorted(path.name for path in Path(parent).glob("*/"))
+        bucket, prefix = split_s3_uri(parent)
+        pages = s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix, Delimiter="/")
+        return [item["Prefix"][len(prefix) : -1] for page in pages for item in page.get("CommonPrefixes", ())]
+
+
 def find_object(uri: str, s3: Any) -> DataFile | None:
     """The one file at `uri`, if it exists and may be read. This needs no right to list the bucket."""
     if not is_s3_uri(uri):

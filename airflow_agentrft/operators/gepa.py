@@ -18,7 +18,7 @@ from airflow_agentrft.hooks.sandbox import chat_endpoint
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.operators.episodes import EpisodeOperator
 from airflow_agentrft.rendered import required_text, whole_number
-from airflow_agentrft.runtime.compat.task_sdk import identify
+from airflow_agentrft.runtime.compat.task_sdk import identify, redact
 from airflow_agentrft.stopping import StopCondition, field_values
 from airflow_agentrft.stopping.conditions import direction_notes
 
@@ -112,6 +112,7 @@ class GEPAOperator(EpisodeOperator):
                 tracker=tracker,
                 interrupted=self._killed,
                 s3_client_factory=lambda: self.hook.client("s3"),
+                redact=redact,
             ).run()
 
     def on_kill(self) -> None:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from airflow.sdk import DAG, task_group
+from airflow.sdk.log import mask_secret
 from gepa.core.adapter import EvaluationBatch
 
 from airflow_agentrft import (
@@ -98,6 +99,27 @@ def test_says_which_condition_stopped_it(run_in_memory, condition, iterations, r
     found = run_in_memory(search(Stars(), stop_when=condition)).check()["search"].output
     assert reason in found["stop_reason"]
     assert (found["iterations"], found["prompts"]) == (iterations, {"text": "go" + "*" * min(iterations, 4)})
+
+
+def test_a_secret_in_an_adapters_error_is_neither_saved_nor_reflected_on(run_in_memory, tmp_path):
+    class Failing(Stars):
+        def evaluate(self, batch, candidate, capture_traces=False):
+            result = super().evaluate(batch, candidate)
+            result.outputs = ["A plain answer", *[{"error": OSError("401 for k3y'of-judge")}] * (len(batch) - 1)]
+            return result
+
+        def make_reflective_dataset(self, candidate, eval_batch, components_to_update):
+            return {"text": [{"Feedback": str(eval_batch.outputs[-1]["error"])}]}
+
+    def quoting(asked):
+        return f"```\n{asked.split('```')[1].strip()}* {asked.split('401 for ')[-1].split()[0]}\n```"
+
+    mask_secret("k3y'of-judge")
+    options = {"track_best_outputs": True, "cache_evaluation": True}
+    dag = search(Failing(), state_uri=str(tmp_path / "state"), reflection_model=quoting, gepa_options=options)
+    assert run_in_memory(dag).check()["search"].output["prompts"] == {"text": "go* ***"}
+    saved = (tmp_path / "state").read_bytes()
+    assert (b"A plain answer" in saved, b"of-judge" in saved) == (True, False)
 
 
 def test_sigterm_stops_at_a_saved_state_and_the_retry_pays_for_nothing_twice(run_in_memory, local_sagemaker):

@@ -10,12 +10,25 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
+from airflow_agentrft.datasets import check_dataset
 from airflow_agentrft.datasets.intake import Intake, ReadOptions
 from airflow_agentrft.datasets.schema import Schema
 from tests.datasets import logs
 from tests.datasets.chats import ANSWER, ASK, TOOLS, calls, say
 
 TEXTS = st.text('ab é注"\\\n,{[', min_size=1, max_size=8).filter(str.strip)
+NUMBERS = st.sampled_from([0, 1, -3, 1.5, 1e-07])
+ARGUMENTS = st.builds(lambda city, zoom: {"city": city} | zoom, TEXTS, st.just({}) | st.builds(dict, zoom=NUMBERS))
+#: A row's own fields. Each row may lack each of them.
+FIELDS = st.fixed_dictionaries(
+    {},
+    optional={
+        "turn": NUMBERS,
+        "resolved": st.booleans(),
+        "tags": st.lists(TEXTS, max_size=2),
+        "zip": st.sampled_from(["007", "1.10", "+1", "1e3", "1_000", " 1", "-0", "NaN", "\u0667", "9" * 19]),
+    },
+)
 
 
 @st.composite
@@ -27,7 +40,7 @@ def chats(draw):
     for turn in range(draw(st.integers(1, 2))):
         messages.append(say("user", draw(TEXTS)))
         if tools and (ids := [f"c{turn}{n}" for n in range(draw(st.integers(0, 2)))]):
-            made = calls(*ids, arguments=json.dumps({"city": draw(TEXTS)}, ensure_ascii=False))
+            made = calls(*ids, arguments=json.dumps(draw(ARGUMENTS), ensure_ascii=False))
             messages.append(answer(made | {"content": draw(st.just("") | TEXTS)}))
             messages += [say("tool", draw(TEXTS)) | {"tool_call_id": id_} for id_ in ids]
         messages.append(answer(say("assistant", draw(TEXTS))))
@@ -115,9 +128,9 @@ def test_every_layout_of_a_pair_reaches_nova_and_comes_back(chat):
 # A collector writes OTLP only as JSON, and a Parquet column cannot hold text in one row and blocks in the next.
 @pytest.mark.parametrize("layout", [name for name in logs.LAYOUTS if name not in ("OTLP", "Anthropic's blocks")])
 @settings(max_examples=6)
-@given(st.lists(chats(), min_size=2, max_size=3))
+@given(st.lists(st.tuples(chats(), FIELDS), min_size=2, max_size=3))
 def test_a_files_format_adds_nothing(layout, some_chats):
-    rows = [logs.LAYOUTS[layout](*chat) for chat in some_chats]
+    rows = [logs.LAYOUTS[layout](*chat) | ({} if layout == "Nova" else fields) for chat, fields in some_chats]
     rows[0] |= {} if layout == "Nova" else {"language": "es"}
     for nova in (False, True):
         wanted = written(jsonl(rows), nova=nova)
@@ -130,6 +143,8 @@ def test_a_files_format_adds_nothing(layout, some_chats):
     [
         ("SFT", [{"prompt": "a", "completion": '{"b": 1}', "system": "s"}, {"messages": [ASK, ANSWER]}]),
         ("SFT", [{"instruction": "a", "input": "b", "output": "[1]"}, {"instruction": "c", "output": "d"}]),
+        ("SFT", [{"prompt": "1", "completion": "2", "id": 7, "zip": code, "tags": [1]} for code in ("7", "007")]),
+        ("RLVR", [{"prompt": [ASK], "reference_answer": "42", "expected": "true", "level": n} for n in (1, 2.5)]),
         ("DPO", [{"prompt": "a", "chosen": [ANSWER], "rejected": [say("assistant", "b")]}]),
         ("RLVR", [{"prompt": [ASK], "reward_model": {"ground_truth": "1"}, "extra_info": {n: 1}} for n in "ab"]),
         ("evaluation", [{"query": "a", "response": "b", "metadata": {"inputs": ["1"]}}, {"query": "c"}]),
@@ -138,6 +153,35 @@ def test_a_files_format_adds_nothing(layout, some_chats):
 def test_a_files_format_adds_nothing_for_any_technique(technique, rows):
     wanted = written(jsonl(rows), technique)
     assert (written(table(rows), technique, name="a.csv"), written(columnar(rows), technique)) == (wanted, wanted)
+
+
+def test_a_column_is_text_if_one_cell_of_any_file_is(check, rows_of, tmp_path):
+    rows = [{"prompt": "a" * 99, "completion": "b", "id": n, "zip": "007" if n == 999 else str(n)} for n in range(1000)]
+    assert written(table(rows), name="a.csv") == rows
+    check(table(rows[:5]), name="a.csv")
+    check(table(rows[-1:]), name="b.csv")
+    assert rows_of(check_dataset(str(tmp_path / "source"), "SFT", destination=str(tmp_path / "c")).usable_uri) == [
+        *rows[:5],
+        rows[-1],
+    ]
+
+
+def test_a_tools_schema_says_what_parquet_cannot_and_other_guesses_are_counted(check, rows_of):
+    def row(name, arguments):
+        kinds = {"zoom": {"type": ["number"]}, "page": {"type": ["integer", "null"]}}
+        schema = {"properties": kinds, "required": ["page"] * (name == "strict")}
+        return logs.nova(
+            [ASK, calls("a", name=name, arguments=json.dumps(arguments))],
+            [{"function": {"name": name, "description": "Looks up", "parameters": schema}}],
+        )
+
+    rows = [row("strict", {"zoom": 1.5, "page": None}), row("strict", {"page": 2}), row("loose", {"zoom": 1})]
+    report = check(columnar(rows), name="a.parquet")
+    assert json.dumps(rows_of(report.usable_uri)) == json.dumps(rows)
+    assert {part.partition(" in ")[0]: n for part, n in report.lost.items()} == {
+        "a null": 1,
+        "the .0 of a whole number": 1,
+    }
 
 
 def places(value):

@@ -243,3 +243,34 @@ def test_a_spans_attributes_may_be_a_parquet_map(check, rows_of):
     column, file = pyarrow.array([attributes], pyarrow.map_(pyarrow.string(), pyarrow.string())), io.BytesIO()
     parquet.write_table(pyarrow.table({"span_id": ["1"], "attributes": column}), file)
     assert rows_of(check(file.getvalue(), name="spans.parquet").usable_uri) == [{"messages": CHAT}]
+
+
+def chunks(*deltas, ending="stop"):
+    ends = [{"choices": [{"index": 0, "delta": {}, "finish_reason": ending}]}, {"choices": [], "usage": {}}]
+    return [*({"choices": [{"index": 0, "delta": delta, "finish_reason": None}]} for delta in deltas), *ends]
+
+
+def sent(stream):
+    return "".join(f"data: {json.dumps(event)}\r\n\r\n" for event in stream) + "data: [DONE]\n\n"
+
+
+@pytest.mark.parametrize("saved", [list, json.dumps, sent])
+def test_a_stream_is_joined(check, rows_of, saved):
+    def call(index, **fields):
+        return {"tool_calls": [{"index": index, **fields}]}
+
+    words = [{"role": "assistant", "content": "In "}, {"content": "Peru"}]
+    starts = [call(n, id=name, function={"name": "atlas", "arguments": '{"city"'}) for n, name in enumerate("ab")]
+    ends = [call(n, function={"arguments": ': "Lima"}'}) for n in (1, 0)]
+    created = {"type": "response.created", "response": {"status": "in_progress", "output": []}}
+    streams = [
+        chunks(*words),
+        events("In ", "Peru"),
+        [created, {"type": "response.completed", "response": logs.responses(CHAT, [])[1]}],
+        chunks(*starts, *ends, ending="tool_calls"),
+        *(chunks(*words, ending="length"), chunks(*words)[:2], [created]),
+        *(chunks({"refusal": "No"}), [*chunks(*words)[:2], {"error": {"message": "Overloaded"}}]),
+    ]
+    report = check([{"request": REQUEST, "response": saved(stream)} for stream in streams])
+    assert [row["messages"] for row in rows_of(report.usable_uri)] == [CHAT] * 3 + [[ASK, calls("a", "b")]]
+    assert report.left_out == {"cut_off": 3, "failed": 2}

@@ -6,10 +6,12 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import cloudpickle
 from gepa.api import optimize
 from gepa.core.adapter import EvaluationBatch
 from gepa.core.data_loader import ListDataLoader
@@ -74,7 +76,9 @@ class Search:
         tracker: Tracker | None,
         interrupted: threading.Event,
         s3_client_factory: Callable[[], Any],
+        redact: Callable[[str], str],
     ) -> None:
+        self._redact = redact
         self._problem, self._stop_when, self._store, self._tracker = problem, stop_when, store, tracker
         self._interrupted, self._s3_client_factory = interrupted, s3_client_factory
         self._progress = SearchProgress(problem.fingerprint)
@@ -174,8 +178,8 @@ class Search:
     def _save(self, state: Any) -> None:
         if self._store:
             state.adapter_state = dict(self.get_adapter_state())
-            cloudpickle = self._problem.options.get("use_cloudpickle", False)
-            state.save(str(self._state_file.parent), use_cloudpickle=cloudpickle)
+            use_cloudpickle = self._problem.options.get("use_cloudpickle", False)
+            state.save(str(self._state_file.parent), use_cloudpickle=use_cloudpickle)
             self._store.save(self._progress, self._state_file.read_bytes())
 
     def _check_interrupt(self) -> None:
@@ -183,10 +187,27 @@ class Search:
             raise SearchInterruptedError
 
     def _reflect(self, asked: Any) -> str:
+        # Feedback often quotes an error. A secret in it could end up in the next prompt.
+        asked = self._redact(asked) if isinstance(asked, str) else asked
         answer = self._problem.reflect(asked) if self._problem.reflect else None
         if not isinstance(answer, str) or not answer.strip("` \n"):
             raise ReflectionFailedError("The reflection model's reply was empty.")
         return answer
+
+    def _without_secrets(self, result: Any) -> Any:
+        """GEPA saves outputs in its state, and an adapter may put an error there. The adapter gets them back whole."""
+
+        def has_secret(output: object) -> bool:
+            try:
+                text: str = cloudpickle.dumps(output).decode(errors="replace")
+            except Exception:  # GEPA cannot save it either.
+                return False
+            return self._redact(text) != text
+
+        hidden = copy(result)
+        hidden.outputs = ["***" if has_secret(output) else output for output in result.outputs]
+        hidden.with_secrets = result
+        return hidden
 
     def _noting_errors(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
@@ -222,9 +243,10 @@ class Search:
             self._tracker.log_evaluation(
                 self._latest_tags, {"score": statistics.fmean(result.scores), "examples": len(batch)}
             )
-        return result
+        return self._without_secrets(result) if self._store else result
 
-    def make_reflective_dataset(self, *arguments: Any) -> Any:
+    def make_reflective_dataset(self, candidate: dict[str, str], result: Any, components: list[str]) -> Any:
+        arguments = candidate, getattr(result, "with_secrets", result), components
         self._progress.reflections_tried += 1
         return self._noting_errors(self._problem.adapter.make_reflective_dataset)(*arguments)
 

@@ -8,7 +8,7 @@ from airflow_agentrft.datasets.duplicates import PromptIndex, RowIndex
 from airflow_agentrft.datasets.findings import Place, Tally, count, losses
 from airflow_agentrft.datasets.intake import Intake, ReadOptions
 from airflow_agentrft.datasets.keys import prompt_key
-from airflow_agentrft.datasets.read import limits
+from airflow_agentrft.datasets.read import cells, limits
 from airflow_agentrft.datasets.read.text import Quirks, UnreadableError
 from airflow_agentrft.datasets.rules.forms import in_one_form, mixed_forms_warning, needs_one_form
 from airflow_agentrft.datasets.rules.measures import BYTES_PER_TOKEN, sequence_tokens, utf8_size
@@ -37,6 +37,7 @@ class Scan:
         self._with_prompts = with_prompts
         self._sequence_tokens = sequence_tokens
         self._forms: set[str] = set()
+        self._columns: set[tuple[str, type | None]] = set()
         self._converted = False
         self._file_errors: list[str] = []
         self._bad = Tally("error", SHOWN)
@@ -87,6 +88,7 @@ class Scan:
         if intake.quirks:
             self.quirks[uri] = intake.quirks
         self._converted |= bool(intake.converted)
+        self._columns.update(intake.reader.columns.items())
         self.left_out += intake.left_out
         self.lost += intake.lost
 
@@ -108,9 +110,10 @@ class Scan:
 
     def clean_lines(self, uri: str, stream: IO[bytes]) -> Iterator[bytes]:
         """The rows of a file that passed, as JSONL. A row that needs no change keeps its exact text."""
-        one_form = self._copy_has_one_form()
+        one_form, mixed = self._copy_has_one_form(), cells.mixed(self._columns)
         for examples in Intake(uri, self.reading, _Ignored()).batches(stream):
             lines = [example.line.strip() + b"\n" for example in examples]
+            lines = [cells.with_text_in(line, mixed) for line in lines] if mixed else lines
             yield b"".join([in_one_form(line, self.reading.schema) for line in lines] if one_form else lines)
 
     def _copy_has_one_form(self) -> bool:

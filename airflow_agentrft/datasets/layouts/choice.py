@@ -59,7 +59,7 @@ def as_logged(read: RowReader, names: frozenset[str], schema: Schema) -> RowRead
 
     def read_logged(row: Row, schema: Schema, nova: bool | None) -> Chat | None:
         if has_ending:
-            outcomes.check_endings(row)
+            outcomes.check_endings(row, schema)
         if (chat := read(row, schema, nova)) and chat.form != CONVERSE:
             drop_author(chat, authors)
         return chat

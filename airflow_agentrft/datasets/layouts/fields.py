@@ -38,6 +38,12 @@ def reach(value: Any, *names: str) -> Any:
     return value
 
 
+def objects(holder: Any, name: str) -> list[Row]:
+    """The objects in the list that `holder` has under `name`."""
+    found = reach(holder, name)
+    return [item for item in found if type(item) is dict] if type(found) is list else []
+
+
 def take_truth(fields: Row) -> Any:
     """The ground truth of a row for a reward. verl's `reward_model` holds more than that, so it stays in `fields`."""
     reward = fields.get("reward_model")

@@ -1,65 +1,86 @@
 """Judges a chunk of a file's rows, and sums each up in a few keys. Chunks share no state, so any core can do it."""
 
-import marshal
-import struct
+import pickle
 import sys
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import numpy as np
+from msgspec.structs import replace
+
+from airflow_agentrft.datasets.chat import Chat, Turn
 from airflow_agentrft.datasets.findings import Place, Tally
 from airflow_agentrft.datasets.intake import Intake, ReadOptions
-from airflow_agentrft.datasets.keys import bare, exchange_key, loose, opening, prompt_key, row_keys, stable_hash
+from airflow_agentrft.datasets.keys import bare, loose, opening, prompt_key
 from airflow_agentrft.datasets.prepare import feedback
+from airflow_agentrft.datasets.prepare.bodies import Bodies
+from airflow_agentrft.datasets.prepare.fingerprints import Fingerprints, Integers, Mask, integers, stable_hashes
 from airflow_agentrft.datasets.prepare.reshape import Reshape, value_at
-from airflow_agentrft.datasets.prepare.split_file import Measured, measured
+from airflow_agentrft.datasets.prepare.split_file import Measured
+from airflow_agentrft.datasets.prepare.table import Entries
 from airflow_agentrft.datasets.read import limits
-from airflow_agentrft.datasets.read.readers import Batch, Reader
+from airflow_agentrft.datasets.read.cells import Batch, Columns
 from airflow_agentrft.datasets.read.text import UnreadableError
 from airflow_agentrft.datasets.rules import marks
-from airflow_agentrft.datasets.rules.rows import Example
+from airflow_agentrft.datasets.rules.rows import Example, judge
 from airflow_agentrft.datasets.schema import Doubt, RowError
 
 CHUNK_BYTES = 1 << 19
-#: In `Chunk.copies`, in place of an id: the key is that of an earlier call of the row's chat. No `hash` is -1.
+#: In `copies`, in place of an id: the key is that of an earlier call of the row's chat. No `hash` is -1.
 EARLIER_CALL = -1
+#: In `names`, in place of a vote: the entry is that of a row.
+A_ROW = -1
+#: The tables that chunks add to, and how many integers an entry has. The first is its key, and the second its row.
+TABLES = {
+    "copies": 3,  # The row's key. Then its id, or `EARLIER_CALL`.
+    "edits": 3,  # Its id and prompt. Then the row's key.
+    "names": 3,  # One of its ids. Then `A_ROW`, or the vote of a line that stands just before the row.
+    "groups": 2,  # Its session or opening question.
+    "openings": 4,  # A short opening. Then the key and the position of the question that follows.
+    "answers": 5,  # See `Fingerprints.answers`.
+    "exchanges": 3,  # See `Fingerprints.exchanges`.
+    "replies": 2,  # An answer that the chat goes on from, with its question.
+    "cut_off": 2,  # The same key for a reply that was cut off. It has no row.
+    "taught": 3,  # With `split_by`, the chat without its system prompt. Then whether it is the whole row.
+    "prompts": 2,  # For pairs, the whole prompt.
+}
 #: A longer opening is no greeting, however many chats share it.
 _SHORT_OPENING_BYTES = 80
-#: Each packs so many 64-bit integers.
-_one, _two, _three, _four, _five = (struct.Struct(f"{width}q").pack for width in range(1, 6))
 
 
 class Lines(NamedTuple):
     """Rows of one file, as JSON text."""
 
     uri: str
-    #: The `kind` and `unit` of the file's reader.
+    #: These three are those of the file's reader.
     kind: str
     unit: str
+    columns: Columns
     batches: list[Batch]
     #: Why the file cannot be read beyond them, and where.
     unreadable: tuple[str, int | None] | None = None
 
 
-def lines_of(uri: str, stream: IO[bytes], reading: ReadOptions) -> Iterator[Lines]:
-    reader, batches, size = Reader(uri, reading.schema, reading.encoding), list[Batch](), 0
+def lines_of(uri: str, stream: IO[bytes], reading: ReadOptions, bodies: Bodies) -> Iterator[Lines]:
+    reader, batches, size, unreadable = reading.reader(uri), list[Batch](), 0, None
     try:
-        for batch in reader.batches(stream):
+        for batch in bodies.joined(uri, reader.batches(stream)):
             batches.append(batch)
             if (size := size + sum(map(len, batch[1])) + len(batch[1])) >= CHUNK_BYTES:
-                yield Lines(uri, reader.kind, reader.unit, batches)
+                yield Lines(uri, reader.kind, reader.unit, reader.columns, batches)
                 batches, size = [], 0
     except UnreadableError as error:
-        yield Lines(uri, reader.kind, reader.unit, batches, (str(error), error.line))
-    else:
-        yield Lines(uri, reader.kind, reader.unit, batches)
+        unreadable = str(error), error.line
+    yield Lines(uri, reader.kind, reader.unit, reader.columns, batches, unreadable)
 
 
 @dataclass
 class Chunk:
-    """What became of some lines. Entries are packed for a `Table`, and count rows from the chunk's start."""
+    """What became of some lines. Rows are counted from the chunk's start."""
 
     #: Where the good rows wait until their splits are known.
     spool: Path
@@ -74,23 +95,16 @@ class Chunk:
     unseen_columns: set[str] = field(default_factory=set)
     unclear_vote: str | None = None
     rows_with_split_by: int = 0
-    #: For each row, its `feedback` vote, and the hash that picks its split.
-    votes: bytearray = field(default_factory=bytearray)
-    positions: bytearray = field(default_factory=bytearray)
-    #: The row's key, the row, and its id or `EARLIER_CALL`.
-    copies: bytearray = field(default_factory=bytearray)
-    #: Its id and prompt, the row, and the row's key.
-    edits: bytearray = field(default_factory=bytearray)
-    #: Its session or opening question, and the row.
-    groups: bytearray = field(default_factory=bytearray)
-    #: A short opening, the row, and the key and position of the question that follows.
-    openings: bytearray = field(default_factory=bytearray)
-    #: An answer, the row, and the answer's question, the answer before and the text after. 0 for what is not there.
-    answers: bytearray = field(default_factory=bytearray)
-    #: The `exchange_key` of a question and its answer, the row, and the answer as in `answers`.
-    exchanges: bytearray = field(default_factory=bytearray)
-    #: For pairs: the whole prompt, and the row.
-    prompts: bytearray = field(default_factory=bytearray)
+    columns: Columns = field(default_factory=dict)
+    #: For each row, its `feedback` vote, and the 64-bit hash that picks its split.
+    votes: bytes = b""
+    positions: bytes = b""
+    #: Each with the name of its table.
+    entries: list[tuple[str, Entries]] = field(default_factory=list)
+
+    def note(self, table: str, *columns: Integers | int, where: Mask | slice = slice(None)) -> None:
+        if len(entries := np.column_stack(np.broadcast_arrays(*columns))[where]):
+            self.entries.append((table, entries))
 
 
 class _Findings:
@@ -135,102 +149,128 @@ class Judge:
     excluded: frozenset[int] = frozenset()
 
     def __call__(self, number: int, given: Lines) -> Chunk:
-        chunk, rows = Chunk(self.folder / f".chunk-{number}"), list[Measured]()
+        chunk, examples = Chunk(self.folder / f".chunk-{number}", columns=given.columns), list[Example]()
         findings = _Findings(chunk, self)
         intake = Intake(given.uri, self.reading, findings)
-        intake.reader.kind, intake.reader.unit = given.kind, given.unit
+        intake.reader.kind, intake.reader.unit, intake.reader.columns = given.kind, given.unit, given.columns
         try:
             for batch in given.batches:
-                for example in intake.examples(*batch):
-                    self._add(chunk, rows, example, id(example) in findings.voted_down)
-                findings.voted_down.clear()
+                examples += intake.examples(*batch)
+                self._note_cut_off(chunk, intake.cut_off)
                 if findings.gave_up:
                     break
             if given.unreadable:
                 raise UnreadableError(*given.unreadable)
         except UnreadableError as error:
             chunk.unreadable[given.uri] = f"{intake.place(error.line)}: {error}."
-        chunk.dropped += intake.left_out
-        chunk.rows += len(chunk.bad_rows) + chunk.dropped.total()
+        voted_down, kept = findings.voted_down, list(range(len(examples)))
+        if self.excluded:
+            kept = [row for row in kept if id(examples[row]) in voted_down or not self._is_excluded(examples[row])]
+            chunk.dropped["excluded"], examples = len(examples) - len(kept), [examples[row] for row in kept]
+        if votes := [
+            (feedback.names_of(row)[0], bisect_left(kept, before), feedback.lone_vote(self.pairs_from, row))
+            for row, before in intake.lone_votes
+        ]:
+            chunk.note("names", *np.array(votes).T)
+        chunk.dropped += intake.left_out + Counter(votes=len(votes))
+        chunk.rows = len(examples) - len(voted_down) + len(chunk.bad_rows) + chunk.dropped.total()
         chunk.converted, chunk.lost = intake.converted, intake.lost
         chunk.unseen_columns = self.reshape.unseen if self.reshape else set()
-        chunk.spool.write_bytes(marshal.dumps(rows))
+        if examples:
+            self._note_rows(chunk, examples, voted_down)
         return chunk
-
-    def _add(self, chunk: Chunk, rows: list[Measured], example: Example, voted_down: bool) -> None:
-        if not voted_down:
-            if self.excluded and self._is_excluded(example):
-                chunk.dropped["excluded"] += 1
-                return
-            chunk.rows += 1
-            chunk.forms.add(example.form)
-        row, text, chat = len(rows), "\0".join(example.texts).encode("utf-8", "surrogatepass"), example.chat
-        rows.append(measured(example, text))
-        if self.pairs_from:
-            chunk.prompts += _two(feedback.prompt_hash(chat), row)
-            if (vote := feedback.read_vote(value := _field(example, self.pairs_from))) == feedback.UNCLEAR:
-                chunk.unclear_vote = str(value)
-        elif voted_down:
-            vote = feedback.DOWN
-        else:
-            vote = feedback.UP if chat.fields and marks.is_voted_up(chat.fields) else feedback.NO_VOTE
-        chunk.votes.append(vote)
-        self._note_copies(chunk, row, example, text, vote)
-        self._note_group(chunk, row, example)
 
     def _is_excluded(self, example: Example) -> bool:
         """A golden question is taught wherever in a chat it is asked."""
         asked = [example.questions, *([question] for question in example.questions[1:])]
         return any(prompt_key(questions, self.reading.schema) in self.excluded for questions in asked)
 
-    def _note_copies(self, chunk: Chunk, row: int, example: Example, text: bytes, vote: int) -> None:
-        schema = self.reading.schema
-        (key, *earlier_calls), name = row_keys(example, schema, text), example.chat.record.get("id")
-        name = 0 if name is None else hash(_as_text(name))
-        chunk.copies += _three(key, row, name)
-        # A bad answer replaces no other, and several pairs often share their prompt's id.
-        if name and vote != feedback.DOWN and schema.rule != "preference":
-            chunk.edits += _three(hash((name, len(example.answer_ends), *example.questions)), row, key)
-        if not self.pairs_from:
-            for earlier in earlier_calls:
-                chunk.copies += _three(earlier, row, EARLIER_CALL)
+    def _note_cut_off(self, chunk: Chunk, chats: list[Chat]) -> None:
+        """An application may trim the reply before it sends it again, and a window may open with it."""
+        if self._learns_history and (
+            examples := [
+                judge(replace(chat, turns=[*asked, Turn("assistant", text)], rejected=None), self.reading.schema)
+                for chat in chats
+                if (last := chat.turns[-1]).role == "assistant" and last.text.strip()
+                for asked in ([turn for turn in chat.turns if turn.role == "user"][-1:], [])
+                for text in {last.text, last.text.strip()}
+            ]
+        ):
+            chunk.note("cut_off", Fingerprints(examples, self.reading.schema).replies()[0], 0)
 
-    def _note_group(self, chunk: Chunk, row: int, example: Example) -> None:
-        if self.split_by and (session := _as_text(_field(example, self.split_by))):
-            key = stable_hash(b"\0" + session.encode("utf-8", "surrogatepass"))
-            chunk.rows_with_split_by += 1
-            chunk.positions += _one(key)
-            chunk.groups += _two(key, row)
-            return
-        questions, texts = example.questions, example.texts
-        question, asked = opening(questions, self.reading.schema)
-        key = stable_hash(loose(question))
-        chunk.positions += _one(stable_hash(question))
-        if asked < len(questions) and len(question) <= _SHORT_OPENING_BYTES:
-            following = bare(questions[asked])
-            chunk.openings += _four(key, row, stable_hash(loose(following)), stable_hash(following))
+    @property
+    def _learns_history(self) -> bool:
+        return self.reading.schema.rule == "demonstration" and not self.pairs_from
+
+    def _note_rows(self, chunk: Chunk, examples: list[Example], voted_down: set[int]) -> None:
+        prints, rows = Fingerprints(examples, self.reading.schema), np.arange(len(examples))
+        chunk.spool.write_bytes(pickle.dumps(Measured.of(examples, prints.sizes), pickle.HIGHEST_PROTOCOL))
+        chunk.forms = {example.form for example in examples if not voted_down or id(example) not in voted_down}
+        if self.pairs_from:
+            values = [_field(example, self.pairs_from) for example in examples]
+            chunk.votes = bytes(map(feedback.read_vote, values))
+            if (unclear := chunk.votes.find(feedback.UNCLEAR)) >= 0:
+                chunk.unclear_vote = str(values[unclear])
+            chunk.note("prompts", integers([feedback.prompt_hash(example.chat) for example in examples]), rows)
         else:
-            chunk.groups += _two(key, row)
-        # The key of a row of two texts is that of its exchange already.
-        previous, has_more = 0, len(texts) > 2 and self.reading.schema.rule == "demonstration"
-        for end in example.answer_ends:
-            if 0 < end <= len(texts):
-                answer, before = hash(texts[end - 1]), texts[end - 2]
-                after = hash(texts[end]) if end < len(texts) else 0
-                its_question = hash(before) if before in questions else 0
-                chunk.answers += _five(answer, row, its_question, previous, after)
-                if its_question and has_more:
-                    chunk.exchanges += _three(exchange_key(before, texts[end - 1]), row, answer)
-                previous = answer
+            chunk.votes = bytes([_vote(e, voted_down) if e.chat.fields else feedback.NO_VOTE for e in examples])
+        self._note_copies(chunk, examples, prints)
+        if self._learns_history:
+            chunk.note("copies", *prints.earlier_calls(), EARLIER_CALL)
+            replies, goes_on = prints.replies()
+            chunk.note("replies", replies, prints.answer_rows, where=goes_on)
+        self._note_groups(chunk, examples, prints)
+
+    def _note_copies(self, chunk: Chunk, examples: list[Example], prints: Fingerprints) -> None:
+        keys, ids = prints.whole(), np.zeros(len(examples), np.int64)
+        names, edits, answers = [], [], np.bincount(prints.answer_rows, minlength=len(examples)).tolist()
+        for row in [
+            row for row, example in enumerate(examples) if not feedback.NAMED_BY.isdisjoint(example.chat.record)
+        ]:
+            record = examples[row].chat.record
+            names += [(name, row, A_ROW) for name in feedback.names_of(record)]
+            if name := hash(feedback.as_name(record.get("id"))):
+                ids[row] = name
+                # A bad answer replaces no other, and several pairs often share their prompt's id.
+                if chunk.votes[row] != feedback.DOWN and self.reading.schema.rule != "preference":
+                    edits.append((hash((name, answers[row], *examples[row].questions)), row, keys[row]))
+        chunk.note("copies", keys, np.arange(len(examples)), ids)
+        chunk.entries += [(table, np.array(found)) for table, found in (("names", names), ("edits", edits)) if found]
+
+    def _note_groups(self, chunk: Chunk, examples: list[Example], prints: Fingerprints) -> None:
+        schema, rows = self.reading.schema, np.arange(len(examples))
+        opened = [opening(example.questions, schema) for example in examples]
+        questions = [question for question, _ in opened]
+        positions, keys = stable_hashes(questions), stable_hashes(map(loose, questions))
+        by_question = np.ones(len(examples), np.bool_)
+        if self.split_by:
+            sessions = [feedback.as_name(_field(example, self.split_by)) for example in examples]
+            by_question = np.array([not session for session in sessions])
+            named = [b"\0" + session.encode("utf-8", "surrogatepass") for session in sessions if session]
+            positions[~by_question] = keys[~by_question] = stable_hashes(named)
+            chunk.rows_with_split_by = len(named)
+            whole, earlier = prints.without_system(self.split_by)
+            chunk.note("taught", whole, rows, True)
+            chunk.note("taught", *earlier, False)
+        chunk.positions = positions.tobytes()
+        short = {
+            row: bare(examples[row].questions[asked])
+            for row, (question, asked) in enumerate(opened)
+            if len(question) <= _SHORT_OPENING_BYTES and asked < len(examples[row].questions) and by_question[row]
+        }
+        at, following = integers(short), short.values()
+        chunk.note("openings", keys[at], at, stable_hashes(map(loose, following)), stable_hashes(following))
+        chunk.note("groups", np.delete(keys, at), np.delete(rows, at))
+        for table, columns in (("answers", prints.answers()), ("exchanges", prints.exchanges())):
+            chunk.note(table, *columns, where=by_question[columns[1]])
+
+
+def _vote(example: Example, voted_down: set[int]) -> int:
+    if id(example) in voted_down:
+        return feedback.DOWN
+    return feedback.UP if marks.is_voted_up(example.chat.fields) else feedback.NO_VOTE
 
 
 def _field(example: Example, path: str) -> object:
     value = value_at(example.chat.fields, path)
     return value_at(example.chat.record, path) if value is None else value
-
-
-def _as_text(value: object) -> str:
-    """The session 7 is one session, whether a file gives it as 7, 7.0 or "7"."""
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    return "" if value is None or value != value else str(value).strip()

@@ -1,13 +1,16 @@
 """Decides which copy of a row is kept: after edits, votes, duplicates, and longer calls of the same chat."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 
-from airflow_agentrft.datasets.prepare.chunks import EARLIER_CALL
-from airflow_agentrft.datasets.prepare.feedback import DOWN, NO_VOTE, UP
-from airflow_agentrft.datasets.prepare.table import Entry, Table
+import numpy as np
 
-KEPT, DUPLICATE, EDITED, VOTED_DOWN, CONTINUED, UNPAIRED, BAD = range(7)
+from airflow_agentrft.datasets.prepare.chunks import A_ROW, EARLIER_CALL
+from airflow_agentrft.datasets.prepare.feedback import DOWN, NO_VOTE, UP
+from airflow_agentrft.datasets.prepare.table import PARTS, Entry, Table
+
+KEPT, DUPLICATE, EDITED, VOTED_DOWN, CONTINUED, UNPAIRED, BAD, CUT_OFF, IN_TRAIN = range(9)
 
 
 class Copies:
@@ -20,7 +23,30 @@ class Copies:
     def __init__(self, votes: bytearray, *, keeps_bad_answers: bool) -> None:
         self._votes = votes
         self._keeps_bad_answers = keeps_bad_answers
-        self.fates = bytearray(BAD if vote == DOWN and not keeps_bad_answers else KEPT for vote in votes)
+        self.fates = bytearray(len(votes))
+        if not keeps_bad_answers:
+            np.asarray(self.fates)[np.asarray(votes) == DOWN] = BAD
+
+    def add_votes(self, names: Table) -> int:
+        """A vote is for the last row before it with its id, or else the last of all. Returns how many found one."""
+        found, cast = 0, list[tuple[int, int, int]]()
+        for entries in names.shared():
+            if rows := [row for row, vote in entries if vote == A_ROW]:
+                votes = [(place, vote) for place, vote in entries if vote != A_ROW]
+                found += len(votes)
+                cast += {(row := rows[bisect_left(rows, at) - 1]): (at, vote, row) for at, vote in votes}.values()
+        # Votes may name one row by several of its ids.
+        for row, vote in {row: vote for _, vote, row in sorted(cast)}.items():
+            self._votes[row] = vote
+            if vote == DOWN and not self._keeps_bad_answers:
+                self._drop([row], VOTED_DOWN)
+        return found
+
+    def drop_after_cut_off(self, cut_off: Table, replies: Table) -> None:
+        """A chat teaches each of its answers, so also one that an earlier call shows to be cut off."""
+        for part in () if cut_off.is_empty else range(PARTS):
+            keys, rows = replies.part(part).T
+            self._drop(rows[np.isin(keys, cut_off.part(part)[:, 0])].tolist(), CUT_OFF)
 
     def settle(self, edits: Table, copies: Table) -> None:
         for versions in edits.shared():
@@ -55,7 +81,7 @@ class Copies:
         # Each id has one vote, its last. Rows with no id count as one row.
         last = list({name: self._votes[row] for row, name in same if self._votes[row] in (UP, DOWN)}.values())
         verdict = UP if last.count(UP) > last.count(DOWN) else DOWN if last else NO_VOTE
-        rows = [row for row, _ in same if self.fates[row] != BAD]
+        rows = [row for row, _ in same if self.fates[row] not in (BAD, VOTED_DOWN)]
         if verdict == DOWN and not self._keeps_bad_answers:
             self._drop(rows + longer, VOTED_DOWN)
         elif rows:

@@ -1,12 +1,11 @@
 """Remembers where earlier preparations put each row, so that a trained row never becomes a test row.
 
 Each preparation adds `history/<its folder>-<digest>.keys` with what was new to it: pairs of 64-bit integers, little
-endian. The first is the hash of a row, question, exchange or session. The second is `TRAINED`, or the `mark` of a
-held-out split.
+endian. The first is the hash of a row, question, exchange or session. The second is `TRAINED`, `TAUGHT`, or the `mark`
+of a held-out split.
 """
 
 import re
-from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,19 +15,24 @@ import numpy as np
 from airflow_agentrft.datasets import storage
 from airflow_agentrft.datasets.asked import Unread, examples_in
 from airflow_agentrft.datasets.intake import ReadOptions, read_example
-from airflow_agentrft.datasets.keys import exchange_key, prompt_key, row_keys, stable_hash
+from airflow_agentrft.datasets.keys import prompt_key, stable_hash
 from airflow_agentrft.datasets.layouts.serialized import with_chat_parsed
 from airflow_agentrft.datasets.manifest import read_manifest
-from airflow_agentrft.datasets.prepare.table import Entries, Entry, Table
+from airflow_agentrft.datasets.prepare.fingerprints import Fingerprints, Integers, integers
+from airflow_agentrft.datasets.prepare.table import Entries, Table
 from airflow_agentrft.datasets.read.parsing import encode_row
+from airflow_agentrft.datasets.rules.rows import Example
 from airflow_agentrft.datasets.schema import EVALUATION, RowError, Schema
 from airflow_agentrft.datasets.storage import DataFile, LocationError
 
 FOLDER = "history"
 TRAINED = 0
+#: For a chat that was in `train` under some system prompt. Unlike `TRAINED`, it draws no group there.
+TAUGHT = 1
 _STORED = np.dtype("<i8")
 _ENTRY_BYTES = 2 * _STORED.itemsize
 _BATCH = 1 << 14
+_ROWS = 256
 _KEYS = re.compile(rf"{FOLDER}/(\w{{32}})-\w+\.keys")
 _TRAIN = re.compile(r"(\w{32})/train\.jsonl")
 
@@ -46,11 +50,14 @@ class History:
         self._new.touch()
         self._recovered: dict[str, Path] = {}
 
-    def load(self, destination: str, s3: Any, *, holds_out: bool) -> None:
+    def load(self, destinations: list[str], s3: Any, *, holds_out: bool) -> None:
         """:param holds_out: whether it is worth reading the train splits that have no keys, as those of 0.2."""
-        root = f"{destination}/" if "://" in destination else f"{Path(destination)}/"
-        files = {file.uri.removeprefix(root.removeprefix("./")): file for file in storage.list_files(root, s3)}
-        stored = {file: match[1] for name, file in files.items() if (match := _KEYS.fullmatch(name))}
+        files = [
+            (file.uri.removeprefix(root.removeprefix("./")), file)
+            for root in (f"{each}/" if "://" in each else f"{Path(each)}/" for each in destinations)
+            for file in storage.list_files(root, s3)
+        ]
+        stored = {file: match[1] for name, file in files if (match := _KEYS.fullmatch(name))}
         with storage.open_each(list(stored), s3) as opened:
             for file, stream in opened:
                 if file.size % _ENTRY_BYTES:
@@ -62,7 +69,7 @@ class History:
                     self.table.add(np.frombuffer(block[:whole], _STORED).astype(np.int64).reshape(-1, 2))
                     rest = block[whole:]
         covered = set(stored.values())
-        for name, file in files.items():
+        for name, file in files:
             if holds_out and (match := _TRAIN.fullmatch(name)) and match[1] not in covered:
                 self._recover(match[1], file, s3)
 
@@ -77,23 +84,22 @@ class History:
         # Without a manifest the folder was never finished, so no job has read it.
         if (manifest := read_manifest(train.uri, s3)) is None or manifest.technique == EVALUATION:
             return
-        entries = _trained_keys(train, Schema.named(manifest.technique), s3)
+        schema = Schema.named(manifest.technique)
+        examples = examples_in([train], ReadOptions(schema, convert=True), s3, Unread())
         path = self._recovered[name] = self._folder / f".{name}.keys"
         path.touch()
-        while len(batch := np.array(list(islice(entries, _BATCH)), np.int64)):
-            self.table.add(batch)
-            _append(path, batch)
+        while batch := list(islice(examples, _ROWS)):
+            keys = _trained_keys(batch, schema)
+            entries = np.column_stack([keys, np.full_like(keys, TRAINED)])
+            self.table.add(entries)
+            _append(path, entries)
 
 
-def _trained_keys(train: DataFile, schema: Schema, s3: Any) -> Iterator[Entry]:
-    for example in examples_in([train], ReadOptions(schema, convert=True), s3, Unread()):
-        yield prompt_key(example.questions, schema), TRAINED
-        yield row_keys(example, schema, "\0".join(example.texts).encode("utf-8", "surrogatepass"))[0], TRAINED
-        if questions := _questions_inside(example.questions):
-            yield prompt_key(questions, schema), TRAINED
-        for end in example.answer_ends if schema.rule == "demonstration" and len(example.texts) > 2 else ():
-            if end > 1 and example.texts[end - 2] in example.questions:
-                yield exchange_key(*example.texts[end - 2 : end]), TRAINED
+def _trained_keys(examples: list[Example], schema: Schema) -> Integers:
+    asked = [example.questions for example in examples]
+    asked += filter(None, [_questions_inside(questions) for questions in asked])
+    prints = Fingerprints(examples, schema)
+    return np.concatenate([integers(prompt_key(each, schema) for each in asked), prints.whole(), prints.exchanges()[0]])
 
 
 def _questions_inside(questions: list[str]) -> list[str]:

@@ -4,6 +4,7 @@ import hashlib
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
@@ -14,6 +15,7 @@ from airflow_agentrft.datasets.intake import ReadOptions
 from airflow_agentrft.datasets.keys import prompt_key
 from airflow_agentrft.datasets.manifest import MANIFEST_NAME, Manifest, OutputFile, SourceFile, write_manifest
 from airflow_agentrft.datasets.prepare import feedback, history, sources
+from airflow_agentrft.datasets.prepare.bodies import Bodies
 from airflow_agentrft.datasets.prepare.chunks import Judge, Lines, lines_of
 from airflow_agentrft.datasets.prepare.cores import judging, usable_cores
 from airflow_agentrft.datasets.prepare.options import Options
@@ -21,8 +23,9 @@ from airflow_agentrft.datasets.prepare.report import PreparationReport
 from airflow_agentrft.datasets.prepare.reshape import Reshape
 from airflow_agentrft.datasets.prepare.sorter import Sorter
 from airflow_agentrft.datasets.prepare.splits import MAX_WINDOWS, is_far_from_its_share
+from airflow_agentrft.datasets.read import cells
 from airflow_agentrft.datasets.read.spelling import with_layout_columns
-from airflow_agentrft.datasets.rules.forms import mixed_forms_warning, mixes_families, needs_one_form
+from airflow_agentrft.datasets.rules.forms import in_one_form, mixed_forms_warning, mixes_families, needs_one_form
 from airflow_agentrft.datasets.schema import EVALUATION, Schema
 from airflow_agentrft.datasets.storage import AccessError, DataFile, LocationError
 from airflow_agentrft.errors import InvalidInputError
@@ -83,13 +86,14 @@ class Preparation:
         self._sha256: dict[str, str] = {}
         self._reshape = Reshape(options.columns, options.transform, redact)
         self._sorter = Sorter(options.shares, folder, allows_bad_rows=options.max_bad_share > 0)
+        self._bodies = Bodies(s3)
         self._history = history.History(folder)
 
     def read(self, on_progress: Callable[[ReadProgress], object]) -> None:
-        report = self.report
+        report, options = self.report, self._options
         try:
             self._refuse_own_output()
-            files = sources.find_files(self._options.sources, self._s3, report.warnings, self._options.since)
+            files = sources.find_files(options.sources, self._s3, report.warnings, options.since, self._bodies)
             if files is None:
                 report.complete = report.no_files = True
                 return
@@ -159,6 +163,7 @@ class Preparation:
             reshape=reshape,
             # Files are merged, and each may have another first column.
             any_first_column=False,
+            lone_vote=None if schema.rule == "preference" else partial(feedback.lone_vote, options.pairs_from),
         )
         allows_bad_rows, excluded = options.max_bad_share > 0, self._excluded()
         return Judge(reading, self._folder, allows_bad_rows, reshape, options.split_by, options.pairs_from, excluded)
@@ -185,7 +190,7 @@ class Preparation:
             nonlocal bytes_read
             for file, stream in opened:
                 counted, before = _Counted(stream), bytes_read
-                for lines in lines_of(file.uri, cast(IO[bytes], counted), judge.reading):
+                for lines in lines_of(file.uri, cast(IO[bytes], counted), judge.reading, self._bodies):
                     bytes_read = before + counted.bytes_read
                     yield lines
                     if file.uri in sorter.unreadable:
@@ -206,12 +211,30 @@ class Preparation:
     def _sort(self) -> None:
         options, sorter = self._options, self._sorter
         if "train" in options.shares:
-            self._history.load(options.destination, self._s3, holds_out=len(options.shares) > 1)
-        sorter.sort(self._history, for_pairs=bool(options.pairs_from))
+            self._history.load(self._destinations(), self._s3, holds_out=len(options.shares) > 1)
+        # A vote is on an answer, and a model that is rewarded writes its own.
+        heeds_votes = not options.schema.is_rewarded and not options.schema.takes_tables
+        sorter.sort(self._history, for_pairs=bool(options.pairs_from), heeds_votes=heeds_votes)
         if options.pairs_from:
             sorter.write_pairs(ReadOptions(options.schema, self._target.nova, convert=True))
-        else:
-            sorter.write_rows(options.schema if needs_one_form(sorter.forms, options.schema) else None)
+            return
+        rewrites: list[Callable[[bytes], bytes]] = []
+        if mixed := cells.mixed(sorter.columns):
+            rewrites.append(partial(cells.with_text_in, names=mixed))
+        if needs_one_form(sorter.forms, options.schema):
+            rewrites.append(partial(in_one_form, schema=options.schema))
+        sorter.write_rows(rewrites)
+
+    def _destinations(self) -> list[str]:
+        """A destination that is templated by date shares its history with those of other days."""
+        destination = self._options.destination
+        try:
+            return [destination, *sources.on_other_days(destination, self._s3)]
+        except AccessError as error:
+            self.report.warnings.append(
+                f"{error}, so a row that was in train on another day may be held out today. Allow s3:ListBucket there."
+            )
+            return [destination]
 
     def _count(self) -> None:
         report, sorter = self.report, self._sorter
@@ -291,6 +314,8 @@ class Preparation:
         report.warnings += losses(sorter.lost) + self._unpaired()
         if options.split_by and (others := sorter.rows_judged - sorter.rows_with_split_by):
             report.warnings.append(f"No {options.split_by!r} in {count(others, 'row')}, so the question decides there.")
+        if sorter.stray_votes:
+            report.warnings.append(f"No row has the id of {count(sorter.stray_votes, 'vote')}.")
         if sorter.chats_cut:
             report.warnings.append(
                 f"{count(sorter.chats_cut, 'chat')} of over {MAX_WINDOWS:,} overlapping rows had to be cut, so a few "

@@ -1,23 +1,28 @@
 """Gathers the chunks, decides each row's fate and split once all are known, and writes the splits."""
 
 import json
-import marshal
+import pickle
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import reduce
 from itertools import accumulate
 from pathlib import Path
+
+import numpy as np
 
 from airflow_agentrft.datasets.findings import Place, Tally, in_words
 from airflow_agentrft.datasets.intake import ReadOptions
 from airflow_agentrft.datasets.prepare import copies, feedback
-from airflow_agentrft.datasets.prepare.chunks import Chunk
+from airflow_agentrft.datasets.prepare.chunks import TABLES, Chunk
+from airflow_agentrft.datasets.prepare.fingerprints import integers
 from airflow_agentrft.datasets.prepare.history import History
-from airflow_agentrft.datasets.prepare.split_file import Measured, SplitFile, measured
+from airflow_agentrft.datasets.prepare.split_file import Measured, SplitFile
 from airflow_agentrft.datasets.prepare.splits import Splitter, in_order
 from airflow_agentrft.datasets.prepare.table import Table
 from airflow_agentrft.datasets.read import limits
-from airflow_agentrft.datasets.schema import RowError, Schema
+from airflow_agentrft.datasets.rules.measures import utf8_size
+from airflow_agentrft.datasets.schema import RowError
 
 _DROPPED = {
     copies.DUPLICATE: "duplicates",
@@ -25,6 +30,8 @@ _DROPPED = {
     copies.VOTED_DOWN: "voted_down",
     copies.CONTINUED: "continued",
     copies.UNPAIRED: "unpaired",
+    copies.CUT_OFF: "after_cut_off",
+    copies.IN_TRAIN: "in_train",
 }
 
 
@@ -43,11 +50,13 @@ class Sorter:
         self.bad_rows_path = folder / ".bad.jsonl"
         self.rows = 0
         self.rows_with_split_by = 0
-        self.kept_in_train = self.chats_cut = 0
+        self.kept_in_train = self.chats_cut = self.stray_votes = 0
         self.dropped = Counter({"duplicates": 0, "bad": 0, "filtered": 0})
         #: The rows that found no partner, by their vote.
         self.unpaired: Counter[int] = Counter()
         self.forms: set[str] = set()
+        #: Each column of the CSV files, with each type that it has.
+        self.columns: set[tuple[str, type | None]] = set()
         self.converted: Counter[str] = Counter()
         self.lost: Counter[str] = Counter()
         self.faults = Tally("fault", shown=10)
@@ -57,11 +66,7 @@ class Sorter:
         self._spools: list[Path] = []
         self._votes, self._positions = bytearray(), array("q")
         self._fates, self._split_of = bytearray(), bytearray()
-        # `Chunk` says what their entries hold.
-        self._copies, self._edits = Table(folder / "copies", 3), Table(folder / "edits", 3)
-        self._groups, self._openings = Table(folder / "groups", 2), Table(folder / "openings", 4)
-        self._answers, self._prompts = Table(folder / "answers", 5), Table(folder / "prompts", 2)
-        self._exchanges = Table(folder / "exchanges", 3)
+        self._tables = {name: Table(folder / name, width) for name, width in TABLES.items()}
 
     @property
     def gave_up(self) -> bool:
@@ -83,54 +88,54 @@ class Sorter:
         self.converted.update(chunk.converted)
         self.lost.update(chunk.lost)
         self.forms |= chunk.forms
-        first_row = len(self._votes)
-        self._spools.append(chunk.spool)
-        self._votes += chunk.votes
-        self._positions.frombytes(chunk.positions)
-        self._copies.add_packed(chunk.copies, first_row)
-        self._edits.add_packed(chunk.edits, first_row)
-        self._groups.add_packed(chunk.groups, first_row)
-        self._openings.add_packed(chunk.openings, first_row)
-        self._answers.add_packed(chunk.answers, first_row)
-        self._exchanges.add_packed(chunk.exchanges, first_row)
-        self._prompts.add_packed(chunk.prompts, first_row)
+        self.columns.update(chunk.columns.items())
+        for table, entries in chunk.entries:
+            entries[:, 1] += len(self._votes)
+            self._tables[table].add(entries)
+        if chunk.votes:
+            self._spools.append(chunk.spool)
+            self._votes += chunk.votes
+            self._positions.frombytes(chunk.positions)
 
-    def sort(self, history: History, *, for_pairs: bool) -> None:
+    def sort(self, history: History, *, for_pairs: bool, heeds_votes: bool) -> None:
         """Also adds to `history` what it lacks."""
-        settled = copies.Copies(self._votes, keeps_bad_answers=for_pairs)
-        settled.settle(self._edits, self._copies)
+        tables, settled = self._tables, copies.Copies(self._votes, keeps_bad_answers=for_pairs)
+        if heeds_votes and (votes := self.dropped["votes"]):
+            self.stray_votes = votes - settled.add_votes(tables["names"])
+        settled.drop_after_cut_off(tables["cut_off"], tables["replies"])
+        settled.settle(tables["edits"], tables["copies"])
         if for_pairs:
-            self.unpaired = settled.drop_unpaired(self._prompts)
+            self.unpaired = settled.drop_unpaired(tables["prompts"])
         self._fates = settled.fates
+        splitter = Splitter(self._shares, self._positions, self._fates, tables["exchanges"])
+        splitter.skip_greetings(tables["openings"], tables["groups"])
+        splitter.assign(tables["groups"], tables["answers"], tables["copies"], history.table)
+        # A pair goes where its good answer goes, so a bad answer's own split means nothing.
+        splitter.drop_taught(tables["taught"], history.table, np.asarray(self._votes) != feedback.DOWN)
+        if for_pairs and copies.IN_TRAIN in self._fates:
+            self.unpaired += settled.drop_unpaired(tables["prompts"])
         self.dropped.update({name: rows for fate, name in _DROPPED.items() if (rows := self._fates.count(fate))})
-        splitter = Splitter(self._shares, self._positions, self._fates, self._exchanges)
-        splitter.skip_greetings(self._openings, self._groups)
-        splitter.assign(self._groups, self._answers, self._copies, history.table)
         self._split_of, self.kept_in_train = splitter.splits, splitter.kept_in_train
         self.chats_cut = splitter.chats_cut
-        for entries in splitter.news(self._groups, self._copies, history.table):
+        for entries in splitter.news(tables["groups"], tables["copies"], history.table):
             history.add(entries)
 
-    def write_rows(self, one_form_of: Schema | None) -> None:
+    def write_rows(self, rewrites: list[Callable[[bytes], bytes]]) -> None:
         first = 0
         for rows in self._spooled():
-            kept: list[list[Measured]] = [[] for _ in self.splits]
-            chunk, first = slice(first, first + len(rows)), first + len(rows)
-            for row, fate, split in zip(rows, self._fates[chunk], self._split_of[chunk], strict=True):
-                if fate == copies.KEPT:
-                    kept[split].append(row)
-                elif fate == copies.DUPLICATE:
-                    self.splits[split].duplicates += 1
-            for file, its_rows in zip(self.splits, kept, strict=True):
-                file.append(its_rows, one_form_of)
+            chunk, first = slice(first, first + len(rows.lines)), first + len(rows.lines)
+            fates, splits = np.asarray(self._fates[chunk]), np.asarray(self._split_of[chunk])
+            for split, file in enumerate(self.splits):
+                file.duplicates += int(np.count_nonzero((splits == split) & (fates == copies.DUPLICATE)))
+                file.append(reduce(Measured.rewritten, rewrites, rows.only((splits == split) & (fates == copies.KEPT))))
 
     def write_pairs(self, writing: ReadOptions) -> None:
         """A pair goes to the split of its good answer."""
         path, ends = self._folder / ".answers.jsonl", array("q", [0])
         with path.open("w+b") as file:
             for rows in self._spooled():
-                file.writelines(row[0] for row in rows)
-                ends.extend(accumulate((len(row[0]) for row in rows), initial=ends.pop()))
+                file.writelines(rows.lines)
+                ends.extend(accumulate(map(len, rows.lines), initial=ends.pop()))
 
             def lines(rows: list[int]) -> list[tuple[bytes, int]]:
                 found = []
@@ -141,7 +146,7 @@ class Sorter:
 
             self.forms = set()
             # `hash` differs between processes, so the table's own order would give a retry other files.
-            for good, bad in sorted(copies.good_and_bad(self._prompts, self._votes, self._fates)):
+            for good, bad in sorted(copies.good_and_bad(self._tables["prompts"], self._votes, self._fates)):
                 for (chosen, row), (rejected, _) in feedback.matched(lines(good), lines(bad)):
                     self._write_pair(chosen, rejected, self.splits[self._split_of[row]], writing)
 
@@ -153,11 +158,11 @@ class Sorter:
             return
         self.forms.add(example.form)
         self.lost.update(set(example.chat.lost))
-        file.append([measured(example, "\0".join(example.texts).encode("utf-8", "surrogatepass"))], None)
+        file.append(Measured.of([example], integers([utf8_size("\0".join(example.texts))])))
 
-    def _spooled(self) -> Iterator[list[Measured]]:
+    def _spooled(self) -> Iterator[Measured]:
         for spool in self._spools:
-            yield marshal.loads(spool.read_bytes())
+            yield pickle.loads(spool.read_bytes())
             spool.unlink()
 
     def _add_bad_rows(self, rows: list[tuple[Place, str | None, str, bytes]]) -> None:

@@ -11,23 +11,24 @@ from typing import Any
 from airflow_agentrft.aws.s3 import is_s3_uri, split_s3_uri
 from airflow_agentrft.datasets import storage
 from airflow_agentrft.datasets.findings import some
+from airflow_agentrft.datasets.prepare.bodies import Bodies, is_body
 from airflow_agentrft.datasets.read.readers import looks_like_data
 from airflow_agentrft.datasets.storage import AccessError, DataFile, LocationError
 
 _WILDCARD = re.compile(r"[*?[]")
 #: As in 2026-01-31, 2026/01/31/23, 20260131 and year=2026/month=01/day=31.
 _DATE = re.compile(r"(?<!\d)20\d\d[-/_]?(?:month=)?[01]\d(?:[-/_]?(?:day=)?[0-3]\d(?:[/T_](?:hour=)?[0-2]\d)?)?(?!\d)")
-#: Bedrock keeps a body of over 100 KB in a file of its own, beside the log's records.
-_BEDROCK_BODY = re.compile(r"/data/[^/]+_(input|output)(_\d+)?\.json(\.gz)?$")
-_REQUEST_ID = re.compile(r"/data/[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}_")
 
 
-def find_files(sources: list[str], s3: Any, warnings: list[str], since: float | None = None) -> list[DataFile] | None:
+def find_files(
+    sources: list[str], s3: Any, warnings: list[str], since: float | None = None, bodies: Bodies | None = None
+) -> list[DataFile] | None:
     """Each file once, in the order of their names. None if the days that the sources cover have no files.
 
     A source that matches nothing is an error, unless it names a date, or `since` is set and another source has files.
 
     :param since: the age in seconds of the oldest file to take.
+    :param bodies: is given the files that hold the bodies of Bedrock's records.
     """
     found: dict[str, DataFile] = {}
     empty = []
@@ -35,8 +36,12 @@ def find_files(sources: list[str], s3: Any, warnings: list[str], since: float | 
         if not (files := _in_s3(source, s3) if is_s3_uri(source) else _on_disk(source)):
             empty.append(source)
         files = [file for file in files if file.size]
+        if its_bodies := [file for file in files if is_body(file.uri)]:
+            files = [file for file in files if not is_body(file.uri)]
+            if bodies:
+                bodies.add(its_bodies)
         visible = [file for file in files if not _is_hidden(file.uri, source)]
-        chosen = [file for file in visible if looks_like_data(file.uri) and not _is_body(file.uri)] or visible
+        chosen = [file for file in visible if looks_like_data(file.uri)] or visible
         if skipped := sorted({file.uri for file in files} - {file.uri for file in chosen}):
             warnings.append(f"{source} also holds {some(skipped)}, not taken for rows.")
         found |= {_absolute(file.uri): file for file in chosen}
@@ -54,9 +59,22 @@ def without_dates(source: str) -> str:
     return _DATE.sub("", source)
 
 
-def _is_body(uri: str) -> bool:
-    """A copy of the logs may lack Bedrock's own folders."""
-    return bool(_BEDROCK_BODY.search(uri) and ("BedrockModelInvocationLogs" in uri or _REQUEST_ID.search(uri)))
+def on_other_days(folder: str, s3: Any) -> list[str]:
+    """The folders whose names differ from this one's only in a date and the digits after it, such as a time."""
+    if not (dates := list(_DATE.finditer(folder, len(f"s3://{split_s3_uri(folder)[0]}") if is_s3_uri(folder) else 0))):
+        return []
+    found, start = [""], 0
+    for name in folder.split("/"):
+        dated = [
+            max(date.start() - start, 0) for date in dates if start < date.end() and date.start() < start + len(name)
+        ]
+        if dated:
+            alike = re.compile(re.escape(name[: dated[0]]) + re.sub(r"\d", r"\\d", re.escape(name[dated[0] :])))
+            found = [f"{up}{each}/" for up in found for each in storage.list_folders(up, s3) if alike.fullmatch(each)]
+        else:
+            found = [f"{up}{name}/" for up in found]
+        start += len(name) + 1
+    return [other for other in (each.removesuffix("/") for each in found) if other != folder]
 
 
 def would_read(source: str, uri: str) -> bool:

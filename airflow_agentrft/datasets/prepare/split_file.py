@@ -2,25 +2,50 @@
 
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Callable
 from hashlib import sha256
-from itertools import accumulate
+from itertools import accumulate, compress
 from pathlib import Path
+from typing import NamedTuple, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
+from airflow_agentrft.datasets.prepare.fingerprints import Integers, Mask, integers
 from airflow_agentrft.datasets.prepare.report import SplitReport
-from airflow_agentrft.datasets.rules.forms import in_one_form
 from airflow_agentrft.datasets.rules.measures import BYTES_PER_TOKEN, sequence_tokens
 from airflow_agentrft.datasets.rules.rows import Example
-from airflow_agentrft.datasets.schema import Schema
-
-#: A row's line with its end, the line's SHA-256, the bytes of its texts, and its length in tokens.
-Measured = tuple[bytes, bytes, int, int]
 
 
-def measured(example: Example, text: bytes) -> Measured:
-    """`text` is the example's texts, joined."""
-    line, size = example.line.strip() + b"\n", len(text)
-    characters = len("\0".join(example.texts)) if example.spare else size
-    return line, sha256(line).digest(), size, sequence_tokens(size, characters, example.spare)
+class Measured(NamedTuple):
+    """Some rows, ready to be written."""
+
+    #: Each with its end.
+    lines: list[bytes]
+    digests: NDArray[np.uint32]
+    #: The bytes of each row's texts, and its length in tokens.
+    sizes: Integers
+    tokens: Integers
+
+    @classmethod
+    def of(cls, examples: list[Example], sizes: Integers) -> Self:
+        lines = [example.line.strip() + b"\n" for example in examples]
+        spares = [example.spare for example in examples]
+        characters = [len("\0".join(example.texts)) for example in examples] if any(spares) else spares
+        return cls(lines, _digests(lines), sizes, integers(map(sequence_tokens, sizes.tolist(), characters, spares)))
+
+    def only(self, kept: Mask) -> "Measured":
+        lines = list(compress(self.lines, kept.tolist()))
+        return Measured(lines, self.digests[kept], self.sizes[kept], self.tokens[kept])
+
+    def rewritten(self, rewrite: Callable[[bytes], bytes]) -> Self:
+        lines = list(map(rewrite, self.lines))
+        return self._replace(lines=lines, digests=_digests(lines))
+
+
+def _digests(lines: list[bytes]) -> NDArray[np.uint32]:
+    """Each line's SHA-256 as eight numbers, so that many can be added at once."""
+    return np.frombuffer(b"".join([sha256(line).digest() for line in lines]), ">u4").reshape(-1, 8)
 
 
 class SplitFile:
@@ -34,17 +59,12 @@ class SplitFile:
         self._whole = sha256()
         self._sum = 0
 
-    def append(self, rows: list[Measured], one_form_of: Schema | None) -> None:
-        if not rows:
-            return
-        lines, digests, sizes, lengths = zip(*rows, strict=True)
-        if one_form_of:
-            lines = tuple(in_one_form(line, one_form_of) for line in lines)
-            digests = tuple(sha256(line).digest() for line in lines)
-        self._text_bytes += sum(sizes)
-        self._lengths.update(lengths)
-        self._sum += sum(map(int.from_bytes, digests))
-        self._whole.update(block := b"".join(lines))
+    def append(self, rows: Measured) -> None:
+        self._text_bytes += int(rows.sizes.sum())
+        self._lengths.update(rows.tokens.tolist())
+        sums = rows.digests.sum(axis=0, dtype=np.uint64).tolist()
+        self._sum += sum(part << 32 * place for place, part in enumerate(reversed(sums)))
+        self._whole.update(block := b"".join(rows.lines))
         with self.path.open("ab") as file:
             file.write(block)
 

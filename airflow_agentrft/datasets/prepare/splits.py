@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from airflow_agentrft.datasets.prepare import history
 from airflow_agentrft.datasets.prepare.chunks import EARLIER_CALL
-from airflow_agentrft.datasets.prepare.copies import KEPT
+from airflow_agentrft.datasets.prepare.copies import IN_TRAIN, KEPT
+from airflow_agentrft.datasets.prepare.fingerprints import Mask
 from airflow_agentrft.datasets.prepare.table import PARTS, Entries, Table
 
 _POSITIONS = 1 << 64
@@ -54,6 +55,8 @@ class Splitter:
         #: How many rows would be held out, had their group not been in `train` before.
         self.kept_in_train = 0
         self.chats_cut = 0
+        #: The chats without their system prompts, and which rows are trained on.
+        self._taught: tuple[Table, Mask] | None = None
 
     def skip_greetings(self, openings: Table, groups: Table) -> None:
         """Adds the chats with a short opening to `groups`: by that opening, or by what follows if it is a greeting."""
@@ -88,12 +91,36 @@ class Splitter:
         in_train = (np.array(self._marks) == history.TRAINED)[splits]
         self.kept_in_train = int(np.count_nonzero(in_train & (splits != by_hash) & (np.asarray(self._fates) == KEPT)))
 
+    def drop_taught(self, taught: Table, earlier: Table, counts: Mask) -> None:
+        """Drops a held-out row if `train` has its chat, or had it, under whichever system prompt.
+
+        Two sessions may share a chat. Joining them would soon join all sessions, through their most common questions.
+
+        :param counts: marks the rows that this is about.
+        """
+        if taught.is_empty or history.TRAINED not in self._marks:
+            return
+        fates = np.asarray(self._fates)
+        in_train = np.asarray(self.splits) == self._marks.index(history.TRAINED)
+        trained, held_out = (side & counts & (fates == KEPT) for side in (in_train, ~in_train))
+        self._taught = taught, trained
+        for part in range(PARTS):
+            (keys, rows, is_whole), known = taught.part(part).T, earlier.part(part)
+            before = known[np.isin(known[:, 1], (history.TRAINED, history.TAUGHT)), 0]
+            is_taught = np.isin(keys, np.concatenate([keys[trained[rows]], before]))
+            fates[rows[is_taught & held_out[rows] & (is_whole == 1)]] = IN_TRAIN
+
     def news(self, groups: Table, copies: Table, earlier: Table) -> Iterator[Entries]:
         """The entries that history lacks, each once, sorted within their part."""
         marks, splits = np.array(self._marks, np.int64), np.asarray(self.splits)
         for part in range(PARTS):
             known, kept = earlier.part(part), self._kept(groups, copies, part)
             kept[:, 1] = marks[splits[kept[:, 1]]]
+            if self._taught:
+                taught = self._taught[0].part(part)
+                taught = taught[self._taught[1][taught[:, 1]], :2]
+                taught[:, 1] = history.TAUGHT
+                kept = np.concatenate([kept, taught])
             entries = np.concatenate([known, kept])
             # The sort is stable, so of equal entries a known one comes first.
             order = np.lexsort((entries[:, 1], entries[:, 0]))

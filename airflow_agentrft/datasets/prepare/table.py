@@ -39,12 +39,9 @@ class Table:
                 buffer.clear()
             self._is_on_disk = True
 
-    def add_packed(self, packed: bytearray, first_row: int) -> None:
-        """Entries laid end to end. The second integer of each is a row, counted from `first_row`."""
-        if packed:
-            entries = self._unpacked(packed).copy()
-            entries[:, 1] += first_row
-            self.add(entries)
+    @property
+    def is_empty(self) -> bool:
+        return not self._is_on_disk and not any(self._buffers)
 
     def part(self, part: int) -> Entries:
         return self._unpacked((self._file(part).read_bytes() if self._is_on_disk else b"") + self._buffers[part])
@@ -54,7 +51,7 @@ class Table:
         return map(itemgetter(1), self.shared_by_key())
 
     def shared_by_key(self) -> Iterator[tuple[int, list[Entry]]]:
-        for entries in map(self.part, range(PARTS)):
+        for entries in () if self.is_empty else map(self.part, range(PARTS)):
             keys = np.sort(entries[:, 0])
             if len(repeated := keys[1:][keys[1:] == keys[:-1]]):
                 first, *others = entries[np.isin(entries[:, 0], repeated)].T.tolist()

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NewType, cast
 
 import msgspec
 
@@ -25,9 +25,10 @@ def ordinary_decoder() -> Callable[[bytes], Row]:
     msgspec has no limit on nesting, but a type can spell one out. That spares nearly all rows a second walk.
     """
     scalar: Any = str | int | float | bool | None
-    value = scalar
+    value, named = scalar, cast(Any, NewType)
     for _ in range(_ORDINARY_DEPTH - 1):
-        value = scalar | list[value] | dict[str, value]  # type: ignore[valid-type]
+        # Without a name of its own, each level would take twice as long to hash as the last.
+        value = named("Value", scalar | list[value] | dict[str, value])  # type: ignore[valid-type]
     return msgspec.json.Decoder(dict[str, value]).decode  # type: ignore[valid-type]
 
 

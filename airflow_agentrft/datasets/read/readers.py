@@ -1,18 +1,16 @@
 """Reads every supported format as batches of JSON rows, so that one set of rules serves them all."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import IO
 
 from airflow_agentrft.datasets.read import tables
+from airflow_agentrft.datasets.read.cells import Batch, Columns, with_columns_known
 from airflow_agentrft.datasets.read.json_stream import array_rows, object_rows
 from airflow_agentrft.datasets.read.parquet import parquet_rows
 from airflow_agentrft.datasets.read.text import Quirks, Text, UnreadableError, unpacked
 from airflow_agentrft.datasets.schema import Schema
-
-Batch = tuple[Sequence[int], list[bytes]]
-"""Line numbers, and the rows as JSON text. A row may be blank, malformed or not UTF-8."""
 
 SUFFIXES = {".jsonl": "JSONL", ".json": "a JSON array", ".csv": "CSV", ".parquet": "Parquet"}
 _DATA_SUFFIXES = {*SUFFIXES, ".ndjson", ".tsv", ""}
@@ -21,9 +19,14 @@ _BATCH_BYTES = 1 << 16
 
 
 class Reader:
-    """One pass over one file. `quirks` is complete once the batches are used up."""
+    """One pass over one file. `quirks` is complete once the batches are used up.
 
-    def __init__(self, uri: str, schema: Schema, encoding: str | None) -> None:
+    :param finds_types: whether to fill `columns` for a CSV, which may take reading all of it before the first batch.
+    """
+
+    def __init__(self, uri: str, schema: Schema, encoding: str | None, *, finds_types: bool = False) -> None:
+        self.columns: Columns = {}
+        self._finds_types = finds_types
         self.quirks = Quirks()
         self._encoding = encoding
         self.unit = "line"
@@ -45,7 +48,8 @@ class Reader:
             raise UnreadableError("it is wrapped in a Markdown code fence. Delete the lines that start with ```", 1)
         if self._is_table(text.head):
             self._found("CSV")
-            return _batched(tables.csv_rows(text, self._schema, self.quirks))
+            batches = _batched(tables.csv_rows(text, self._schema, self.quirks))
+            return with_columns_known(batches, self.columns) if self._finds_types else batches
         if re.match(r"[ \t\r\n]*\[", text.head):
             self._found("a JSON array")
             return _batched(array_rows(text))

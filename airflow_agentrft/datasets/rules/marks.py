@@ -10,11 +10,15 @@ _BAD_VOTES = ("false", "0", "-1", "0.0", "-1.0", "no", "negative", "thumbs-down"
 _GOOD_WORDS = ("true", "good", "up", "thumbs_up", "thumbs up", "like", "1", "+1", "1.0", "yes", "positive", "👍")
 _SCORE_PAIRS = {"score_chosen": "score_rejected", "chosen_score": "rejected_score", "chosen_rating": "rejected_rating"}
 VOTES = frozenset({*_YES_OR_NO, *_VERDICTS})
+#: By these a vote names its row. A vote may have an `id` of its own, so that comes last.
+IDS = ("message_id", "messageId", "response_id", "responseId", "request_id", "requestId", "trace_id", "traceId", "id")
 FIELDS = VOTES.union(_SCORE_PAIRS)
 
 
 def is_voted_up(row: Row) -> bool:
-    return any(str(row[name]).strip().lower() in _GOOD_WORDS for name in VOTES.intersection(row))
+    return not VOTES.isdisjoint(row) and any(
+        str(row[name]).strip().lower() in _GOOD_WORDS for name in VOTES.intersection(row)
+    )
 
 
 def answer_doubts(row: Row, answer: str) -> list[Doubt]:

@@ -33,8 +33,8 @@ class Example(msgspec.Struct, gc=False):
     #: The row's JSON, perhaps with white space round it.
     line: bytes
     chat: Chat
-    #: How many of `texts` there are up to the end of each assistant's turn.
-    answer_ends: list[int]
+    #: How many of `texts` there are up to the end of each of the chat's turns.
+    turn_ends: list[int]
 
 
 def judge(chat: Chat, schema: Schema) -> Example:
@@ -105,10 +105,10 @@ def _gather(turns: list[Turn], example: Example, learns: bool) -> bool:
         for call in turn.calls:
             uses_tools = True
             texts += (str(call.name), sorted_json(call.arguments))
+        example.turn_ends.append(len(texts))
         if role == "user":
             example.questions.append(text)
         elif role == "assistant":
-            example.answer_ends.append(len(texts))
             if turn.marks and learns and turn.marks.get("weight") == 0:
                 reason = "is 0, but nothing says that SageMaker skips the answer"
                 chat.doubts.append(Doubt(f"{turn.at}.weight", reason, unfit=True))

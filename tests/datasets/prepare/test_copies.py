@@ -1,5 +1,6 @@
 import pytest
 
+from tests.datasets import logs
 from tests.datasets.chats import ANSWER, ASK, numbered, say
 
 
@@ -96,3 +97,41 @@ def test_good_and_bad_answers_to_one_prompt_become_pairs(kept, prepare, tmp_path
 def test_stars_are_not_taken_for_votes(save, prepare):
     save("a.jsonl", [answered("a", stars=1), answered("b", stars=0), answered("c", stars=5)])
     assert "holds '5', which is neither" in prepare(technique="DPO", pairs_from="stars").errors[0]
+
+
+@pytest.mark.parametrize("log", logs.LOGS)
+def test_a_cut_off_reply_is_not_learned_from_a_later_call(kept, log):
+    save, cut_off = logs.LOGS[log]
+    start, go_on = [ASK, ANSWER, say("user", "And Quito?")], [say("user", "Go on"), say("assistant", "ador")]
+    other = [say("user", "And Cuenca?"), say("assistant", "In Ecu"), *go_on]
+    written, dropped = kept(
+        [
+            save([say("system", "It is later."), *start, say("assistant", "In Ecu"), *go_on], []),
+            save([*start, say("assistant", "In Ecu\n") | {"reasoning_content": "Hm."}], [], cut_off),
+            save(start[:2], []),
+            save(other, []),
+        ]
+    )
+    assert ([row["messages"] for row in written], dropped) == ([start[:2], other], {"cut_off": 1, "after_cut_off": 1})
+
+
+def test_a_row_that_is_only_a_vote_counts_for_the_row_that_it_names(kept, prepare):
+    rows = [
+        {"id": 9, "trace_id": "t", "vote": "down", "comment": "Wrong", "user_id": "ana"},
+        *(answered("90 days", id=1), {"id": 1, "vote": "down"}, answered("30 days", id=1)),
+        *(answered("Lima", "Where?", id=2), {"id": "2", "vote": -1}, {"id": 2, "thumbs_up": True, "timestamp": 5}),
+        *(answered("Ana", "Who?", id=3), answered("Ana", "Who?"), {"id": 3, "feedback": "bad", "prompt": ""}),
+        answered("Now", "When?", traceId="t"),
+        *({"id": 8, "vote": "up"}, {"id": 1, "vote": "down", "Ticket": "Not a vote"}),
+    ]
+    assert kept(rows) == (rows[3:5], {"votes": 6, "edited": 1, "voted_down": 3, "bad": 1})
+    assert "No row has the id of 1 vote." in prepare(max_bad_share=1).warnings
+
+
+def test_votes_in_rows_of_their_own_make_pairs(kept):
+    rows = [answered("Soon", id=1), answered("Never", id=2), {"id": 2, "liked": False}, {"id": 1, "liked": True}]
+    (pair,), dropped = kept(rows, technique="DPO", pairs_from="liked")
+    assert ([pair[side][-1]["content"] for side in ("chosen", "rejected")], dropped) == (
+        ["Soon", "Never"],
+        {"votes": 2},
+    )

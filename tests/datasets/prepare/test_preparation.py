@@ -223,3 +223,13 @@ def test_the_report_gives_lengths_and_warns_of_long_rows(save, prepare):
 def test_a_wrong_argument_is_named(given, message):
     with pytest.raises(InvalidInputError, match=message):
         read_options(**{"sources": "a", "technique": "SFT", "destination": "b"} | given)
+
+
+@pytest.mark.parametrize("technique", ["SFT", "AgentRFT"])
+def test_a_csv_column_holds_numbers_only_if_it_does_in_every_file(save, prepare, rows_of, technique):
+    save("a.csv", "prompt,completion,zip,n,note\n1,2,10001,3,\n")
+    save("b.csv", "prompt,completion,zip,n,note\n4,5,02134,6,\n")
+    assert rows_of(prepare(technique=technique).splits["train"].uri) == [
+        {"prompt": "1", "completion": "2", "zip": "10001", "n": 3},
+        {"prompt": "4", "completion": "5", "zip": "02134", "n": 6},
+    ]

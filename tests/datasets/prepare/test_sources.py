@@ -1,3 +1,5 @@
+import gzip
+import json
 import os
 import time
 
@@ -5,7 +7,8 @@ import pytest
 
 from airflow_agentrft.datasets.prepare.sources import find_files, would_read
 from airflow_agentrft.datasets.storage import AccessError, LocationError
-from tests.datasets.chats import numbered
+from tests.datasets import logs
+from tests.datasets.chats import ANSWER, numbered, say
 
 NAMES = [
     "chats/01.jsonl",
@@ -86,4 +89,22 @@ def test_bedrocks_large_bodies_are_not_taken_for_rows(save, prepare, body):
     save("log.jsonl", [{"prompt": "Where?", "completion": "In Peru"}])
     save(f"{body}_input.json", [{"prompt": "A request", "completion": "with no reply"}])
     report = prepare()
-    assert (report.rows_in, "not taken for rows" in report.warnings[0]) == (1, True)
+    assert (report.rows_in, report.warnings) == (1, [])
+
+
+@pytest.mark.parametrize("source", ["", "/16/log.json"], ids=["among the sources", "beside the log"])
+def test_bedrocks_large_bodies_join_their_records(local_sagemaker, prepare, rows_of, source):
+    folder, s3 = "s3://raw/BedrockModelInvocationLogs", local_sagemaker.client("s3")
+    chats, records = [[say("user", f"Question {n}"), ANSWER] for n in range(4)], []
+    for n, sides in enumerate([["input"], [], ["input", "output"], ["output"]]):
+        records.append(record := logs.bedrock(*logs.converse(chats[n], [])))
+        for side in sides:
+            body = record[side].pop(f"{side}BodyJson")
+            record[side][f"{side}BodyS3Path"] = f"s3://moved/data/{n}_{side}.json.gz"
+            if n < 3:
+                uri = f"{folder}/{16 if source else 15}/data/{n}_{side}.json.gz"
+                local_sagemaker.put(uri, gzip.compress(json.dumps(body, indent=1).encode()))
+    local_sagemaker.put(f"{folder}/16/log.json", records)
+    report = prepare(s3, sources=folder + source)
+    assert [row["messages"] for row in rows_of(report.splits["train"].uri)] == chats[:3]
+    assert (report.rows_in, report.dropped["incomplete"]) == (4, 1)

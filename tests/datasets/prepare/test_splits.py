@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -175,3 +176,46 @@ def test_a_chat_that_was_trained_on_as_json_text_stays_in_train(save, prepare, r
     shutil.rmtree(tmp_path / "out/history")
     source = save("a.jsonl", [{"prompt": text, "completion": "In Peru", "n": n} for n, text in enumerate(texts)])
     assert min(row["n"] for row in rows_of(prepare(sources=source, split=HALVES).splits["test"].uri)) >= 20
+
+
+def test_split_by_holds_out_no_chat_that_train_has_under_another_system_prompt(save, prepare, rows_of):
+    def chats(customers, *later):
+        return [
+            {"customer": n, "messages": [say("system", f"You serve {n}."), say("user", question), ANSWER, *later]}
+            for n in customers
+            for question in ("Where is Lima?", f"Where is parcel {n}?")
+        ]
+
+    def prepared(rows):
+        report = prepare(sources=save("a.jsonl", rows), split=HALVES, split_by="customer")
+        test = rows_of(report.splits["test"].uri)
+        assert [row["messages"][1]["content"] for row in test] == [
+            f"Where is parcel {row['customer']}?" for row in test
+        ]
+        assert report.dropped["in_train"] == len(test) > 3
+        return report.splits
+
+    assert prepared(chats(range(20))) == prepared(chats(range(20)))
+    # Today's train lacks the shared chat, but an earlier one had it.
+    new = prepare(sources=save("a.jsonl", chats(range(20, 40))[1::2]), split=HALVES, split_by="customer").splits
+    held_out = [row["customer"] for row in rows_of(new["test"].uri)]
+    prepared(chats(held_out) + rows_of(new["train"].uri))
+    # A longer chat teaches its first answer too.
+    longer = chats([row["customer"] for row in rows_of(new["train"].uri)], say("user", "Sure?"), ANSWER)
+    shutil.rmtree(Path(new["test"].uri).parents[1])
+    prepared(chats(held_out) + longer)
+
+
+@pytest.mark.parametrize("folder", ["{}/2026/01/{}/chats", "{}/chats-2026-01-{}T0{}:00"])
+@pytest.mark.parametrize("in_s3", [False, True])
+def test_a_trained_row_stays_in_train_when_the_destination_holds_a_date(
+    request, save, prepare, tmp_path, in_s3, folder
+):
+    s3 = request.getfixturevalue("local_sagemaker").client("s3") if in_s3 else None
+    root = f"s3://{request.getfixturevalue('local_sagemaker').bucket}" if in_s3 else tmp_path / "out"
+    save("a.jsonl", numbered(range(100)))
+
+    def held_out(day, split, folder=folder):
+        return prepare(s3, destination=folder.format(root, day, day % 10), split=split).splits["test"].rows_out
+
+    assert held_out(11, SHARES) == held_out(12, HALVES) < held_out(13, HALVES, folder.replace("chats", "tickets"))

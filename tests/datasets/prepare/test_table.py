@@ -1,5 +1,6 @@
 import random
-from array import array
+
+import numpy as np
 
 from airflow_agentrft.datasets.prepare.table import Table
 
@@ -9,8 +10,7 @@ def test_entries_with_one_key_stay_in_order_when_some_are_on_disk(tmp_path):
     keys = chance.choices([chance.getrandbits(64) - 2**63 for _ in range(30_000)], k=50_000)
     table, rows_of = Table(tmp_path / "keys", 2), {}
     for first in range(0, len(keys), 1000):
-        entries = array("q", [value for row, key in enumerate(keys[first : first + 1000]) for value in (key, row)])
-        table.add_packed(bytearray(entries), first)
+        table.add(np.column_stack([keys[first : first + 1000], range(first, first + 1000)]))
     for row, key in enumerate(keys):
         rows_of.setdefault(key, []).append((row,))
 

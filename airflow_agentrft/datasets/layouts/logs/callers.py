@@ -32,7 +32,7 @@ def without_callers(fields: Row, chat: Chat, schema: Schema) -> Row:
     kept = {
         name: value
         for name, value in fields.items()
-        if (schema.is_rewarded and name in schema.fields) or (_is_neutral(name) and _is_label(value))
+        if (schema.is_rewarded and name in schema.fields) or (is_neutral(name) and _is_label(value))
     }
     if len(kept) < len(fields):
         chat.lost.append(_LOST)
@@ -51,7 +51,7 @@ def drop_author(chat: Chat, names: list[str]) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _is_neutral(name: str) -> bool:
+def is_neutral(name: str) -> bool:
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     if not words or not _PERSONAL.isdisjoint(words):
         return bool(words) and words[-1] in ("vote", "feedback", "rating")

@@ -7,7 +7,7 @@ from airflow_agentrft.datasets.chat import Chat, Turn
 from airflow_agentrft.datasets.findings import some
 from airflow_agentrft.datasets.layouts import tools
 from airflow_agentrft.datasets.layouts.fields import reach, take_truth
-from airflow_agentrft.datasets.layouts.logs import anthropic, outcomes, responses
+from airflow_agentrft.datasets.layouts.logs import outcomes, responses, streams
 from airflow_agentrft.datasets.layouts.logs.callers import without_callers
 from airflow_agentrft.datasets.layouts.logs.parts import with_content
 from airflow_agentrft.datasets.layouts.messages import read_turns, with_system
@@ -38,7 +38,7 @@ def read_call(layout: str, row: Row, schema: Schema, request: Any, reply: Any, l
         request = parsed
     if type(reply) is str and is_reply(parsed := parse_if_json(reply)):
         reply = parsed
-    answer, continues = _reply(reply, chat)
+    answer, continues = _reply(reply, chat, schema)
     chat.turns = _request(request, chat)
     outcomes.check_whole(chat.turns if schema.is_rewarded else chat.turns + answer)
     if schema.rule == "preference":
@@ -74,7 +74,7 @@ def vendor_labels(chat_ids: dict[str, Any]) -> Row:
 def is_reply(value: Any) -> bool:
     """Whether it is an API's reply, or the list of messages, items, choices or events in one."""
     if type(value) is list:
-        return bool(value) and (responses.is_item(value[0]) or anthropic.is_stream(value) or is_reply(value[0]))
+        return bool(value) and (responses.is_item(value[0]) or streams.is_stream(value) or is_reply(value[0]))
     match value:
         case {"choices": [{}, *_] | []} | {"role": "assistant"} | {"message": {"role": _}} | {"error": {"message": _}}:
             return True
@@ -83,7 +83,7 @@ def is_reply(value: Any) -> bool:
         case {"output": [item, *_]} if responses.is_item(item):
             return True
         case _:
-            return bool(reach(value, "object") == "response")
+            return reach(value, "object") == "response" or streams.is_stream(value)
 
 
 def _is_request(value: Any) -> bool:
@@ -114,19 +114,19 @@ def _request(request: Any, chat: Chat) -> list[Turn]:
     return with_system(turns, body.get("system") or body.get("instructions"), chat)
 
 
-def _reply(reply: Any, chat: Chat) -> tuple[list[Turn], bool]:
+def _reply(reply: Any, chat: Chat, schema: Schema) -> tuple[list[Turn], bool]:
     """The reply's turns, and whether its API goes on from a request's last assistant message."""
-    if anthropic.is_stream(reply):
-        reply = anthropic.from_stream(reply)
+    if streams.is_stream(reply):
+        reply = streams.joined(reply)
     if not reply or reach(reply, "error") or reach(reply, "object") == "error" or _was_blocked(reply):
         raise LeftOut("failed")
     if type(reply) is str:
         if reply.startswith(("data:", "event:")):
-            raise RowError(None, "the reply is a stream of events. Join them in a `transform`")
+            raise RowError(None, "the reply is a stream of events that cannot be read. Join them in a `transform`")
         return [Turn("assistant", reply, "reply")], False
     messages, ending, continues = _messages_of(reply, chat) if type(reply) is dict else (reply, None, False)
     last = messages[-1] if type(messages) is list and messages else messages
-    outcomes.check_ending(ending or reach(last, "finish_reason"))
+    outcomes.check_ending(ending or reach(last, "finish_reason"), schema)
     if not messages or reach(last, "refusal"):
         raise LeftOut("failed")
     turns = _turns(messages, "reply", chat)

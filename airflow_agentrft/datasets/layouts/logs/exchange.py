@@ -52,7 +52,7 @@ def read(row: Row, schema: Schema) -> Chat | None:
         reply = {"choices": parse_if_json(row["choices"])}
     elif type(reply) is int:
         reply = str(reply)
-    outcomes.check_endings(row)
+    outcomes.check_endings(row, schema)
     return read_call(NAME, row, schema, request, reach(reply, "body") or reply, labels, row.get("model"))
 
 

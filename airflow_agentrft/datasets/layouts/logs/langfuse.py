@@ -24,9 +24,9 @@ def read(row: Row, schema: Schema) -> Chat:
         raise LeftOut("not_a_chat")
     if row.get("level") == "ERROR":
         raise LeftOut("failed")
-    outcomes.check_endings(parse_if_json(row.get("metadata")))
+    outcomes.check_endings(parse_if_json(row.get("metadata")), schema)
     if _used_all_tokens(row):
-        raise LeftOut("cut_off")
+        outcomes.check_ending("max_tokens", schema)
     session, trace = row.get("session_id") or row.get("sessionId"), row.get("trace_id") or row.get("traceId")
     labels = vendor_labels({"session_id": session, "trace_id": trace})
     model = row.get("model") or row.get("provided_model_name")

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from airflow_agentrft.datasets.chat import Chat
-from airflow_agentrft.datasets.layouts.fields import reach
+from airflow_agentrft.datasets.layouts.fields import objects, reach
 from airflow_agentrft.datasets.layouts.logs import outcomes
 from airflow_agentrft.datasets.layouts.logs.calls import read_call, vendor_labels
 from airflow_agentrft.datasets.layouts.logs.parts import blocks
@@ -38,7 +38,7 @@ def read(row: Row, schema: Schema) -> Chat:
         raise LeftOut("incomplete")
     endings = found.get("gen_ai.response.finish_reasons")
     for ending in re.findall(r"\w+", str(endings))[:1]:  # That of the first choice, however the list was saved.
-        outcomes.check_ending(ending)
+        outcomes.check_ending(ending, schema)
     system = parse_if_json(found.get("gen_ai.system_instructions"))
     request = {
         "messages": found[_REQUEST],
@@ -55,13 +55,8 @@ def read(row: Row, schema: Schema) -> Chat:
 
 
 def spans(export: Row) -> list[Row] | None:
-    scopes = [scope for resource in _objects(export, "resourceSpans") for scope in _objects(resource, "scopeSpans")]
-    return [{"attributes": []} | span for scope in scopes for span in _objects(scope, "spans")] or None
-
-
-def _objects(holder: Any, name: str) -> list[Row]:
-    found = reach(holder, name)
-    return [item for item in found if type(item) is dict] if type(found) is list else []
+    scopes = [scope for resource in objects(export, "resourceSpans") for scope in objects(resource, "scopeSpans")]
+    return [{"attributes": []} | span for scope in scopes for span in objects(scope, "spans")] or None
 
 
 def _attributes(saved: Any) -> Row:
@@ -73,9 +68,9 @@ def _attributes(saved: Any) -> Row:
 
 def _value(typed: Any) -> Any:
     if reach(typed, "kvlistValue") is not None:
-        return _attributes(_objects(typed["kvlistValue"], "values"))
+        return _attributes(objects(typed["kvlistValue"], "values"))
     if reach(typed, "arrayValue") is not None:
-        return [_value(item) for item in _objects(typed["arrayValue"], "values")]
+        return [_value(item) for item in objects(typed["arrayValue"], "values")]
     if str(number := reach(typed, "intValue")).removeprefix("-").isdecimal():
         return int(number)
     return next(iter(typed.values()), None) if type(typed) is dict else None

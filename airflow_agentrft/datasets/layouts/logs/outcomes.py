@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from airflow_agentrft.datasets.chat import Turn
-from airflow_agentrft.datasets.schema import LeftOut, Row
+from airflow_agentrft.datasets.schema import LeftOut, Row, Schema
 
 #: The fields in which a flat record says why its reply ended.
 ENDING_FIELDS = ("finish_reason", "stop_reason", "finishReason", "stopReason")
@@ -25,16 +25,16 @@ def is_set(value: Any) -> bool:
     return bool(value) and str(value).strip().lower() not in _NOTHING
 
 
-def check_ending(ending: Any) -> None:
+def check_ending(ending: Any, schema: Schema) -> None:
     """Raises `LeftOut` for any API's word for a reply that did not come to its own end."""
-    if reason := _ENDINGS.get(str(ending).lower()):
+    if (reason := _ENDINGS.get(str(ending).lower())) and not (reason == "cut_off" and schema.takes_cut_off):
         raise LeftOut(reason)
 
 
-def check_endings(record: Any) -> None:
+def check_endings(record: Any, schema: Schema) -> None:
     for name in ENDING_FIELDS if type(record) is dict else ():
         if ending := record.get(name):
-            check_ending(ending)
+            check_ending(ending, schema)
 
 
 def check_status(record: Row) -> None:
