@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from airflow.providers.standard.operators.hitl import ApprovalOperator
-from airflow.sdk import NEVER_EXPIRE
+from airflow.sdk import NEVER_EXPIRE, conf
 
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import QualityGateError
+from airflow_agentrft.links.panel import task_path
 from airflow_agentrft.operators.aws import AwsOperator, SkipsInPlan
 from airflow_agentrft.registry import packages, review
 from airflow_agentrft.registry.pairs import PairedRows
 from airflow_agentrft.registry.review import QUESTION_KEY, Question
 from airflow_agentrft.registry.verdict import REVIEW_KEY, Review, RowFiles
 from airflow_agentrft.runtime import compat, upstream
+from airflow_agentrft.runtime.compat.task_sdk import identify
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
+from airflow_agentrft.runtime.task_store import TaskStore
 from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
 
 if TYPE_CHECKING:
@@ -30,10 +34,11 @@ class ReviewModelOperator(SkipsInPlan, ApprovalOperator):
     """Show a person the candidate beside the model in use, and record the answer on the package.
 
     The scores are those of the gates upstream. It takes the arguments of `ApprovalOperator`, and returns what it does.
+    It fails, instead of asking or of taking an approval, if those scores are out of date.
 
     :param model: The candidate package's ARN.
     :param subject: The question. The default names the package.
-    :param body: Markdown to show above the comparison.
+    :param body: Markdown to show below the deciding scores.
     """
 
     task_kind = TaskKind.REVIEW
@@ -56,50 +61,86 @@ class ReviewModelOperator(SkipsInPlan, ApprovalOperator):
         return super().execute_complete(context, event)
 
     def _prepare_question(self, context: Context) -> None:
-        verdicts = hold_back_if_rejected(context, self.model)
-        arn, sagemaker = packages.check_package(self.model), self.hook.client("sagemaker")
-        package = packages.describe_package(sagemaker, arn)
+        asked = self._question(context, self.model)
+        base = conf.get("api", "base_url", fallback=None)
+        rows_url = (f"{base.rstrip('/')}/" if base else "") + task_path("rows", identify(context["ti"]))
+        self.subject = self.subject or f"Use {packages.name_of(asked.package)}?"
+        self.body = review.as_markdown(asked, self.body, rows_url, _read_pairs)
+        self.log.info("%s\n\n%s", self.subject, self.body)
+        asked = asked.abridged()
+        context["ti"].xcom_push(QUESTION_KEY, asked.to_json())
+
+        # Airflow 3.3 keeps a task's first form for all of its tries. Airflow 3.4 asks anew.
+        store = context["task_state_store"] if compat.HAS_LOOPS else TaskStore(context)
+        first = Question.from_json(stored) if not compat.HAS_LOOPS and (stored := store.get(QUESTION_KEY)) else asked
+        if (first.package, first.shown or []) != (asked.package, asked.shown):
+            raise QualityGateError(
+                "The comparison has changed since this task first asked, and Airflow 3.3 would show the old one again. "
+                f"The new one, for {asked.package}, is in this task's Fine-tuning tab and its log. To approve it, mark "
+                "this task as a success. To turn it down, leave the task as it is."
+            )
+        store.set(QUESTION_KEY, asked.to_json(), retention=NEVER_EXPIRE)
+
+    def _question(self, context: Context, model: Any) -> Question:
+        """As things stand now. Raises if the gates' comparison is out of date."""
+        verdicts = hold_back_if_rejected(context, model)
+        arn, sagemaker = packages.check_package(model), self.hook.client("sagemaker")
+        status = packages.describe_package(sagemaker, arn).get("ModelApprovalStatus")
+        in_use = packages.model_in_use(sagemaker, str(packages.group_of(arn)))
+        review.refuse_outdated(arn, status, in_use, verdicts)
+        later = sorted(self.get_flat_relatives(upstream=False), key=lambda task: task.task_id)
         promotions = [
-            task.task_id
-            for task in self.get_flat_relatives(upstream=False)
+            task
+            for task in later
             if is_kind(task, TaskKind.PROMOTION)
             and upstream.argument(task, "approval_status") not in (packages.REJECTED, packages.PENDING)
         ]
-        in_use = packages.model_in_use(sagemaker, str(packages.group_of(arn)))
-        after = sorted(task.task_id for task in self.downstream_list if not task.is_teardown)
-        comparison = review.question(
-            package, in_use, verdicts, promotions=sorted(promotions), after=after, read_pairs=_read_pairs
+        deployments = [task for task in later if is_kind(task, TaskKind.DEPLOYMENT) and "model" in task.template_fields]
+        return Question(
+            arn,
+            status,
+            in_use,
+            verdicts,
+            next_tasks=sorted(task.task_id for task in self.downstream_list if not task.is_teardown),
+            promotions=[task.task_id for task in promotions],
+            deployments=[task.task_id for task in deployments],
+            assets=[outlet.name for task in promotions for outlet in task.outlets if hasattr(outlet, "name")],
         )
-        self.subject = self.subject or f"Use {arn.partition('model-package/')[2]}?"
-        self.body = "\n\n".join(filter(None, [self.body, comparison]))
-        self.log.info("%s\n\n%s", self.subject, self.body)
-
-        store = context["task_state_store"]
-        earlier = Question.from_json(stored).package if (stored := store.get(QUESTION_KEY)) else arn
-        # Airflow 3.3 keeps a task's first question for all of its tries. Airflow 3.4 asks anew.
-        if earlier != arn and not compat.HAS_LOOPS:
-            raise QualityGateError(
-                f"This task has asked about {earlier}, and Airflow would show that text again. The comparison for "
-                f"{arn} is in this log. To approve it, mark this task as a success. Or start a new run."
-            )
-        asked = Question(arn, package.get("ModelApprovalStatus"))
-        store.set(QUESTION_KEY, asked.to_json(), retention=NEVER_EXPIRE)
 
     def _record(self, context: Context, event: dict[str, Any]) -> None:
         # Not `self.model`: it was rendered again on resuming, and the task that it comes from may have been cleared.
         asked = Question.from_json(context["task_state_store"].get(QUESTION_KEY))
-        user = event.get("responded_by_user") or {}
+        user, approved = event.get("responded_by_user") or {}, event["chosen_options"] == [self.APPROVE]
+        if approved:
+            self._refuse_if_changed(context, asked)
         answer = Review(
             package=asked.package,
-            approved=event["chosen_options"] == [self.APPROVE],
+            approved=approved,
             reviewer=user.get("name") or user.get("id"),
             decided_at=event["responded_at"].isoformat(timespec="seconds"),
+            shown=asked.shown,
+            remains="approved" if not approved and asked.status == packages.APPROVED else None,
         )
+        # Before the write too, so that a rejection holds the promotion back even if AWS cannot be reached.
         context["ti"].xcom_push(REVIEW_KEY, answer.to_json())
-        retry_transient(
+        recorded = retry_transient(
             lambda: review.record(self.hook.client("sagemaker"), answer, status_shown=asked.status),
             RECORD_RETRY_SECONDS,
         )
+        if recorded != answer:
+            context["ti"].xcom_push(REVIEW_KEY, recorded.to_json())
+        if recorded.remains:
+            self.log.warning("%s", recorded.what_remains)
+
+    def _refuse_if_changed(self, context: Context, asked: Question) -> None:
+        """During the wait another model may have come into use, or a gate may have run again."""
+        try:
+            now = retry_transient(lambda: self._question(context, asked.package), RECORD_RETRY_SECONDS)
+            if asked.shown not in (None, now.shown):
+                raise QualityGateError("A gate has given other scores since. Clear this task, to be shown those.")
+        except QualityGateError as error:
+            context["ti"].xcom_push(QUESTION_KEY, replace(asked, out_of_date=True).to_json())
+            raise QualityGateError(f"The approval does not count, since its numbers are out of date. {error}") from None
 
 
 def _read_pairs(files: RowFiles) -> PairedRows:

@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from typing import Any
 
@@ -25,6 +25,8 @@ from airflow_agentrft.registry.verdict import RowCounts
 _RISK = 1 - noise.DEFAULT_CONFIDENCE
 #: How many worse and better rows are listed for each of the first metrics, and for each of the others.
 _LEADING_METRICS, _MANY_ROWS, _FEW_ROWS = 3, (500, 50), (20, 5)
+#: The same for a page that shows one metric, and has a filter to reach the other rows.
+_FILTERED_ROWS = (100, 20)
 _SLICES_SHOWN = 50
 #: AWS adds these to every scorer's own metrics.
 _TEXT_METRICS = re.compile(r"q?em|f1|f1_score_quasi|rouge.*|bleu")
@@ -81,6 +83,34 @@ class Section:
     slices: dict[str, tuple[list[Line], int]]
     worse: list[Change]
     better: list[Change]
+    #: Of the rows that pass the filter. None without one.
+    matching: RowCounts | None = None
+
+
+@dataclass(frozen=True)
+class RowFilter:
+    #: To be found in a prompt, an answer, the ground truth or a judge's reason, in any case.
+    text: str = ""
+    #: Such as `language=nl`.
+    slice: str = ""
+
+    def __bool__(self) -> bool:
+        return bool(self.text or self.slice)
+
+    def apply(self, pairs: MetricPairs) -> MetricPairs:
+        """The rows that changed, and pass."""
+        text, (field, _, value) = self.text.casefold(), self.slice.partition("=")
+
+        def passes(before: ScoredRow, after: ScoredRow) -> bool:
+            if field and value not in values_of(after.fields or before.fields, field):
+                return False
+            reasons = (row.reasons.get(pairs.metric) for row in (before, after))
+            prompt = (message["content"] for message in after.messages)
+            texts = (*prompt, before.answer, after.answer, _as_text(after.ground_truth), *reasons)
+            return not text or any(text in each.casefold() for each in texts if each)
+
+        changed = pairs.chosen[pairs.gains[pairs.chosen] != 0]
+        return replace(pairs, chosen=changed[[passes(*pairs.rows.pairs[position]) for position in changed]])
 
 
 @dataclass(frozen=True)
@@ -97,21 +127,30 @@ class Comparison:
 
     @classmethod
     def of(
-        cls, rows: PairedRows, baseline: str, candidate: str, by: Sequence[str] = (), first: Sequence[MetricPairs] = ()
+        cls, rows: PairedRows, baseline: str, candidate: str, by: Sequence[str] = (), only: MetricPairs | None = None
     ) -> Comparison:
-        """`first` holds the metrics that a gate decided on."""
+        """:param only: The one metric whose slices and rows are listed. The others get just a line."""
+        first = [only] if only else []
         others = [rows.on(name) for name in rows.metrics if all(name != each.metric for each in first)]
         metrics = [*first, *sorted(others, key=lambda each: bool(_TEXT_METRICS.fullmatch(each.metric)))]
         # `accuracy` and `mmlu_accuracy` are one score, whose rows need listing only once.
         distinct: dict[bytes, MetricPairs] = {}
-        for each in metrics:
+        for each in first or metrics:
             distinct.setdefault(each.gains.tobytes(), each)
         sections = [
-            _section(each, by, _MANY_ROWS if position < _LEADING_METRICS else _FEW_ROWS)
+            _section(each, by, _FILTERED_ROWS if only else _MANY_ROWS if position < _LEADING_METRICS else _FEW_ROWS)
             for position, each in enumerate(distinct.values())
         ]
         lines = [Line.of(each.metric, each) for each in metrics]
         return cls(baseline, candidate, len(rows.pairs), rows.trained_on, rows.total - len(rows.pairs), lines, sections)
+
+    def filtered(self, only: MetricPairs, wanted: RowFilter) -> Comparison:
+        """For a comparison that was made with `only`. Its tables still count every row."""
+        if not wanted:
+            return self
+        [section], passing = self.sections, wanted.apply(only)
+        worse, better = _changes(passing, list(section.slices), _FILTERED_ROWS)
+        return replace(self, sections=[replace(section, worse=worse, better=better, matching=passing.counts)])
 
     def as_page(self) -> bytes:
         """A file that stands alone. It holds no script, and loads nothing."""
@@ -146,9 +185,13 @@ def _section(pairs: MetricPairs, by: Sequence[str], limits: tuple[int, int]) -> 
     for field in by:
         own = [each for each in judged if each.field == field]
         slices[field] = [Line.of(each.value, each.pairs, each.finding) for each in own[:_SLICES_SHOWN]], len(own)
-    worse, better = pairs.worse_rows(limits[0]), pairs.better_rows(limits[1])
-    changes = ([_change(pairs.metric, by, *pair) for pair in rows] for rows in (worse, better))
-    return Section(Line.of(pairs.metric, pairs), slices, *changes)
+    worse, better = _changes(pairs, by, limits)
+    return Section(Line.of(pairs.metric, pairs), slices, worse, better)
+
+
+def _changes(pairs: MetricPairs, by: Sequence[str], limits: tuple[int, int]) -> list[list[Change]]:
+    listed = pairs.worse_rows(limits[0]), pairs.better_rows(limits[1])
+    return [[_change(pairs.metric, by, *pair) for pair in rows] for rows in listed]
 
 
 def _change(metric: str, by: Sequence[str], before: ScoredRow, after: ScoredRow) -> Change:

@@ -50,6 +50,11 @@ def package_in(group_arn: str, version: int) -> str:
     return f"{group_arn.replace(':model-package-group/', ':model-package/')}/{version}"
 
 
+def name_of(package_arn: str) -> str:
+    """Such as `support/3`."""
+    return package_arn.rpartition(":model-package/")[2]
+
+
 def version_of(package_arn: str) -> int:
     return int(package_arn.rpartition("/")[2])
 

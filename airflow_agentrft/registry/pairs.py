@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 from collections import defaultdict
@@ -159,6 +160,12 @@ class MetricPairs:
     @cached_property
     def gain(self) -> PairedGain:
         return PairedGain.of(self.gains[self.chosen], self.rows.clusters[self.chosen], self.span)
+
+    @property
+    def digest(self) -> str:
+        """Tells these rows and their scores from any others."""
+        ids = " ".join(self.rows.pairs[position][1].id for position in self.chosen).encode()
+        return hashlib.sha256(ids + self.before[self.chosen].tobytes() + self.after[self.chosen].tobytes()).hexdigest()
 
     @property
     def has_partial_changes(self) -> bool:

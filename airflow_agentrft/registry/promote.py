@@ -140,12 +140,4 @@ class Promotion:
 
     def _refusal(self, in_use: str | None) -> QualityGateError | None:
         stale = next((each for each in self.expected_in_use if each.package != in_use), None)
-        if stale is None:
-            return None
-        judged = f"compared {self.package_arn} with {stale.package}"
-        if stale.package is None:
-            judged = f"passed {self.package_arn} as a first model, with none in use to beat"
-        fix = f"Clear {stale.task_id} and what is downstream of it, to compare with the model in use."
-        if stale.task_id is None:
-            fix = "Give the gate that model's scores as its baseline, and clear the gate and what is downstream of it."
-        return QualityGateError(f"The gate {judged}, but {in_use or 'nothing'} is in use now. {fix}")
+        return QualityGateError(stale.outdated(self.package_arn, in_use)) if stale else None

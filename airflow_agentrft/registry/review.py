@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from airflow_agentrft.aws.errors import error_message
+from airflow_agentrft.errors import QualityGateError
 from airflow_agentrft.formats import Stored
 from airflow_agentrft.registry import packages
 from airflow_agentrft.registry.markdown import escaped, quoted, score_table, short_name
-from airflow_agentrft.registry.packages import APPROVED, PENDING, REJECTED, Json
+from airflow_agentrft.registry.packages import APPROVED, PENDING, REJECTED, Json, name_of
 from airflow_agentrft.registry.pairs import PairedRows, split_thinking
-from airflow_agentrft.registry.verdict import Review, RowFiles, Verdict
-
-log = logging.getLogger(__name__)
+from airflow_agentrft.registry.verdict import Review, RowFiles, Verdict, still_approved
 
 #: The package's properties, by the names that lineage gives them.
 REVIEW_PROPERTIES = {"reviewer": "agentrft:reviewer", "decision": "agentrft:review", "at": "agentrft:reviewed-at"}
@@ -27,77 +25,144 @@ _ANSWERS_SHOWN = 3
 
 @dataclass(frozen=True)
 class Question(Stored):
-    """What a review task has asked about, kept in its state until the answer comes."""
+    """What a review task has asked. Its state keeps this until the answer comes, and an XCom shows the panel."""
 
     stored_name = "question to a reviewer"
 
     package: str
     #: The approval status that the reviewer was shown.
     status: str | None
+    in_use: str | None = None
+    #: Those of the gates upstream. None if the question was asked before release 0.3.
+    verdicts: list[Verdict] | None = None
+    #: The tasks that follow the review directly.
+    next_tasks: list[str] = field(default_factory=list)
+    #: The tasks downstream that approve a package, and those that deploy one.
+    promotions: list[str] = field(default_factory=list)
+    deployments: list[str] = field(default_factory=list)
+    #: The names of the assets that the promotions update.
+    assets: list[str] = field(default_factory=list)
+    #: An approval was refused, because the comparison had changed during the wait.
+    out_of_date: bool = False
+
+    @property
+    def shown(self) -> list[str] | None:
+        return None if self.verdicts is None else sorted(verdict.digest for verdict in self.verdicts)
+
+    def abridged(self) -> Question:
+        """With only the deciding metrics. A benchmark can have hundreds, and a task's state is small."""
+        verdicts = [replace(each, rows=[row for row in each.rows if row.rule]) for each in self.verdicts or ()]
+        return replace(self, verdicts=verdicts)
+
+    def on_approval(self, *, assets_deploy: bool | None = None) -> str:
+        """:param assets_deploy: Whether a DAG that deploys is scheduled on `assets`. A worker cannot find that out."""
+        name, in_use = name_of(self.package), self.in_use
+        approves = f"The task {', '.join(self.promotions)} approves {name}"
+        if not self.promotions:
+            runs = f"The run goes on with {', '.join(self.next_tasks)}." if self.next_tasks else "No task follows."
+            effect = f"{runs} This task does not approve the package in the registry."
+        elif in_use == self.package:
+            effect = f"{name} stays the model in use."
+        elif in_use and packages.version_of(in_use) > packages.version_of(self.package):
+            effect = f"{approves}. {name_of(in_use)} stays in use, as the highest approved version."
+        else:
+            effect = f"{approves}, which becomes the model in use{f' in place of {name_of(in_use)}' if in_use else ''}."
+        if self.deployments:
+            return f"{effect} A deployment follows, in the task {', '.join(self.deployments)}."
+        assets = ", ".join(self.assets)
+        if assets_deploy:
+            return f"{effect} A deployment follows: the asset {assets} starts a DAG that deploys."
+        if assets and assets_deploy is None:
+            return f"{effect} That starts any DAG that is scheduled on the asset {assets}, which may deploy the model."
+        return effect
+
+    def on_rejection(self) -> str:
+        if self.status == APPROVED:
+            return f"Only your answer is recorded. {still_approved(self.package, self.in_use == self.package)}"
+        return "The package is marked Rejected. The model in use does not change."
 
 
-def question(
-    package: Json,
-    in_use: str | None,
-    verdicts: Sequence[Verdict],
-    *,
-    promotions: Sequence[str],
-    after: Sequence[str],
-    read_pairs: Callable[[RowFiles], PairedRows],
+def refuse_outdated(candidate: str, status: str | None, in_use: str | None, verdicts: Sequence[Verdict]) -> None:
+    """Raise if a gate compared with a model that is no longer in use. For an approved package nothing is at stake."""
+    expected = (each for verdict in verdicts for each in verdict.expected_in_use if each.applies_to(candidate))
+    if status != APPROVED and (stale := next((each for each in expected if each.package != in_use), None)):
+        raise QualityGateError(stale.outdated(candidate, in_use))
+
+
+def as_markdown(
+    question: Question, note: str | None, rows_url: str, read_pairs: Callable[[RowFiles], PairedRows]
 ) -> str:
-    """:param promotions: The tasks downstream that approve a package.
-    :param after: The tasks that follow the review directly.
+    """The body of Airflow's form. What decides comes first, since the form shows only a few lines at once.
+
+    :param note: The user's own Markdown.
     """
-    arn, status = package["ModelPackageArn"], package.get("ModelApprovalStatus")
-    parts = [f"- **Candidate:** {escaped(arn)}\n- **In use:** {escaped(in_use or 'nothing yet')}"]
-    if status in (APPROVED, REJECTED):
-        parts.append(f"**The candidate is {status} in the registry already.**")
-    for verdict in verdicts:
-        parts += _comparison(verdict, arn, in_use)
-        parts += _worse_answers(verdict, read_pairs)
+    verdicts, arn = question.verdicts or [], question.package
+    parts = [line for verdict in verdicts for line in _headlines(verdict, arn)]
     if not verdicts:
         parts.append("No gate before this task has judged the candidate, so there are no scores to show.")
-    rejecting = "It stays Approved in the registry." if status == APPROVED else "The package is marked Rejected."
-    parts += [
-        f"**Approve:** {_effect(arn, in_use, promotions, after)}",
-        f"**Reject:** {rejecting} The model in use does not change.",
-        "Your name and your answer are recorded on the package. "
-        "If this task has been cleared, its latest log holds the current comparison.",
-    ]
-    return "\n\n".join(parts)
+    parts += [f"**Warning:** {escaped(warning)}" for verdict in verdicts for warning in verdict.warnings]
+    if question.status in (APPROVED, REJECTED):
+        parts.append(f"**The candidate is {question.status} in the registry already.**")
+    parts += [f"**Approve:** {escaped(question.on_approval())}", f"**Reject:** {escaped(question.on_rejection())}"]
+    parts += [note or "", f"- **Candidate:** {escaped(arn)}\n- **In use:** {escaped(question.in_use or 'nothing yet')}"]
+    for number, verdict in enumerate(verdicts):
+        parts.append(_table(verdict, arn, question.in_use))
+        parts += _worse_answers(verdict, read_pairs)
+        if verdict.row_files:
+            parts.append(f"[Compare the answers side by side]({rows_url}&verdict={number})")
+    parts.append("Your name and your answer are recorded on the package.")
+    return "\n\n".join(filter(None, parts))
 
 
-def record(sagemaker: Any, review: Review, *, status_shown: str | None) -> None:
-    """A rejection sets the status. An approval leaves that to the promotion, which checks the baseline first."""
+def record(sagemaker: Any, review: Review, *, status_shown: str | None) -> Review:
+    """A rejection sets the status. An approval leaves that to the promotion, which checks the baseline first.
+
+    Returns the review, with `remains` set if it rejected a package that is approved. Only a rollback undoes that.
+    """
     answer = APPROVED if review.approved else REJECTED
     values = {"reviewer": review.reviewer or NO_REVIEWER, "decision": answer, "at": review.decided_at}
     entries = {REVIEW_PROPERTIES[name]: value for name, value in values.items()}
+    current = None
 
     def plan(package: Json) -> Json:
+        nonlocal current
         current, status = package.get("ModelApprovalStatus"), None
-        if not review.approved and current == APPROVED:
-            log.warning("%s is Approved, and stays so. To take it out of use, roll back.", review.package)
-        elif not review.approved:
+        if not review.approved and current != APPROVED:
             status = REJECTED
-        elif review.reviewer and current == status_shown == REJECTED:
+        elif review.approved and review.reviewer and current == status_shown == REJECTED:
             status = PENDING  # The reviewer saw the rejection and overruled it.
         return packages.changes(package, status, entries)
 
     packages.update_package(sagemaker, review.package, plan)
+    if review.approved or current != APPROVED:
+        return replace(review, remains=None)
+    in_use = packages.model_in_use(sagemaker, str(packages.group_of(review.package)))
+    return replace(review, remains="in use" if in_use == review.package else "approved")
 
 
-def _comparison(verdict: Verdict, candidate: str, in_use: str | None) -> list[str]:
-    compared = verdict.baseline_model or next((each.package for each in verdict.expected_in_use), None)
+def _scored(verdict: Verdict, candidate: str) -> str:
+    """A gate may have judged an earlier stage of the candidate."""
+    models = verdict.candidates.values()
+    return candidate if candidate in models else next(iter(models), candidate)
+
+
+def _headlines(verdict: Verdict, candidate: str) -> list[str]:
+    lines, scored = [], short_name(_scored(verdict, candidate))
+    for row in (row for row in verdict.rows if row.rule):
+        metric, before, after, gain, *_ = map(escaped, row.cells())
+        if row.baseline is None:
+            lines.append(f"**{metric}: {after}** for {scored}.")
+        else:
+            baseline = short_name(verdict.compared_with) if verdict.compared_with else "the baseline"
+            lines.append(f"**{metric}: {before} → {after}{f' ({gain})' if gain else ''}** from {baseline} to {scored}.")
+    return lines
+
+
+def _table(verdict: Verdict, candidate: str, in_use: str | None) -> str:
+    compared, scored = verdict.compared_with, _scored(verdict, candidate)
     baseline = f"{'In use' if compared == in_use else 'Baseline'} ({short_name(compared)})" if compared else "Baseline"
-    scored = (
-        candidate if candidate in verdict.candidates.values() else next(iter(verdict.candidates.values()), candidate)
-    )
     heading = f"{'Candidate' if scored == candidate else 'Another model'} ({short_name(scored)})"
-    warnings = list(verdict.warnings)
-    if any(each.package != in_use and each.applies_to(candidate) for each in verdict.expected_in_use):
-        warnings.append("The model in use has changed since this comparison, so the promotion will be refused.")
-    table = [score_table(verdict.rows, baseline, heading)] if verdict.rows else []
-    return [*table, *(f"**Warning:** {escaped(warning)}" for warning in warnings)]
+    return score_table(verdict.rows, baseline, heading) if verdict.rows else ""
 
 
 def _worse_answers(verdict: Verdict, read_pairs: Callable[[RowFiles], PairedRows]) -> list[str]:
@@ -119,14 +184,4 @@ def _worse_answers(verdict: Verdict, read_pairs: Callable[[RowFiles], PairedRows
         if reason := after.reasons.get(files.metric):
             lines.append(f"  - The judge: {quoted(reason)}")
         parts.append("\n".join(lines))
-    return [*parts, f"To read them all: {quoted(files.command(verdict.slices), length=4000)}"]
-
-
-def _effect(candidate: str, in_use: str | None, promotions: Sequence[str], after: Sequence[str]) -> str:
-    if not promotions:
-        runs = f"The run goes on with {escaped(', '.join(after))}." if after else "No task follows."
-        return f"{runs} This task does not approve the package in the registry."
-    approves = f"The task {escaped(', '.join(promotions))} approves {short_name(candidate)}"
-    if in_use and packages.version_of(in_use) >= packages.version_of(candidate):
-        return f"{approves}. {short_name(in_use)} stays in use, as the highest approved version."
-    return f"{approves}, which becomes the model in use" + (f" in place of {short_name(in_use)}." if in_use else ".")
+    return parts

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import shlex
 from dataclasses import dataclass, field
+from typing import Literal
 
 import msgspec
 
 from airflow_agentrft.formats import Json, Stored
 from airflow_agentrft.jobs.results.metrics import format_number
-from airflow_agentrft.registry.packages import APPROVED, group_of, version_of
+from airflow_agentrft.registry.packages import APPROVED, group_of, name_of, version_of
+from airflow_agentrft.rendered import digest
 
 LOOKUP_KEY = "agentrft_lookup"
 GATE_KEY = "agentrft_gate"
@@ -61,6 +63,8 @@ class RowFiles:
     candidate: str
     #: The settings of a hook that can read both files.
     aws: Json
+    #: `MetricPairs.digest` of the rows that the gate judged.
+    digest: str = ""
 
     def command(self, slices: list[str]) -> str:
         """The command line that shows the answers."""
@@ -101,6 +105,16 @@ class ExpectedInUse:
         """False if the candidate is in another group. A package's ARN has its group's name in lower case."""
         return self.group is None or self.group.lower() == str(group_of(candidate)).lower()
 
+    def outdated(self, candidate: str, in_use: str | None) -> str:
+        """What to tell the user once another model is in use."""
+        judged = f"compared {candidate} with {self.package}"
+        if self.package is None:
+            judged = f"passed {candidate} as a first model, with none in use to beat"
+        fix = f"Clear {self.task_id} and what is downstream of it, to compare with the model in use."
+        if self.task_id is None:
+            fix = "Give the gate that model's scores as its baseline, and clear the gate and what is downstream of it."
+        return f"The gate {judged}, but {in_use or 'nothing'} is in use now. {fix}"
+
 
 @dataclass(frozen=True)
 class Verdict(Stored):
@@ -127,6 +141,16 @@ class Verdict(Stored):
     def deciding_metrics(self) -> list[str]:
         return [row.metric for row in self.rows if row.rule]
 
+    @property
+    def compared_with(self) -> str | None:
+        return self.baseline_model or next((each.package for each in self.expected_in_use), None)
+
+    @property
+    def digest(self) -> str:
+        """Equal for two verdicts that would show a reviewer the same models and deciding scores."""
+        scores = [row.cells() for row in self.rows if row.rule]
+        return digest([sorted(self.candidates.values()), self.compared_with, scores])[:16]
+
     @classmethod
     def migrate(cls, value: Json, version: int) -> Json:
         return value | {"expected_in_use": value.get("premises", [])} if version == 1 else value
@@ -146,6 +170,21 @@ class Review(Stored):
     #: None if nobody answered in time and the default applied.
     reviewer: str | None
     decided_at: str
+    #: The digest of each verdict that the reviewer was shown. None if the question was asked before release 0.3.
+    shown: list[str] | None = None
+    #: Set if a rejection came too late, since the package had been approved: what it still is.
+    remains: Literal["in use", "approved"] | None = None
+
+    @property
+    def what_remains(self) -> str:
+        return still_approved(self.package, self.remains == "in use") if self.remains else ""
+
+
+def still_approved(package: str, is_in_use: bool) -> str:
+    """What a reviewer's rejection of an approved package leaves as it is."""
+    if not is_in_use:
+        return f"{name_of(package)} stays approved, and any deployment of it stays as it is."
+    return f"{name_of(package)} stays approved and in use, and serves wherever it is deployed. To end that, roll back."
 
 
 @dataclass(frozen=True)

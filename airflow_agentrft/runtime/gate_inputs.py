@@ -151,7 +151,8 @@ class GateInputs:
         if name not in self._read[uris].metrics:
             return None
         lower = rules.mode(metric) == "min"
-        return self._read[uris].on(name, lower_is_better=lower), RowFiles(name, lower, *uris, hook.settings())
+        pairs = self._read[uris].on(name, lower_is_better=lower)
+        return pairs, RowFiles(name, lower, *uris, hook.settings(), pairs.digest)
 
     def _require_errors(self, metric: str, rules: Rules, why: str) -> None:
         """An evaluation that has lost its rows must not pass for plain numbers, which are not tested."""
@@ -223,7 +224,6 @@ def _unfair(differences: list[str]) -> InvalidInputError:
 
 
 def _without_text(rows: Iterator[ScoredRow]) -> Iterator[ScoredRow]:
-    """A verdict needs no prompts or answers, and 100,000 of them can fill a worker's memory."""
     for row in rows:
-        row.messages, row.answer, row.ground_truth, row.reasons = [], "", None, {}
+        row.drop_text()
         yield row

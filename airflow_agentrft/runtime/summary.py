@@ -14,7 +14,7 @@ from airflow_agentrft.jobs.cost.accounting import CAVEAT, COST_KEY, JobCost, Tas
 from airflow_agentrft.jobs.cost.prices import dollars
 from airflow_agentrft.jobs.results.metrics import format_number
 from airflow_agentrft.registry.markdown import escaped, score_table, short_name
-from airflow_agentrft.registry.packages import APPROVED, REJECTED
+from airflow_agentrft.registry.packages import APPROVED, REJECTED, name_of
 from airflow_agentrft.registry.verdict import DECISION_KEY, GATE_KEY, REVIEW_KEY, Decision, Review, Row, Verdict
 from airflow_agentrft.runtime.cost import recorded_costs
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 Json = dict[str, Any]
 
 _METRICS_SHOWN = 5
+_REVIEW_FIELDS = ("package", "approved", "reviewer", "decided_at", "remains")
 _DEPLOYMENT_FIELDS = ("kind", "name", "adapter_name", "state", "model_package_arn", "serving_package_arn", "changed")
 
 
@@ -49,7 +50,9 @@ def run_summary(context: Context) -> Json:
     rejecting |= {name for name, review in reviews.items() if not review.approved}
     failed = [each.label for each in run.instances if each.state == "failed" and each.label not in rejecting]
     # A round that was rejected and followed by another does not make the run a rejection.
-    answers = {name: gate.passed for name, gate in gates.items()} | {n: each.approved for n, each in reviews.items()}
+    answers = {name: gate.passed for name, gate in gates.items()} | {
+        n: each.approved or bool(each.remains) for n, each in reviews.items()
+    }
     is_rejected = any(not answers.get(each.label, True) for each in run.last_rounds())
     summary = {
         "dag_id": context["ti"].dag_id,
@@ -62,7 +65,7 @@ def run_summary(context: Context) -> Json:
             name: {key: asdict(gate)[key] for key in ("passed", "failures", "warnings", "rows")}
             for name, gate in gates.items()
         },
-        "reviews": [asdict(review) for review in reviews.values()],
+        "reviews": [{key: getattr(review, key) for key in _REVIEW_FIELDS} for review in reviews.values()],
         "decisions": [decision.as_event() for decision in decisions],
         "deployments": [{key: getattr(each, key) for key in _DEPLOYMENT_FIELDS} for each in deployments],
         "cost": run.cost(),
@@ -147,9 +150,7 @@ def _facts(summary: Json) -> Iterator[str]:
     for name, scores in () if summary["gates"] else summary["scores"].items():
         shown = [f"{key} {format_number(value)}" for key, value in scores.items() if not key.endswith("_stderr")]
         yield escaped(f"{name} scored {', '.join(shown[:_METRICS_SHOWN])}")
-    for review in summary["reviews"]:
-        who = escaped(review["reviewer"] or "The review's default")
-        yield f"{who} {'approved' if review['approved'] else 'rejected'} {short_name(review['package'])}"
+    yield from (_review_fact(Review(**review)) for review in summary["reviews"])
     for decision in summary["decisions"]:
         yield from _decision_facts(msgspec.convert(decision, Decision), summary["deployments"])
     yield from map(_deployment_fact, summary["deployments"])
@@ -176,6 +177,15 @@ def _decision_facts(decision: Decision, deployments: list[Json]) -> Iterator[str
         yield f"In use: {in_use}. This run has not deployed it"
     else:
         yield f"In use: {in_use}"
+
+
+def _review_fact(review: Review) -> str:
+    who = escaped(review.reviewer or "The review's default")
+    if not review.remains:
+        return f"{who} {'approved' if review.approved else 'rejected'} {short_name(review.package)}"
+    fact = f"{who} answered Reject after the model had been approved. {escaped(review.what_remains)}"
+    group = name_of(review.package).partition("/")[0]
+    return f"{fact} Use the Models page, or `agentrft models rollback {group}`" if review.remains == "in use" else fact
 
 
 def _deployment_fact(deployment: Json) -> str:

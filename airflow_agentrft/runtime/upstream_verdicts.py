@@ -32,17 +32,18 @@ def hold_back_if_rejected(context: Context, model: str) -> list[Verdict]:
     Returns the verdicts that passed it.
     """
     task = upstream.as_written(context["task"])
-    passed, rejections = [], []
+    passed: dict[str, list[Verdict]] = {}
+    rejections = []
     for gate in upstream.ancestors(task, TaskKind.GATE):
         verdicts = _about(model, task, gate, read_verdicts(context, gate, model))
-        passed += [verdict for verdict in verdicts if verdict.passed]
+        passed[gate.task_id] = [verdict for verdict in verdicts if verdict.passed]
         if verdicts and not any(verdict.passed for verdict in verdicts):
             rejections.append(f"{gate.task_id} did not pass the model: {' '.join(verdicts[0].failures)}")
-    if rejections and not (passed and task.trigger_rule == "one_success"):
+    if rejections and not (any(passed.values()) and task.trigger_rule == "one_success"):
         raise skipping(context, " ".join(rejections))
     for review in upstream.ancestors(task, TaskKind.REVIEW):
-        _heed_review(context, task, review, model)
-    return passed
+        _heed_review(context, task, review, model, passed)
+    return [verdict for verdicts in passed.values() for verdict in verdicts]
 
 
 def read_verdicts(context: Context, gate: Task, model: str) -> list[Verdict]:
@@ -108,7 +109,8 @@ def _about(model: str, task: Task, gate: Task, verdicts: list[Verdict]) -> list[
     return verdicts
 
 
-def _heed_review(context: Context, task: Task, review_task: Task, model: str) -> None:
+def _heed_review(context: Context, task: Task, review_task: Task, model: str, passed: dict[str, list[Verdict]]) -> None:
+    """:param passed: The verdicts that pass the model now, by their gate's id."""
     instances = RunReader(context).instances(review_task, all_iterations=True)
     reviews = [Review.from_json(stored) for each in instances if (stored := each.pull(REVIEW_KEY))]
     own = [review for review in reviews if review.package == model]
@@ -116,6 +118,13 @@ def _heed_review(context: Context, task: Task, review_task: Task, model: str) ->
         raise skipping(context, f"{model} was rejected in {review_task.task_id}. Clear that task to ask again.")
     if not own and task.trigger_rule != "one_success" and any(each.state not in _ENDED for each in instances):
         raise skipping(context, f"{review_task.task_id} has not been answered. Clear this task once it has.")
+    for gate in upstream.ancestors(review_task, TaskKind.GATE):
+        now = {verdict.digest for verdict in passed.get(gate.task_id, ())}
+        if now and own and all(review.shown is not None and now.isdisjoint(review.shown) for review in own):
+            raise QualityGateError(
+                f"{gate.task_id} has given other scores since {model} was approved in {review_task.task_id}. "
+                f"Clear {review_task.task_id} and what is downstream of it."
+            )
     if reviews and not own and _same_source(task, review_task):
         raise QualityGateError(
             f"{review_task.task_id} was about {reviews[-1].package}, but the model is now {model}. "

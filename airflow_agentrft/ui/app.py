@@ -11,9 +11,11 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, RedirectResponse
 from starlette.exceptions import HTTPException
 
+from airflow_agentrft.registry.comparison_page import RowFilter
 from airflow_agentrft.runtime.compat.api_server import LOGGED_IN, User, dag_permission
 from airflow_agentrft.runtime.compat.panel_store import InstanceRow
 from airflow_agentrft.ui import actions, pages, store
+from airflow_agentrft.ui import rows as compared_rows
 from airflow_agentrft.ui.models import routes as models
 from airflow_agentrft.ui.task_view import TaskView
 
@@ -89,6 +91,32 @@ def run_panel(request: Request, dag_id: str, run_id: str) -> Response:
     if (run := store.read_run(dag_id, run_id)) is None:
         raise HTTPException(HTTPStatus.NOT_FOUND, f"{dag_id} has no run {run_id}.")
     return pages.render(request, "run.html", run=run, live=not run.ended)
+
+
+@viewing.get("/rows")
+def rows_page(
+    request: Request,
+    view: TaskDep,
+    wanted: Annotated[RowFilter, Depends()],
+    verdict: int = 0,
+    metric: str | None = None,
+) -> Response:
+    found, metric = compared_rows.find_verdict(view, verdict, metric)
+    reading = compared_rows.read(found, metric)
+    return pages.render(
+        request,
+        "rows.html",
+        status_code=HTTPStatus.BAD_GATEWAY if reading.error and not reading.value else HTTPStatus.OK,
+        view=view,
+        verdict=found,
+        number=verdict,
+        metric=metric,
+        wanted=wanted,
+        reading=reading,
+        comparison=reading.value and reading.value.comparison.filtered(reading.value.pairs, wanted),
+        # A refresh would empty the filter's fields.
+        live="never" if reading.value else True,
+    )
 
 
 @acting.post("/stop", dependencies=[Depends(actions.from_our_page)])

@@ -12,7 +12,7 @@ from typing import Any
 
 from fastapi import Request
 from fastapi.responses import HTMLResponse
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 from airflow_agentrft.aws.arns import parse_arn
 from airflow_agentrft.jobs.cost.accounting import CAVEAT
@@ -23,6 +23,7 @@ from airflow_agentrft.jobs.submission.task_jobs import TaskJob
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.links.job import ConsoleLink, LogsLink
 from airflow_agentrft.links.panel import PREFIX, task_path
+from airflow_agentrft.runtime.compat.asset_consumers import operators_started_by
 from airflow_agentrft.ui.charts import Chart
 from airflow_agentrft.ui.run_view import families
 from airflow_agentrft.ui.task_view import TaskView
@@ -33,7 +34,7 @@ _SCRIPT_HASH = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decod
 PRIVATE_HEADERS = {"Cache-Control": "no-store", "Referrer-Policy": "no-referrer", "X-Content-Type-Options": "nosniff"}
 _POLICY = (
     f"default-src 'none'; script-src 'sha256-{_SCRIPT_HASH}'; style-src 'unsafe-inline'; "
-    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'self'"
+    "connect-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'self'"
 )
 #: Job statuses in the colours of the task states that they resemble.
 _TONES = {"InProgress": "running", "Completed": "success", "Failed": "failed", "Stopping": "restarting"}
@@ -52,7 +53,7 @@ def render(request: Request, template: str, *, status_code: int = 200, **values:
     )
 
 
-def _short_model(arn: str) -> str:
+def short_model(arn: str) -> str:
     """`group/7` for a package, and the model's id for a hub model."""
     if package := parse_arn(arn, "package"):
         return "/".join(package.path[1:])
@@ -65,8 +66,15 @@ def _job_links(view: TaskView, tried: TaskJob) -> dict[str, str]:
     return {name: url for name, url in links.items() if url}
 
 
+def _assets_deploy(names: list[str]) -> bool | None:
+    """Whether these assets start a DAG that deploys. None if they start one that may do so in its own way."""
+    if not (operators := names and operators_started_by(names)):
+        return False
+    return True if operators & {"DeployEndpointOperator", "DeployBedrockOperator"} else None
+
+
 _templates = Environment(
-    loader=PackageLoader("airflow_agentrft.ui"),
+    loader=ChoiceLoader([PackageLoader("airflow_agentrft.ui"), PackageLoader("airflow_agentrft.registry")]),
     autoescape=True,
     undefined=StrictUndefined,
     trim_blocks=True,
@@ -78,6 +86,7 @@ _templates.globals.update(
     chart_of=Chart.of,
     families=families,
     job_links=_job_links,
+    assets_deploy=_assets_deploy,
     caveat=CAVEAT,
 )
 _templates.filters.update(
@@ -85,7 +94,7 @@ _templates.filters.update(
     duration=duration,
     dollars=dollars,
     number=lambda value: "NaN" if value is None else format_number(value),
-    short_model=_short_model,
+    short_model=short_model,
     thousands=lambda count: f"{count:,}",
     tone=lambda status: _TONES.get(status, "none"),
     utc=lambda time: f"{time.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC",

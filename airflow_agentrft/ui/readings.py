@@ -57,7 +57,7 @@ class Reader(Generic[T]):
         pending = not self._idle.wait((deadline or patience()) - time.monotonic())
         return replace(self._reading, pending=pending)
 
-    def _start_if_due(self, ask: Callable[[], T], fresh_seconds: float) -> None:
+    def start_if_due(self, ask: Callable[[], T], fresh_seconds: float) -> None:
         pause = min(fresh_seconds, _RETRY_SECONDS) if self._reading.error else fresh_seconds
         if self._idle.is_set() and time.monotonic() >= self._ended_at + pause:
             self._idle.clear()
@@ -95,7 +95,7 @@ class Account:
             _readers[key] = reader  # The most recently used comes last.
             if len(_readers) > _MAX_KEPT:
                 del _readers[next(iter(_readers))]
-            reader._start_if_due(lambda: ask(_shared_hook(self, time.monotonic() // 60), *arguments), fresh_seconds)
+            reader.start_if_due(lambda: ask(_shared_hook(self, time.monotonic() // 60), *arguments), fresh_seconds)
         return reader
 
     def deployments(self, fresh_seconds: float = FRESH_SECONDS) -> Reader[list[Deployment]]:

@@ -23,6 +23,7 @@ from airflow_agentrft.jobs.submission.task_jobs import TaskJobs
 from airflow_agentrft.jobs.task_instance import ENDED_STATES
 from airflow_agentrft.registry import verdict
 from airflow_agentrft.runtime.compat import panel_links, panel_store
+from airflow_agentrft.registry.review import QUESTION_KEY, Question
 from airflow_agentrft.runtime.compat.panel_store import InstanceRow
 from airflow_agentrft.runtime.xcom_values import (
     Choice,
@@ -61,6 +62,7 @@ _READERS: dict[str, tuple[str, Callable[[Any], object]]] = {
     SkipNote.key: ("skip", SkipNote.from_json),
     Warnings.key: ("warned", Warnings.from_json),
     verdict.GATE_KEY: ("verdict", verdict.Verdict.from_json),
+    QUESTION_KEY: ("question", Question.from_json),
     verdict.REVIEW_KEY: ("review", verdict.Review.from_json),
     verdict.DECISION_KEY: ("decision", verdict.Decision.from_json),
     serving.STATUS_KEY: ("deployment", serving.DeploymentStatus.from_json),

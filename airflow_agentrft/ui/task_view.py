@@ -11,6 +11,7 @@ from airflow_agentrft.jobs.cost.accounting import JobCost, TaskCost, Total
 from airflow_agentrft.jobs.job import ENDED_STATUSES, Job
 from airflow_agentrft.jobs.submission.task_jobs import TaskJob, TaskJobs
 from airflow_agentrft.jobs.task_instance import ENDED_STATES, TaskInstanceId
+from airflow_agentrft.registry.review import Question
 from airflow_agentrft.registry.verdict import Decision, Review, Verdict
 from airflow_agentrft.runtime.compat.panel_store import InstanceRow
 from airflow_agentrft.runtime.xcom_values import (
@@ -66,6 +67,7 @@ class TaskView:
     warned: Warnings | None = None
     choice: Choice | None = None
     verdict: Verdict | None = None
+    question: Question | None = None
     review: Review | None = None
     decision: Decision | None = None
     deployment: DeploymentStatus | None = None
@@ -128,7 +130,11 @@ class TaskView:
 
     @property
     def has_outcome(self) -> bool:
-        return bool(self.verdict or self.review or self.decision or self.deployment)
+        return bool(self.verdict or self.question or self.review or self.decision or self.deployment)
+
+    @property
+    def awaits_answer(self) -> bool:
+        return self.question is not None and self.state == "awaiting_input"
 
     @property
     def ended(self) -> bool:

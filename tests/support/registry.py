@@ -30,7 +30,10 @@ def writer(store=None, run_id="run", first_try=True):
 
 
 def answering(monkeypatch, *answers):
-    """Answer each review that `dag.test()` waits for, as Airflow's API does. Returns the questions, as they come."""
+    """Answer each review that `dag.test()` waits for, as Airflow's API does. Returns the questions, as they come.
+
+    An answer may be a function that returns it, for what is to happen during the wait.
+    """
     from airflow.models import DagRun, TaskInstance
     from airflow.models.hitl import HITLDetail
     from airflow.sdk.serde import serialize
@@ -44,7 +47,9 @@ def answering(monkeypatch, *answers):
             for ti in session.scalars(select(TaskInstance).filter_by(state="awaiting_input")).all():
                 detail = session.get(HITLDetail, ti.id)
                 questions.append(f"{detail.subject}\n{detail.body}")
-                detail.chosen_options, detail.responded_by = [remaining.pop(0)], {"id": "7", "name": "reviewer"}
+                chosen = remaining.pop(0)
+                detail.chosen_options = [chosen() if callable(chosen) else chosen]
+                detail.responded_by = {"id": "7", "name": "reviewer"}
                 detail.responded_at = datetime.now(UTC)
                 event = {
                     "chosen_options": detail.chosen_options,

@@ -31,7 +31,7 @@ def test_only_an_editor_on_our_own_page_can_act(client, waiting_task, local_sage
 
 def check_that_every_route_needs_a_login(client, task):
     replies = [send(client(None), *route, task) for route in every_route(task)]
-    assert [reply.status_code for reply in replies] == [401] * 4
+    assert [reply.status_code for reply in replies] == [401] * 5
     assert not any(task.job.name in reply.text for reply in replies)
 
 
@@ -67,7 +67,7 @@ def test_every_route_about_a_dag_needs_that_dags_permission(client, waiting_task
     def statuses(task):
         return [send(client(), method, url, task).status_code for method, url in every_route(task)]
 
-    assert statuses(theirs) == [403] * 4
-    assert statuses(mine) == [200, 200, 204, 303]
+    assert statuses(theirs) == [403] * 5
+    assert statuses(mine) == [200, 200, 404, 204, 303], "A trainer has no rows to compare."
     assert not theirs.job.stop_calls
     assert client().get(theirs.url().replace("/theirs/", "/mine/") + "&dag_id=theirs").status_code == 404

@@ -51,7 +51,7 @@ def test_the_gate_the_decision_and_what_serves(client, retrain, local_sagemaker)
     task, browser, new = retrain(0.75), client(), f"{local_sagemaker.group}/2"
     story = task("sft").text(browser, "run")
     for task_id, words in [
-        ("gate", "Gate gate Passed Metric Baseline Candidate Gain Rule Result accuracy 0.5 0.75 +0.25"),
+        ("gate", "Gate Passed Metric Baseline Candidate Gain Rule Result accuracy 0.5 0.75 +0.25"),
         ("promote", f"Decision promote Approved {new} In use after it: {new}"),
         ("deploy", f"Deployment deploy Serving Endpoint support Serves {new}"),
     ]:
@@ -93,7 +93,7 @@ def test_no_edit_of_an_outcome_breaks_the_page(client, retrain):
 
 def test_a_rejection_is_explained_and_decides_nothing(client, retrain):
     story = retrain(0.25)("gate").text(client(), "run")
-    assert "Gate gate Rejected" in story
+    assert "Gate Rejected" in story
     assert "accuracy 0.5 0.25 -0.25" in story
     assert "Decision" not in story
 

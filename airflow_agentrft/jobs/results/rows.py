@@ -42,6 +42,10 @@ class ScoredRow(msgspec.Struct, kw_only=True, gc=False):
     #: Whether the model's lineage shows that it was trained on this prompt.
     trained_on: bool = False
 
+    def drop_text(self) -> None:
+        """The prompts and answers of 100,000 rows can fill a process's memory."""
+        self.messages, self.answer, self.ground_truth, self.reasons = [], "", None, {}
+
 
 def read_rows(uri: str, s3: Any) -> Iterator[ScoredRow]:
     """Stream a rows file from S3 or from disk. `s3` may be None for a file on disk."""
