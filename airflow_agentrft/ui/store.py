@@ -22,8 +22,8 @@ from airflow_agentrft.jobs.submission.record import STATE_KEY, load_jobs
 from airflow_agentrft.jobs.submission.task_jobs import TaskJobs
 from airflow_agentrft.jobs.task_instance import ENDED_STATES
 from airflow_agentrft.registry import verdict
-from airflow_agentrft.runtime.compat import panel_links, panel_store
 from airflow_agentrft.registry.review import QUESTION_KEY, Question
+from airflow_agentrft.runtime.compat import panel_links, panel_store
 from airflow_agentrft.runtime.compat.panel_store import InstanceRow
 from airflow_agentrft.runtime.xcom_values import (
     Choice,

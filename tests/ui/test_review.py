@@ -122,7 +122,7 @@ def test_a_waiting_review_and_a_rejection_that_comes_too_late(client, approved, 
     assert story.startswith(f"Review Waiting for an answer {group}/2 against {group}/1 em 0.5 → 0.76 +0.26")
     assert "deploy" not in story
 
-    with DAG("serve", schedule=[Asset("approved")]) as serve:
+    with DAG("serve", schedule=[Asset("approved")], default_args=defaults(service)) as serve:
         rft.DeployEndpointOperator(task_id="deploy", model="unused", endpoint_name="support")
     run_dag(serve)
     with create_session() as session:
