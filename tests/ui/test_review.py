@@ -124,7 +124,9 @@ def test_a_waiting_review_and_a_rejection_that_comes_too_late(client, approved, 
 
     with DAG("serve", schedule=[Asset("approved")], default_args=defaults(service)) as serve:
         rft.DeployEndpointOperator(task_id="deploy", model="unused", endpoint_name="support")
+    review.set_state("success")
     run_dag(serve)
+    review.set_state("awaiting_input")
     with create_session() as session:
         session.get(DagModel, "serve").is_paused = False
     assert "A deployment follows: the asset approved starts a DAG that deploys." in review.text(browser)
