@@ -100,7 +100,9 @@ def _store_run(dag: Any, xcoms: dict[str, Any]) -> None:
     for number, row in enumerate(panel_store.instances(dag.dag_id, dag.dag_id)):
         for key in ("agentrft_status", "cost"):
             text = json.dumps(xcoms[key]).replace(job["name"], f"job-{number}")
-            value = json.loads(text.replace(job["output_model_package_arn"], f"{job['output_model_package_arn']}{number}"))
+            value = json.loads(
+                text.replace(job["output_model_package_arn"], f"{job['output_model_package_arn']}{number}")
+            )
             if "curves" in value:
                 value["curves"] = {name: [[float(step), rng.random()] for step in range(200)] for name in METRICS}
             panel_store.set_xcom(row, key, value)

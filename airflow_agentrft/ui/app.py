@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from http import HTTPStatus
 from typing import Annotated
 from uuid import UUID
@@ -12,9 +13,9 @@ from fastapi.responses import JSONResponse, RedirectResponse
 from starlette.exceptions import HTTPException
 
 from airflow_agentrft.registry.comparison_page import RowFilter
-from airflow_agentrft.runtime.compat.api_server import LOGGED_IN, User, dag_permission
+from airflow_agentrft.runtime.compat.api_server import LOGGED_IN, User, dag_permission, may_read
 from airflow_agentrft.runtime.compat.panel_store import InstanceRow
-from airflow_agentrft.ui import actions, pages, store
+from airflow_agentrft.ui import actions, pages, serving_now, store
 from airflow_agentrft.ui import rows as compared_rows
 from airflow_agentrft.ui.models import routes as models
 from airflow_agentrft.ui.task_view import TaskView
@@ -73,24 +74,28 @@ def task_panel(request: Request, view: TaskDep, iterations: IterationsDep, user:
     run = store.read_run(view.task.dag_id, view.task.run_id) if left else None
     # The stop of a failed task's job is noted a moment after the task has ended.
     live = not view.ended or (view.staleness == "unwatched" and view.state != "success")
+    serving = serving_now.read([view], partial(may_read, request, user))
     return pages.render(
         request,
         "task.html",
         view=view,
         iterations=iterations,
         causes=store.read_causes(view),
+        serving=serving,
         best_informed=run.best_informed(view) if run else view,
         may_edit=may_edit,
         back=back,
-        live=live,
+        live=live or any(each.is_changing for each in serving.values()),
     )
 
 
 @viewing.get("/run")
-def run_panel(request: Request, dag_id: str, run_id: str) -> Response:
+def run_panel(request: Request, dag_id: str, run_id: str, user: User) -> Response:
     if (run := store.read_run(dag_id, run_id)) is None:
         raise HTTPException(HTTPStatus.NOT_FOUND, f"{dag_id} has no run {run_id}.")
-    return pages.render(request, "run.html", run=run, live=not run.ended)
+    serving = serving_now.read(run.views, partial(may_read, request, user))
+    live = not run.ended or any(each.is_changing for each in serving.values())
+    return pages.render(request, "run.html", run=run, dag_id=dag_id, run_id=run_id, serving=serving, live=live)
 
 
 @viewing.get("/rows")

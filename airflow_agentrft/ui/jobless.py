@@ -109,13 +109,11 @@ def _found_orphans(xcoms: Json) -> Work:
     return Work(f"Found {count(len(arns), 'running job')} without a task.{which}", lines=arns)
 
 
+DEPLOYERS = ("DeleteBedrockOperator", "DeleteEndpointOperator", "DeployBedrockOperator", "DeployEndpointOperator")
 #: By operator. Those without a reader store no result, or have a card of their own.
 OPERATORS: dict[str | None, Callable[[Json], Work] | None] = {
+    **dict.fromkeys(DEPLOYERS),
     "BestModelOperator": _chosen,
-    "DeleteBedrockOperator": None,
-    "DeleteEndpointOperator": None,
-    "DeployBedrockOperator": None,
-    "DeployEndpointOperator": None,
     "GEPAOperator": _searched,
     "LatestModelOperator": _looked_up,
     "PrepareDatasetOperator": _prepared,

@@ -9,6 +9,7 @@ from functools import cached_property
 from airflow_agentrft.jobs.cost.accounting import Total
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
+from airflow_agentrft.ui.jobless import DEPLOYERS
 from airflow_agentrft.ui.sweep_view import Sweep, Trial, find_sweeps
 from airflow_agentrft.ui.task_view import TaskView
 
@@ -25,7 +26,8 @@ class RunView:
 
     @property
     def is_blank(self) -> bool:
-        return not any(view.runs_jobs or view.work or view.skip_reason or view.has_card for view in self.views)
+        shown = (view.runs_jobs or view.work or view.skip_reason or view.has_card for view in self.views)
+        return not (any(shown) or self.redeploying)
 
     @cached_property
     def current(self) -> list[TaskView]:
@@ -42,6 +44,16 @@ class RunView:
         """A task that several choices rank counts as a winner if any of them chose it."""
         trials = sorted((trial for sweep in self.sweeps for trial in sweep.trials), key=lambda trial: trial.won)
         return {trial.view.task: trial for trial in trials if trial.view}
+
+    @property
+    def redeploying(self) -> list[TaskView]:
+        """The deployments that `current` has no card for: those between two tries, and those that have just begun."""
+        return [
+            view
+            for view in self.views
+            if (view.deployment and view.between_tries)
+            or (not view.deployment and view.row.operator in DEPLOYERS and view.state in {"running", "up_for_retry"})
+        ]
 
     @cached_property
     def spending(self) -> Total:

@@ -7,7 +7,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -24,6 +24,7 @@ from airflow_agentrft.jobs.task_instance import ENDED_STATES
 from airflow_agentrft.registry import verdict
 from airflow_agentrft.registry.review import QUESTION_KEY, Question
 from airflow_agentrft.runtime.compat import panel_links, panel_store
+from airflow_agentrft.runtime.compat.panel_links import Run
 from airflow_agentrft.runtime.compat.panel_store import InstanceRow
 from airflow_agentrft.runtime.xcom_values import (
     Choice,
@@ -41,6 +42,28 @@ from airflow_agentrft.ui.run_view import RunView
 from airflow_agentrft.ui.task_view import TaskView
 
 log = logging.getLogger(__name__)
+
+_MAX_SERVING_RUNS = 5
+
+
+@dataclass(frozen=True)
+class ServingRun:
+    """A run that follows a promotion or a rollback."""
+
+    run: Run
+    #: Those of its deploying tasks.
+    states: list[str | None]
+    #: Its deployments of the chosen package. Empty until one has begun.
+    statuses: list[serving.DeploymentStatus]
+
+    @property
+    def ended(self) -> bool:
+        return all(state in ENDED_STATES for state in self.states)
+
+    @property
+    def failed(self) -> bool:
+        served = self.statuses and all(each.state == "serving" for each in self.statuses)
+        return not served and not {"failed", "upstream_failed"}.isdisjoint(self.states)
 
 
 def _read_plan(step_args: Any) -> Job:
@@ -93,6 +116,28 @@ def read_run(dag_id: str, run_id: str) -> RunView | None:
     # Each list of jobs costs a query, so it is read only where there can be more than one job.
     views = [_task_view(row, now, with_jobs=row.try_number > 1) for row in rows]
     return RunView(state, _with_work([view for view in views if view.is_ours]))
+
+
+def read_serving_runs(view: TaskView, dag_ids: list[str], may_read: Callable[[str], bool]) -> list[ServingRun]:
+    """The runs of these DAGs that deployed a decision's package after it, and those that its asset events started."""
+    if not (view.decision and view.row.end_date):
+        return []
+    found: dict[Run, list[serving.DeploymentStatus]] = {
+        run: [] for run in panel_links.runs_started_by(view.task) if may_read(run.dag_id)
+    }
+    for run, stored in panel_links.xcoms_since(serving.STATUS_KEY, dag_ids, view.row.end_date):
+        with suppress(InvalidInputError):
+            status = serving.DeploymentStatus.from_json(_resolved(stored))
+            # A later run that finds the package serving already has not deployed it.
+            if status.model_package_arn == view.decision.model_package_arn and (status.changed or run in found):
+                found.setdefault(run, []).append(status)
+    runs = [ServingRun(run, _deploying_states(run), found[run]) for run in list(found)[-_MAX_SERVING_RUNS:]]
+    return [each for each in runs if each.states]
+
+
+def _deploying_states(run: Run) -> list[str | None]:
+    rows = panel_store.instances(*run, xcom_keys=[serving.STATUS_KEY])
+    return [row.state for row in rows if row.xcoms or row.operator in jobless.DEPLOYERS]
 
 
 def read_causes(view: TaskView) -> list[TaskView]:

@@ -26,7 +26,11 @@ def client(api_app, run_dag, monkeypatch):
     from airflow.api_fastapi.auth.managers.simple.user import SimpleAuthManagerUser
     from fastapi.testclient import TestClient
 
+    from airflow_agentrft.ui import readings
+
     monkeypatch.setenv("_AIRFLOW_PROCESS_CONTEXT", "server")
+    monkeypatch.setattr(readings, "PATIENCE_SECONDS", 60)
+    readings.forget()
 
     def login(role="admin", name="alice"):
         token = role and get_auth_manager().generate_jwt(SimpleAuthManagerUser(username=name, role=role))

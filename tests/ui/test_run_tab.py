@@ -52,8 +52,8 @@ def test_the_gate_the_decision_and_what_serves(client, retrain, local_sagemaker)
     story = task("sft").text(browser, "run")
     for task_id, words in [
         ("gate", "Gate Passed Metric Baseline Candidate Gain Rule Result accuracy 0.5 0.75 +0.25"),
-        ("promote", f"Decision promote Approved {new} In use after it: {new}"),
-        ("deploy", f"Deployment deploy Serving Endpoint support Serves {new}"),
+        ("promote", f"Promotion: promote Approved {new} Serving In use now: {new} Endpoint support serves {new}"),
+        ("deploy", f"Deployment: deploy Serving Endpoint support Serves now {new}"),
     ]:
         assert words in story
         assert words in task(task_id).text(browser)
@@ -71,7 +71,7 @@ def test_the_gate_the_decision_and_what_serves(client, retrain, local_sagemaker)
 
     # A clear leaves a task's XComs until it runs again, and a gate that now rejects sees to it that it never does.
     task("promote").set_state("skipped")
-    assert "Decision" not in task("promote").text(browser, "run")
+    assert "Promotion" not in task("promote").text(browser, "run")
     assert "This is from an earlier try" in task("promote").text(browser)
 
 
@@ -95,7 +95,7 @@ def test_a_rejection_is_explained_and_decides_nothing(client, retrain):
     story = retrain(0.25)("gate").text(client(), "run")
     assert "Gate Rejected" in story
     assert "accuracy 0.5 0.25 -0.25" in story
-    assert "Decision" not in story
+    assert "Promotion" not in story
 
 
 def test_a_rollback(client, run_dag, local_sagemaker, task_at):
@@ -104,7 +104,7 @@ def test_a_rollback(client, run_dag, local_sagemaker, task_at):
     with DAG("panel", default_args=defaults(local_sagemaker)) as dag:
         RollbackModelOperator(task_id="back") >> LatestModelOperator(task_id="in_use")
     story, group = task_at("panel", run_dag(dag).check().run_id, "back").text(client(), "run"), local_sagemaker.group
-    assert f"Rolled back {group}/2 In use after it: {group}/1" in story
+    assert f"From {group}/2 back to {group}/1 Not deployed In use now: {group}/1" in story
 
 
 def test_every_problem_of_a_request_is_listed(client, run_dag, arguments, task_at):
