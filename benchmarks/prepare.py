@@ -63,6 +63,8 @@ LAYOUTS = {name: Case(*case) for name, case in CASES.items()} | {
     "Chat to Nova": Case("SFT", lambda n: {"messages": chat(n)}, "nova", NOVA),
     "Tool calls to Nova": Case("SFT", with_tools, "nova", NOVA),
 }
+#: The rows of `--table`. All of them would take the script over two minutes.
+USUAL = ["SFT, 1 kB rows", "SFT, chat", "SFT, chat with tool calls", "ShareGPT", "A log of calls", "Chat to Nova"]
 
 
 def prepare(source: str, s3: Any = None) -> int:
@@ -94,7 +96,7 @@ def timed(command: list[str], rows: int, bytecode: Path) -> tuple[float, float]:
 
 def side_by_side(case: Case, path: Path, megabytes: int, python: str, runs: int) -> list[tuple[float, float]]:
     """The script's seconds, then ours."""
-    rows, bytecode = write(path, case.make_row, megabytes), path.with_name("bytecode")
+    rows, bytecode = write(path, case.make_row, megabytes), Path("build/bytecode").resolve()
     # Without -P, benchmarks/datasets.py would hide the library.
     script = [python, "-P", str(SCRIPT), case.conversion, str(path)]
     ours = [sys.executable, "-m", "airflow_agentrft.cli", "prepare", str(path), "-t", case.technique]
@@ -105,10 +107,11 @@ def side_by_side(case: Case, path: Path, megabytes: int, python: str, runs: int)
 
 def speed(path: Path, megabytes: int, python: str, names: list[str], runs: int) -> None:
     side_by_side(LAYOUTS["Alpaca"], path, 1, python, runs=1)
-    print("| Rows | Script, CPU s | Ours, CPU s | Ratio | Script, wall s | Ours, wall s |\n|---|--:|--:|--:|--:|--:|")
+    print("| Rows | Script, CPU s | Ours, CPU s | Ratio | Script, wall s | Ours, wall s | Ratio |")
+    print(f"|---|{'--:|' * 6}")
     for name in names:
         theirs, ours = side_by_side(LAYOUTS[name], path, megabytes, python, runs)
-        figures = (theirs[0], ours[0], theirs[0] / ours[0], theirs[1], ours[1])
+        figures = (theirs[0], ours[0], theirs[0] / ours[0], theirs[1], ours[1], theirs[1] / ours[1])
         print(f"| {name} | {' | '.join(f'{figure:.1f}' for figure in figures)} |", flush=True)
 
 
@@ -131,6 +134,7 @@ def main() -> None:
     parser.add_argument(
         "--only", nargs="*", choices=LAYOUTS, help="only the speed, in one run, of these rows or else of all"
     )
+    parser.add_argument("--table", action="store_const", const=USUAL, dest="only", help="--only, with the usual rows")
     parser.add_argument("--quick", action="store_true", help="use a tenth of the data")
     parser.add_argument("--megabytes", type=int, help="the size of the files that are timed")
     given = parser.parse_args()

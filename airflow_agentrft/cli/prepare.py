@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import pkgutil
 import runpy
 import sys
@@ -53,6 +54,7 @@ def prepare(
     from airflow_agentrft.datasets.prepare.options import read_options
     from airflow_agentrft.datasets.prepare.preparation import Target, prepared
 
+    gc.freeze()  # Collecting the imported modules, here and at exit, takes a tenth of a second and frees nothing.
     options = read_options(
         sources=sources,
         technique=technique,
@@ -113,13 +115,14 @@ def _load(reference: str) -> Any:
 @contextmanager
 def _bar() -> Iterator[Callable[[ReadProgress], None]]:
     """On standard error, and only if that is a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
     from rich import progress
     from rich.console import Console
 
     columns = ("{task.description}", progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
-    with progress.Progress(
-        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False, disable=not sys.stderr.isatty()
-    ) as bar:
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("Listing", total=None)
 
         def show(now: ReadProgress) -> None:

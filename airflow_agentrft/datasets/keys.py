@@ -3,11 +3,12 @@
 import re
 import struct
 import unicodedata
-from hashlib import sha256
+
+from xxhash import xxh3_64_digest
 
 from airflow_agentrft.datasets.schema import Schema
 
-_first_integer = struct.Struct(">q").unpack_from
+_integer = struct.Struct(">q").unpack
 _LOWER_CASE = bytes(range(256)).lower()
 _SPACES = b" \t\r\n"
 #: Not operators or brackets: "2 * 3" and "2 / 3" are different questions.
@@ -29,7 +30,7 @@ _GREETING_WORDS = (
 
 def stable_hash(data: bytes) -> int:
     """64 bits, signed. Unlike `hash`, it is the same in every process."""
-    key: int = _first_integer(sha256(data).digest())[0]
+    key: int = _integer(xxh3_64_digest(data))[0]
     return key
 
 

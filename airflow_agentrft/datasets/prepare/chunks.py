@@ -18,7 +18,14 @@ from airflow_agentrft.datasets.intake import Intake, ReadOptions
 from airflow_agentrft.datasets.keys import bare, loose, opening, prompt_key
 from airflow_agentrft.datasets.prepare import feedback
 from airflow_agentrft.datasets.prepare.bodies import Bodies
-from airflow_agentrft.datasets.prepare.fingerprints import Fingerprints, Integers, Mask, integers, stable_hashes
+from airflow_agentrft.datasets.prepare.fingerprints import (
+    Fingerprints,
+    Integers,
+    Mask,
+    integers,
+    positions_of,
+    stable_hashes,
+)
 from airflow_agentrft.datasets.prepare.reshape import Reshape, value_at
 from airflow_agentrft.datasets.prepare.split_file import Measured
 from airflow_agentrft.datasets.prepare.table import Entries
@@ -29,7 +36,7 @@ from airflow_agentrft.datasets.rules import marks
 from airflow_agentrft.datasets.rules.rows import Example, judge
 from airflow_agentrft.datasets.schema import Doubt, RowError
 
-CHUNK_BYTES = 1 << 19
+CHUNK_BYTES = 1 << 20
 #: In `copies`, in place of an id: the key is that of an earlier call of the row's chat. No `hash` is -1.
 EARLIER_CALL = -1
 #: In `names`, in place of a vote: the entry is that of a row.
@@ -102,9 +109,12 @@ class Chunk:
     #: Each with the name of its table.
     entries: list[tuple[str, Entries]] = field(default_factory=list)
 
-    def note(self, table: str, *columns: Integers | int, where: Mask | slice = slice(None)) -> None:
-        if len(entries := np.column_stack(np.broadcast_arrays(*columns))[where]):
-            self.entries.append((table, entries))
+    def note(self, table: str, keys: Integers, *columns: Integers | int, where: Mask | slice = slice(None)) -> None:
+        if len(keys):
+            entries = np.empty((len(keys), 1 + len(columns)), np.int64)
+            for place, column in enumerate((keys, *columns)):
+                entries[:, place] = column
+            self.entries.append((table, entries[where]))
 
 
 class _Findings:
@@ -241,13 +251,13 @@ class Judge:
         schema, rows = self.reading.schema, np.arange(len(examples))
         opened = [opening(example.questions, schema) for example in examples]
         questions = [question for question, _ in opened]
-        positions, keys = stable_hashes(questions), stable_hashes(map(loose, questions))
+        positions, keys = positions_of(questions), stable_hashes(map(loose, questions))
         by_question = np.ones(len(examples), np.bool_)
         if self.split_by:
             sessions = [feedback.as_name(_field(example, self.split_by)) for example in examples]
             by_question = np.array([not session for session in sessions])
             named = [b"\0" + session.encode("utf-8", "surrogatepass") for session in sessions if session]
-            positions[~by_question] = keys[~by_question] = stable_hashes(named)
+            positions[~by_question], keys[~by_question] = positions_of(named), stable_hashes(named)
             chunk.rows_with_split_by = len(named)
             whole, earlier = prints.without_system(self.split_by)
             chunk.note("taught", whole, rows, True)
@@ -259,10 +269,10 @@ class Judge:
             if len(question) <= _SHORT_OPENING_BYTES and asked < len(examples[row].questions) and by_question[row]
         }
         at, following = integers(short), short.values()
-        chunk.note("openings", keys[at], at, stable_hashes(map(loose, following)), stable_hashes(following))
+        chunk.note("openings", keys[at], at, stable_hashes(map(loose, following)), positions_of(following))
         chunk.note("groups", np.delete(keys, at), np.delete(rows, at))
-        for table, columns in (("answers", prints.answers()), ("exchanges", prints.exchanges())):
-            chunk.note(table, *columns, where=by_question[columns[1]])
+        for table, (first, its_rows, *others) in (("answers", prints.answers()), ("exchanges", prints.exchanges())):
+            chunk.note(table, first, its_rows, *others, where=by_question[its_rows])
 
 
 def _vote(example: Example, voted_down: set[int]) -> int:

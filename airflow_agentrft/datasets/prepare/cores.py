@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import starmap
 from pathlib import Path
 
@@ -34,9 +34,6 @@ def usable_cores() -> int:
 @contextmanager
 def judging(judge: Judge, cores: int) -> Iterator[Callable[[Iterable[Lines]], Iterator[Chunk]]]:
     """Gives a function like `map`. Enter this before starting threads, since it forks."""
-    if cores == 1:
-        yield lambda work: starmap(judge, enumerate(work))
-        return
 
     def judged(work: Iterable[Lines]) -> Iterator[Chunk]:
         waiting = deque[Future[Chunk]]()
@@ -46,8 +43,16 @@ def judging(judge: Judge, cores: int) -> Iterator[Callable[[Iterable[Lines]], It
                 yield waiting.popleft().result()
         yield from (future.result() for future in waiting)
 
-    # A forked child shares its parent's seed for `hash`, so all of them give a text the same key.
-    with ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _start_child, (judge,)) as pool:
+    with ExitStack() as undo:
+        # Rows are many small objects with no cycles, so the collector would only slow the work.
+        undo.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(100_000)
+        if cores == 1:
+            yield lambda work: starmap(judge, enumerate(work))
+            return
+        # A forked child shares its parent's seed for `hash`, so all of them give a text the same key.
+        forks = multiprocessing.get_context("fork")
+        pool = undo.enter_context(ProcessPoolExecutor(cores, forks, _start_child, (judge,)))
         pool.submit(int).result()  # The first call forks them all.
         yield judged
 
@@ -56,7 +61,6 @@ def _start_child(judge: Judge) -> None:
     global _judge
     _judge = judge
     gc.freeze()  # A collection would copy every page that the child shares with its parent.
-    gc.set_threshold(100_000)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Airflow's handler is for the task's own process.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()

@@ -22,6 +22,7 @@ ANSWERS = Schema.named("SFT")
 _BESIDE_A_VOTE = frozenset({*marks.IDS, *marks.VOTES, "comment", "note", "event", "source"})
 #: A row that has none of these fields cannot be voted on by another.
 NAMED_BY = frozenset({*marks.IDS, "response"})
+_IDS = frozenset(marks.IDS)
 _PICTURES = ("images", "image")
 _WORDS = {
     **dict.fromkeys(("", "none", "null", "nan", "neutral"), NO_VOTE),
@@ -50,7 +51,7 @@ def lone_vote(pairs_from: str | None, row: Row) -> int:
 
 def names_of(row: Row) -> list[int]:
     """A key for each id of a row or its reply. Loggers disagree on a field's name, so that counts only for numbers."""
-    found = [(name, row[name]) for name in marks.IDS if name in row]
+    found = [] if _IDS.isdisjoint(row) else [(name, row[name]) for name in marks.IDS if name in row]
     if type(reply := row.get("response")) is dict and "id" in reply:
         found.append(("response_id", reply["id"]))
     return [hash((name, text) if text.isdecimal() else text) for name, value in found if (text := as_name(value))]

@@ -6,6 +6,7 @@ from itertools import chain, repeat
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_digest
 
 from airflow_agentrft.datasets.read.parsing import sorted_json
 from airflow_agentrft.datasets.rules import marks
@@ -27,6 +28,11 @@ _INVERSE = np.uint64(pow(_BASE, -1, 1 << 64)).astype(np.int64)
 
 def stable_hashes(texts: Iterable[bytes]) -> Integers:
     """The `stable_hash` of each."""
+    return np.frombuffer(b"".join(map(xxh3_64_digest, texts)), ">i8").astype(np.int64)
+
+
+def positions_of(texts: Iterable[bytes]) -> Integers:
+    """The hashes that pick splits. They are slower, but another hash would move the rows of earlier releases."""
     return np.frombuffer(b"".join([sha256(text).digest() for text in texts]), ">i8")[::4].astype(np.int64)
 
 
@@ -40,9 +46,10 @@ class Fingerprints:
     def __init__(self, examples: Sequence[Example], schema: Schema) -> None:
         self._examples = examples
         self._schema = schema
-        texts = [text.encode("utf-8", "surrogatepass") for example in examples for text in example.texts]
+        row_texts = [example.texts for example in examples]
+        texts = _encoded(list(chain.from_iterable(row_texts)))
         self._hashes = hashes = stable_hashes(texts)
-        self._counts = integers([len(example.texts) for example in examples])
+        self._counts = integers(map(len, row_texts))
         self._ends = self._counts.cumsum()
         self._starts = self._ends - self._counts
         #: The bytes of each row's texts, with one more between any two.
@@ -121,9 +128,16 @@ class Fingerprints:
         fields = [example.chat.fields and _read_by_a_scorer(example.chat.fields, ignored) for example in self._examples]
         keys = np.zeros(len(fields), np.int64)
         keys[np.fromiter(map(bool, fields), np.bool_)] = stable_hashes(
-            [sorted_json(each).encode("utf-8", "surrogatepass") for each in fields if each]
+            _encoded([sorted_json(each) for each in fields if each])
         )
         return keys
+
+
+def _encoded(texts: list[str]) -> list[bytes]:
+    try:
+        return list(map(str.encode, texts))
+    except UnicodeError:
+        return [text.encode("utf-8", "surrogatepass") for text in texts]
 
 
 def _read_by_a_scorer(fields: Row, ignored: frozenset[str]) -> Row:

@@ -5,6 +5,7 @@ import pickle
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import reduce
 from itertools import accumulate
 from pathlib import Path
@@ -121,13 +122,20 @@ class Sorter:
             history.add(entries)
 
     def write_rows(self, rewrites: list[Callable[[bytes], bytes]]) -> None:
-        first = 0
-        for rows in self._spooled():
-            chunk, first = slice(first, first + len(rows.lines)), first + len(rows.lines)
-            fates, splits = np.asarray(self._fates[chunk]), np.asarray(self._split_of[chunk])
-            for split, file in enumerate(self.splits):
-                file.duplicates += int(np.count_nonzero((splits == split) & (fates == copies.DUPLICATE)))
-                file.append(reduce(Measured.rewritten, rewrites, rows.only((splits == split) & (fates == copies.KEPT))))
+        first, writes = 0, list[Future[None]]()
+        # Hashing and writing release the interpreter, so the next chunk is read meanwhile.
+        with ThreadPoolExecutor(1, thread_name_prefix="agentrft-write") as writer:
+            for rows in self._spooled():
+                chunk, first = slice(first, first + len(rows.lines)), first + len(rows.lines)
+                fates, splits = np.asarray(self._fates[chunk]), np.asarray(self._split_of[chunk])
+                for split, file in enumerate(self.splits):
+                    file.duplicates += int(np.count_nonzero((splits == split) & (fates == copies.DUPLICATE)))
+                    kept = reduce(Measured.rewritten, rewrites, rows.only((splits == split) & (fates == copies.KEPT)))
+                    writes.append(writer.submit(file.append, kept))
+                    if len(writes) > len(self.splits):
+                        writes.pop(0).result()
+        for write in writes:
+            write.result()
 
     def write_pairs(self, writing: ReadOptions) -> None:
         """A pair goes to the split of its good answer."""

@@ -61,7 +61,7 @@ class Splitter:
     def skip_greetings(self, openings: Table, groups: Table) -> None:
         """Adds the chats with a short opening to `groups`: by that opening, or by what follows if it is a greeting."""
         least = max(_GREETED_QUESTIONS, _GREETED_SHARE * len(self._fates))
-        for part in map(openings.part, range(PARTS)):
+        for part in () if openings.is_empty else map(openings.part, range(PARTS)):
             if not (entries := part.tolist()):
                 continue
             followers = Counter(key for key, _ in {(key, following) for key, _, following, _ in entries})

@@ -1,8 +1,8 @@
 """A table of integers on disk, for finding the rows that share a key without holding all keys in memory."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
 from operator import itemgetter
 from pathlib import Path
 
@@ -21,30 +21,34 @@ class Table:
     """Each entry has `width` integers, and the first is its key. Entries with one key are in one part, oldest first."""
 
     def __init__(self, path: Path, width: int) -> None:
-        self._path = path
+        self._path = path.with_name(f".{path.name}")  # No split's name starts with a dot.
         self._width = width
-        self._buffers = [bytearray() for _ in range(PARTS)]
-        self._is_on_disk = False
-
-    def add(self, entries: Entries) -> None:
-        parts = (entries[:, 0] % PARTS).astype(np.uint8)
-        packed = entries.take(parts.argsort(kind="stable"), axis=0).tobytes()
-        ends = np.bincount(parts).cumsum() * self._width * entries.itemsize
-        for part, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
-            self._buffers[part] += packed[start:end]
-        if sum(map(len, self._buffers)) > _BUFFERED_BYTES:
-            for part, buffer in enumerate(self._buffers):
-                with self._file(part).open("ab") as file:
-                    file.write(buffer)
-                buffer.clear()
-            self._is_on_disk = True
+        self._waiting: list[Entries] = []
+        self._waiting_bytes = 0
+        #: Each stretch of the file holds entries in the order of their parts. These are where the parts begin and end.
+        self._stretches: list[array[int]] = []
 
     @property
     def is_empty(self) -> bool:
-        return not self._is_on_disk and not any(self._buffers)
+        return not self._waiting_bytes and not self._stretches
+
+    def add(self, entries: Entries) -> None:
+        """Keeps the array, which must not change afterwards."""
+        self._waiting.append(entries)
+        self._waiting_bytes += entries.nbytes
+        if self._waiting_bytes > _BUFFERED_BYTES:
+            self._write()
 
     def part(self, part: int) -> Entries:
-        return self._unpacked((self._file(part).read_bytes() if self._is_on_disk else b"") + self._buffers[part])
+        if self._waiting_bytes:
+            self._write()
+        packed = bytearray()
+        if self._stretches:
+            with self._path.open("rb", buffering=0) as file:
+                for bounds in self._stretches:
+                    file.seek(bounds[part])
+                    packed += file.read(bounds[part + 1] - bounds[part])
+        return np.frombuffer(packed, np.int64).reshape(-1, self._width)
 
     def shared(self) -> Iterator[list[Entry]]:
         """For each key that has several entries, those entries without the key."""
@@ -60,8 +64,11 @@ class Table:
                     groups[key].append(entry)
                 yield from groups.items()
 
-    def _file(self, part: int) -> Path:
-        return self._path.with_name(f".{self._path.name}-{part}")
-
-    def _unpacked(self, packed: bytes | bytearray) -> Entries:
-        return np.frombuffer(packed, np.int64).reshape(-1, self._width)
+    def _write(self) -> None:
+        entries, self._waiting, self._waiting_bytes = np.concatenate(self._waiting), [], 0
+        # The high bits of a polynomial's value are better mixed than the low ones.
+        parts = (entries[:, 0] >> 32).astype(np.uint8) % PARTS
+        sizes = np.bincount(parts, minlength=PARTS) * self._width * entries.itemsize
+        with self._path.open("ab") as file:
+            self._stretches.append(array("q", np.append(file.tell(), sizes).cumsum().tolist()))
+            file.write(entries.take(parts.argsort(kind="stable"), axis=0).data)

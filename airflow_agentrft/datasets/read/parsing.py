@@ -12,7 +12,7 @@ from airflow_agentrft.datasets.schema import Row, RowError, kind_of
 
 NOT_STRICT = "the row holds NaN, Infinity or half a surrogate pair, which strict JSON readers refuse"
 NUMBER_TOO_LONG = "a number is too long to read. Write it as text"
-_ORDINARY_DEPTH = 14
+_ORDINARY_DEPTH = 12
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 #: Writes JSON as a model should learn to write it: with the usual spaces, and no escapes for other scripts.
 json_text = json.JSONEncoder(ensure_ascii=False).encode

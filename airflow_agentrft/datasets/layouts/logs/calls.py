@@ -25,6 +25,7 @@ _SCHEMAS = (
     ("output_config", "format"),
     ("outputConfig", "textFormat"),
 )
+_SCHEMA_FIELDS = frozenset(path[0] for path in _SCHEMAS)
 
 
 def read_call(layout: str, row: Row, schema: Schema, request: Any, reply: Any, labels: Row, model: Any = None) -> Chat:
@@ -46,7 +47,7 @@ def read_call(layout: str, row: Row, schema: Schema, request: Any, reply: Any, l
     prefill = chat.turns.pop() if chat.turns[-1].role == "assistant" and not chat.turns[-1].calls else None
     if not _ADDED.isdisjoint(row):
         labels = labels | {name: row[name] for name in row if name in _ADDED}
-    chat.fields = without_callers(labels, chat, schema)
+    chat.fields = without_callers(labels, chat, schema) if labels else {}
     if schema.is_rewarded:
         chat.truth, chat.form, chat.is_call = take_truth(chat.fields), forms.LISTS, False
         chat.lost.append("the logged reply, since the model writes its own")
@@ -99,9 +100,9 @@ def _request(request: Any, chat: Chat) -> list[Turn]:
     body = request if type(request) is dict and "role" not in request else {"messages": request}
     if body.get("previous_response_id") or body.get("conversation"):
         raise LeftOut("incomplete")  # The earlier turns stayed on OpenAI's servers.
-    if reach(body, "prompt", "id"):
+    if "prompt" in body and reach(body, "prompt", "id"):
         raise LeftOut("incomplete")  # So did the stored prompt.
-    if any(reach(body, *path) for path in _SCHEMAS):
+    if not _SCHEMA_FIELDS.isdisjoint(body) and any(reach(body, *path) for path in _SCHEMAS):
         chat.lost.append("the JSON schema that the request set for its answer")
     messages = parse_if_json(body["messages"]) if body is request and "messages" in body else body.get("messages")
     if (messages := messages or body.get("input")) is None:
@@ -116,9 +117,9 @@ def _request(request: Any, chat: Chat) -> list[Turn]:
 
 def _reply(reply: Any, chat: Chat, schema: Schema) -> tuple[list[Turn], bool]:
     """The reply's turns, and whether its API goes on from a request's last assistant message."""
-    if streams.is_stream(reply):
+    if type(reply) is not dict and streams.is_stream(reply):
         reply = streams.joined(reply)
-    if not reply or reach(reply, "error") or reach(reply, "object") == "error" or _was_blocked(reply):
+    if not reply or (type(reply) is dict and _has_failed(reply)):
         raise LeftOut("failed")
     if type(reply) is str:
         if reply.startswith(("data:", "event:")):
@@ -135,9 +136,10 @@ def _reply(reply: Any, chat: Chat, schema: Schema) -> tuple[list[Turn], bool]:
     return turns, continues
 
 
-def _was_blocked(reply: Any) -> bool:
+def _has_failed(reply: Row) -> bool:
     """With InvokeModel, a guardrail's stock text ends like any other reply."""
-    return bool(reach(reply, "amazon-bedrock-guardrailAction") == "INTERVENED")
+    is_blocked = reply.get("amazon-bedrock-guardrailAction") == "INTERVENED"
+    return bool(is_blocked or reply.get("error") or reply.get("object") == "error")
 
 
 def _messages_of(reply: Row, chat: Chat) -> tuple[Any, Any, bool]:

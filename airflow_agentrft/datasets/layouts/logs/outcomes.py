@@ -16,6 +16,8 @@ _FAILED = """
 _ENDINGS = dict.fromkeys(_CUT_OFF.split(), "cut_off") | dict.fromkeys(_FAILED.split(), "failed")
 #: How JSON, and a table's cell, say that there is nothing.
 _NOTHING = ("", "none", "null", "nan", "false", "0", "0.0", "{}", "[]")
+_STATUSES = ("status", "status_code", "http_status")
+_STATUS_FIELDS = frozenset({*_STATUSES, "error", "success"})
 _FAILED_STATUS = re.compile(r"[45]\d\d(\.0)?|error|failed|failure|timeout|cancell?ed")
 #: What LiteLLM and Langfuse write in place of text that they do not store.
 _SHORTENED = re.compile(r"\(litellm_truncated |^redacted-by-litellm$|^<truncated due to size exceeding limit>$")
@@ -39,7 +41,9 @@ def check_endings(record: Any, schema: Schema) -> None:
 
 def check_status(record: Row) -> None:
     """For a user's own record, which may say in several ways that the call failed."""
-    statuses = (record.get(name) for name in ("status", "status_code", "http_status"))
+    if _STATUS_FIELDS.isdisjoint(record):
+        return
+    statuses = (record.get(name) for name in _STATUSES)
     if is_set(record.get("error")) or any(each and _FAILED_STATUS.fullmatch(str(each).lower()) for each in statuses):
         raise LeftOut("failed")
     if str(record.get("success")).lower() == "false":
@@ -48,6 +52,6 @@ def check_status(record: Row) -> None:
 
 def check_whole(turns: list[Turn]) -> None:
     for turn in turns:
-        for text in (turn.text, turn.reasoning):
-            if ("litellm" in text or text.startswith("<trunc")) and _SHORTENED.search(text):
+        for text in (turn.text, turn.reasoning) if turn.reasoning else (turn.text,):
+            if ("litellm" in text or text[:6] == "<trunc") and _SHORTENED.search(text):
                 raise LeftOut("incomplete")
