@@ -43,7 +43,7 @@ Staleness = Literal[
     "watcher",  # The triggerer or worker has stopped reporting.
     "no_news",  # The triggerer is alive, but has not reported on this job. It may just have returned.
 ]
-_NO_BILL = "No task watched the job to its end, so its bill was not read. `agentrft cost` reads it."
+_NO_BILL = "The task did not see the job end, so it has no bill. The command agentrft cost reads it from AWS."
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def test_the_chart_draws_the_metric_that_chose_and_always_the_winner(
 
     text, model = best.text(browser, "run"), run["c"].output.partition("model-package/")[2]
     card = card_of(text)
-    assert f"Winner: seed 3 {model} best chose c of 3, for the lowest drift at its last step: 3." in card
+    assert f"Winner: seed 3 {model} best chose c out of 3, for the lowest drift at its last step: 3." in card
     assert "seed 3 3 Winner seed 2 6 And 1 more" in card
     assert "total_loss" not in card
     assert re.findall(r"(\w) SFT (seed \d)( Winner)?", text).count(("c", "seed 3", " Winner")) == 1

@@ -4,6 +4,7 @@ from airflow.sdk import DAG, task_group
 
 from airflow_agentrft import (
     AgentRFTOperator,
+    BestModelOperator,
     DeployEndpointOperator,
     JobSensor,
     ModelEvaluationOperator,
@@ -49,9 +50,10 @@ with DAG("endings", default_args=SHARED):
 
 with DAG("sweep", default_args=SHARED):
     pruning = WorseThanPeers("rollout/reward/mean", after_steps=10)
-    AgentRFTOperator.partial(task_id="trial", stop_when=pruning, **AGENT).expand(
+    trials = AgentRFTOperator.partial(task_id="trial", stop_when=pruning, **AGENT).expand(
         hyperparameters=[STEPS | {"learning_rate": rate} for rate in (2e-5, 4e-5, 1e-4)]
     )
+    BestModelOperator(task_id="best", trials=trials, metric="rollout/reward/mean")
 
 with DAG("retrain", default_args=SHARED | {"max_run_cost": 200}):
     sft = SFTOperator(task_id="sft", hyperparameters={"max_epochs": 1}, **SFT)

@@ -40,19 +40,33 @@ def test_from_the_form_to_the_stop_button_to_the_next_task(log_in, service, stac
         expect(panel.locator(".stats")).to_contain_text(f"{total} of 40")
         expect(reward).to_have_count(total)
     shoot_in_both_themes(page, panel, "task")
+    expect(panel.locator("#details")).to_contain_text("data/agent.jsonl")
+    page.set_viewport_size({"width": 390, "height": 1100})
+    shoot(page, "task-phone")
+    assert panel.locator("html").evaluate("html => html.scrollWidth <= html.clientWidth")
+    page.set_viewport_size({"width": 1600, "height": 1100})
     reward.nth(9).hover()
     expect(reward.nth(9).get_by_text("step 10:")).to_be_visible()
     panel.get_by_role("button", name="Copy Job").click()
     assert page.evaluate("navigator.clipboard.readText()") == job.arn
 
     assert run.task("agentrft")["state"] == "deferred"
+
+    def opens_mlflow_beside_airflow(link):
+        with page.context.expect_page() as opened:
+            link.click()
+        expect(opened.value).to_have_url(re.compile(f"^{service.mlflow.url}.*{job.mlflow_run.id}"))
+        expect(opened.value.get_by_text("rollout/reward/mean").first).to_be_visible()
+        opened.value.close()
+        expect(page).to_have_url(re.compile(f"^{stack.url}/dags/"))
+
+    opens_mlflow_beside_airflow(panel.get_by_role("link", name="Open MLflow"))
     page.get_by_role("link", name="Details").click()
     expect(page.get_by_role("link", name="CloudWatch logs")).to_have_attribute("href", re.compile(job.name))
     expect(page.get_by_role("link", name="SageMaker job")).to_have_attribute("href", re.compile(job.name))
     expect(page.get_by_role("link", name="Output model")).to_have_attribute("href", re.compile(service.group))
     page.get_by_role("link", name="MLflow run").click()
-    expect(page).to_have_url(re.compile(f"^{service.mlflow.url}.*{job.mlflow_run.id}"))
-    expect(page.get_by_text("rollout/reward/mean").first).to_be_visible()
+    opens_mlflow_beside_airflow(page.get_by_role("link", name="Open MLflow"))
     assert "authToken" not in stack.processes.log("api-server")
 
     stop_url = f"{stack.url}/agentrft/dags/fine_tune_form/stop"

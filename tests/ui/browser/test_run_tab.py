@@ -50,7 +50,9 @@ def test_a_sweeps_curves_share_a_chart(log_in, service, stack):
     assert stack.wait(run, timeout=600) == "success"
     panel = open_panel(page, run)
     expect(panel.locator(".sweep .line")).to_have_count(3)
-    expect(panel.locator(".legend a")).to_have_text([f"learning_rate {rate}" for rate in (2e-5, 4e-5, 1e-4)])
+    rates = [job.document["TrainingConfig"]["HyperParameters"]["learning_rate"] for job in (*leaders[::-1], loser)]
+    expect(panel.locator(".legend a")).to_have_text([f"learning_rate {rate}" for rate in rates])
+    expect(panel.locator(".sweep h2")).to_have_text(f"Winner: learning_rate {rates[0]}")
     expect(panel.locator(".sweep .cut")).to_have_count(1)
     expect(panel.locator(".legend li", has_text="pruned")).to_have_count(1)
     shoot_in_both_themes(page, panel, "sweep")

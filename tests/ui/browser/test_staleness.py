@@ -69,6 +69,7 @@ def test_outages_then_a_clear_with_the_pool_full_then_a_mark(log_in, service, st
     run.mark("failed", "train")
     expect(panel.locator("#stale")).to_contain_text("SageMaker accepted the stop")
     expect(panel.locator("main")).not_to_contain_text("may still run")
+    expect(panel.locator("#figures")).not_to_contain_text(re.compile("Not yet billed|in progress"))
     assert second.stop_calls
     shoot(page, "marked")
 
