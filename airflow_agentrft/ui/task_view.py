@@ -30,6 +30,7 @@ from airflow_agentrft.ui.jobless import OPERATORS, Work
 
 #: A beat may be this late, which allows for a busy triggerer and for clocks that differ.
 HEARTBEAT_GRACE = timedelta(seconds=30)
+_FIRST_BEAT_OVERDUE = timedelta(seconds=HEARTBEAT_SECONDS) + HEARTBEAT_GRACE
 
 #: States in which a worker or a trigger is watching the job.
 _WATCHING = {"running", "deferred"}
@@ -190,15 +191,16 @@ class TaskView:
         if self.row.next_method and self.state != "deferred":
             return "woken"
         beat = self._own_heartbeat
-        if self.now - self.status.updated_at > timedelta(seconds=HEARTBEAT_SECONDS) + HEARTBEAT_GRACE and (
-            silent := self._silent_watcher(beat)
-        ):
+        if self.now - self.status.updated_at > _FIRST_BEAT_OVERDUE and (silent := self._silent_watcher(beat)):
             return silent
         return "sagemaker" if beat and beat.lost_contact else None
 
     def _silent_watcher(self, beat: Heartbeat | None) -> Staleness | None:
         triggerer = self.row.triggerer
         if triggerer and not triggerer.alive:
+            return "watcher"
+        # A heartbeat that is not renewed for long proves nothing once no triggerer holds the trigger.
+        if self.state == "deferred" and not triggerer and beat and beat.next_at - self.now > _FIRST_BEAT_OVERDUE:
             return "watcher"
         if beat is None or self.now - beat.next_at > HEARTBEAT_GRACE:
             # In any other state, this is a sensor that waits for a worker to poke again.

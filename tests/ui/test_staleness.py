@@ -76,6 +76,7 @@ def test_a_rare_heartbeat_counts_only_while_the_triggerer_that_wrote_it_lives(cl
     task, browser = waiting_task(), client()
     at_step(task, 25)
     task.beat(silence=300, next_in=5000)
+    assert "The triggerer has stopped reporting" in task.text(browser)
     claimed_by_a_triggerer(task, started_minutes_ago=60)
     assert "Time left" in task.text(browser)
 
