@@ -112,9 +112,9 @@ def one_group(visit: VisitDep, group: GroupDep, older_than: Annotated[int | None
     readings = [*standing.readings, listed]
     last = rollback.last_rollback(group)
     last = last if last and last.is_open(standing) else None
-    return visit.render(
-        "group", readings, group=group, standing=standing, listed=listed, older_than=older_than, last=last
-    )
+    live = any(each.pending for each in readings) or bool(last and last.event != rollback.FAILED)
+    values = {"group": group, "standing": standing, "listed": listed, "older_than": older_than, "last": last}
+    return visit.render("group", readings, live=live, **values)
 
 
 @router.get("/{name}/versions/{number}")
