@@ -79,6 +79,37 @@ def test_a_runs_tab(run_dag: Any, local_sagemaker: Any, browser: Callable[[], An
         print(f"\nA run's tab, {TASKS:,} tasks: {spent}")
 
 
+def test_the_models_page(
+    run_dag: Any, local_sagemaker: Any, browser: Callable[[], Any], capsys: Any, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    """Each request starts with nothing kept, and waits for every answer. The local service's CPU time counts too."""
+    from airflow.sdk import DAG
+
+    from airflow_agentrft import DeployEndpointOperator, PromoteModelOperator
+    from airflow_agentrft.ui import readings
+
+    service, packages = local_sagemaker, 2000
+    for number in range(packages - 1):
+        scores = {"score:reward": str(number / packages), "agentrft:gate-metrics": "reward"}
+        fields = {"ModelApprovalStatus": "Rejected" if number % 3 else "Approved", "CustomerMetadataProperties": scores}
+        service.registry.add(service.registry.group(service.group), fields)
+    with DAG("release") as dag:
+        model = PromoteModelOperator(task_id="promote", model=service.add_package()).output
+        DeployEndpointOperator(task_id="deploy", model=model, endpoint_name="a", role=service.role_arn, poll_interval=1)
+    run_dag(dag).check()
+    client = browser()
+    monkeypatch.setattr(readings, "PATIENCE_SECONDS", 60)
+
+    def open_group() -> None:
+        readings.forget()
+        service.calls.clear()
+        assert f"Version {packages}" in client.get(f"/agentrft/models/{service.group}").text
+
+    spent = cpu_seconds(open_group)
+    with capsys.disabled():
+        print(f"\nA group of {packages:,} packages on the Models page: {spent}, and {len(service.calls)} calls to AWS")
+
+
 def _store_run(dag: Any, xcoms: dict[str, Any]) -> None:
     from airflow.models.serialized_dag import SerializedDagModel
     from airflow.utils.state import DagRunState
