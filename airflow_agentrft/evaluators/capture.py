@@ -111,7 +111,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self._uses, self._lines = uses, lines
         self._folders = sorted({str(file.parent) for file in files}, key=len)
-        self._secrets = secrets.in_environment()
         self._texts: dict[str, str] = {}
         self._sets: dict[int, tuple[object, _Call]] = {}
 
@@ -159,11 +158,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _portable(self, text: str) -> str:
         """Paths beside the DAG file become relative, since Lambda runs in the zip's folder."""
-        if variable := next((name for name, secret in self._secrets.items() if secret in text), None):
-            raise InvalidInputError(
-                f"The reward function uses the value of the environment variable {variable}, which would be stored in"
-                " the Lambda's code. Have the function fetch it, from Secrets Manager for example."
-            )
         if text.startswith(_DAG_MODULE_PREFIX):
             return re.sub(rf"^{_DAG_MODULE_PREFIX}[0-9a-f]+_", "", text)
         inside = (folder for folder in self._folders if f"{text}/".startswith(f"{folder}/"))
@@ -199,10 +193,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                     uses.paths[scope, step.argval].add(tuple(lookups(steps[at + 1 : at + 33])))
                 if step.opname in _CLOSURE_LOADS and step.argval in cells:
                     uses.paths[id(cells[step.argval]), step.argval].add(tuple(lookups(steps[at + 1 : at + 33])))
-                if step.opname == "IMPORT_NAME" and steps[at - 2].argval == 0:
+                if step.opname == "IMPORT_NAME":
                     uses.words.update(step.argval.split("."))
                     if not any(entry.start <= step.offset < entry.end for entry in guarded):
-                        uses.modules.add(step.argval.partition(".")[0])
+                        is_relative = steps[at - 2].argval != 0
+                        module = (function.__globals__.get("__package__") or "") if is_relative else step.argval
+                        uses.modules.add(module.partition(".")[0])
                 # A dataclass's generated methods read every field, and have no file.
                 elif step.opname.startswith(("LOAD_", "IMPORT_")) and not code.co_filename.startswith("<"):
                     uses.words.update([step.argval] if isinstance(step.argval, str) else ())

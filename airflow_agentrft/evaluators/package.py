@@ -19,6 +19,7 @@ from airflow_agentrft.evaluators.capture import capture
 from airflow_agentrft.evaluators.folder import import_root, read_folder, refuse_secrets, words_reached
 from airflow_agentrft.evaluators.handler import ReplyForm
 from airflow_agentrft.evaluators.requirements import Requirements
+from airflow_agentrft.evaluators.secrets import refuse_known
 from airflow_agentrft.evaluators.source import (
     OWN_MODULE,
     Source,
@@ -83,21 +84,26 @@ def pack(
     *,
     form: ReplyForm = "http",
     dag_file: Path | None = None,
+    masked: Collection[str] = (),
 ) -> Package:
+    """`masked` holds the secrets that Airflow knows."""
     tree = parse(source.path)
     imports = [module for node in ast.walk(tree) for module in imported_modules(node)]
     root = import_root(folder, [source.module, *imports]) if folder else None
     files = read_folder(folder, root) if folder and root else {}
     own_modules = {name.split("/")[0].split(".")[0] for name in files}
     dag_files = {dag_file} if dag_file and dag_file.is_file() else set()
-    if source.importable or source.function is None:
+    # A library's module, such as TRL's or open-r1's, imports far more than one reward needs.
+    from_library = folder is None and _needs_its_library(source, tree, requirements)
+    if source.function is None or (source.importable and not from_library):
         module, path = _place(source, root)
         files[path], captured = source.path.read_bytes(), None
         needed = {name.partition(".")[0] or name for name in certain_imports(tree)}
         used, words = needed | {source.module.partition(".")[0]}, words_read(tree)
         load = f"from {module} import {source.name} as function"
     else:
-        captured = capture(source.function, dag_files := dag_files | {source.path})
+        dag_files |= {source.path}
+        captured = capture(source.function, dag_files | (_library_files(source) if from_library else set()))
         needed = used = captured.uses.modules - {"cloudpickle"}
         words = captured.uses.words | used | {part for name in imports for part in name.split(".") if part != "airflow"}
         load = f"function = agentrft_handler.unpickled({_PICKLE!r})"
@@ -106,6 +112,7 @@ def pack(
     for file in dag_files:
         _check_modules_unchanged(file, used, {source.name, *words} if captured else ())
     refuse_secrets(files, words := words_reached(files, words))
+    refuse_known(files | ({"A value that the reward function uses": captured.pickled} if captured else {}), masked)
     texts = words | captured.uses.texts if captured else words
     _check_files(source, texts, files)
     listing = list(files)
@@ -122,6 +129,20 @@ def pack(
         files[_PICKLE], hashes[_PICKLE] = captured.pickled, captured.digest
     content = digest([hashes, requirements and requirements.digest, RUNTIME])
     return Package(files, requirements, form, content, listing, _missing_variables(texts))
+
+
+def _needs_its_library(source: Source, tree: ast.Module, requirements: Requirements | None) -> bool:
+    """Whether the function's module is part of a package, and Lambda could not import it on its own."""
+    if not getattr(sys.modules.get(source.module), "__package__", None):
+        return False
+    needed = {name.partition(".")[0] for name in certain_imports(tree)}  # A relative import gives "".
+    return "" in needed or (requirements is None and bool(needed - {*sys.stdlib_module_names, *RUNTIME_MODULES}))
+
+
+def _library_files(source: Source) -> set[Path]:
+    top = source.module.partition(".")[0]
+    modules = (module for name, module in list(sys.modules.items()) if name.partition(".")[0] == top)
+    return {Path(file) for module in modules if (file := vars(module).get("__file__"))}
 
 
 def _place(source: Source, root: Path | None) -> tuple[str, str]:

@@ -1,10 +1,11 @@
-"""Recognises passwords and keys, so that they stay out of a reward's zip. It goes by their names and their forms."""
+"""Recognises passwords and keys, so that they stay out of a reward's zip. It goes by value, by name and by form."""
 
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
+from urllib.parse import unquote
 
 from airflow_agentrft.errors import InvalidInputError
 
@@ -27,7 +28,10 @@ _FILE = re.compile(
 )
 #: Files that hold settings. Data, such as .jsonl and .csv, may well speak of passwords.
 SETTINGS_SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".properties", ".sh")
-_SHORTEST_FROM_ENVIRONMENT = 12
+#: In a connection or a database's address, written as a URL or as JSON.
+_PASSWORD_IN_SETTING = re.compile(r'://[^/\s:@]*:([^/\s@]+)@|"password"\s*:\s*"([^"]+)"')
+#: A shorter secret, such as "test" or "airflow", would be found in ordinary text.
+_SHORTEST_KNOWN = 12
 
 
 def is_secret_file(path: PurePath) -> bool:
@@ -50,10 +54,26 @@ def in_settings(text: str) -> list[str]:
     return among(entry for entry in _SETTING.findall(text) if not re.fullmatch(r"[$<{\[].*|[\d.]{1,4}|null", entry[1]))
 
 
-def in_environment() -> dict[str, str]:
-    """Short values are left out: "test" or "airflow" would be found in ordinary text."""
-    found = {name: os.environ[name] for name in among(os.environ.items()) if name not in ("PWD", "OLDPWD")}
-    return {name: value for name, value in found.items() if len(value) >= _SHORTEST_FROM_ENVIRONMENT}
+def refuse_known(files: Mapping[str, bytes], masked: Iterable[str]) -> None:
+    """Look for the secrets that this process holds, under whatever name they were packed.
+
+    :param masked: The values that Airflow hides in logs.
+    """
+    known = dict.fromkeys(masked, "a secret that Airflow masks, such as a connection's password")
+    for name in set(among(os.environ.items())) - {"PWD", "OLDPWD"}:
+        known[os.environ[name]] = f"the value of the environment variable {name}"
+    for name, value in os.environ.items():
+        passwords = _PASSWORD_IN_SETTING.findall(value)
+        known |= {unquote(each): f"the password in the environment variable {name}" for each in map("".join, passwords)}
+    for secret, what in known.items():
+        if len(secret) < _SHORTEST_KNOWN:
+            continue
+        sought = secret.encode(errors="replace")
+        if holder := next((name for name, content in files.items() if sought in content), None):
+            raise InvalidInputError(
+                f"{holder} holds {what}, which would be stored in the Lambda's code. Keep it apart from what the reward"
+                " needs, or have the function fetch it, from Secrets Manager for example."
+            )
 
 
 def refuse_unread(names: Iterable[str], read: Collection[str], holder: str) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from airflow_agentrft.evaluators.handler import Row, handle
+from airflow_agentrft.evaluators.handler import Row, ground_truth, handle
 from airflow_agentrft.evaluators.protocol import (
     WRONG_ANSWER,
     Invoke,
@@ -182,7 +182,7 @@ def _try(invoke: Invoke, rows: Sequence[PlacedRow], make_sample: MakeSample) -> 
                 f"The reward failed on {place}.\nRow: {shown}\nAnswer: {answer!r:.{_SHOWN_CHARACTERS}}\n{error}"
             ) from None
 
-    trial, truths, forms = Trial(), [right_answer(row) for _, row in rows], list(_ANSWER_FORMS)
+    trial, truths, forms = Trial(), [_truth_as_answer(row) for _, row in rows], list(_ANSWER_FORMS)
     for (place, row), truth in zip(rows, truths, strict=True):
         # Another row's answer is wrong but has the right form, which exposes a reward that checks the form alone.
         # It must not contain the truth, as "18" does "1", or a reward that looks for the truth would seem broken.
@@ -207,6 +207,14 @@ def _try(invoke: Invoke, rows: Sequence[PlacedRow], make_sample: MakeSample) -> 
     except RewardError as error:
         trial.warnings.append(f"A model sometimes answers with nothing, and that would fail the job. {error}")
     return trial
+
+
+def _truth_as_answer(row: Row) -> str | None:
+    """verl's search data lists the accepted answers, as in {"target": ["Lima", "Lima, Peru"]}."""
+    match ground_truth(row):
+        case {"target": [str(first), *_] | str(first)}:
+            return first
+    return right_answer(row)
 
 
 def _doubts(rows: Sequence[RowTrial]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from airflow_agentrft import errors, rendered, stopping
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.client import JobClient
+from airflow_agentrft.jobs.cost.caps import read_cap
 from airflow_agentrft.jobs.cost.charges import is_cap_reason
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.outcome import failure_of, next_step, raise_unless_succeeded
@@ -40,7 +42,7 @@ from airflow_agentrft.runtime.other_jobs import check_caps
 from airflow_agentrft.runtime.preflight import LaterTask, ask_later_tasks
 from airflow_agentrft.runtime.task_store import TaskStore
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
-from airflow_agentrft.stopping.conditions import cautions, direction_notes
+from airflow_agentrft.stopping.conditions import STEP_TOKENS, cautions, direction_notes
 from airflow_agentrft.triggers.job import JobTrigger
 from airflow_agentrft.triggers.peers import read_peers
 
@@ -100,6 +102,9 @@ class JobOperator(DeferringOperator):
         self.max_cost = max_cost
         self.max_run_cost = max_run_cost
         self.on_stop = on_stop
+        for name, cap in (("max_cost", max_cost), ("max_run_cost", max_run_cost)):
+            if isinstance(cap, float) and not math.isfinite(cap):  # Airflow would fail to store it as JSON.
+                read_cap(name, cap)
         if isinstance(stop_when, stopping.StopCondition):
             XComArg.apply_upstream_relationship(self, stopping.field_values(stop_when))
 
@@ -260,7 +265,7 @@ class JobOperator(DeferringOperator):
     def _deliver(self, context: Context, job: Job) -> Any:
         lifecycle, stop_reason = self._lifecycle, None
         history = reporting.read_history(self.hook, job, self.stop_when)
-        push_cost(context, self._account, job)
+        push_cost(context, self._account, job, logged=history.own_points(STEP_TOKENS))
         if job.status == "Stopped":
             stop_reason = self._why_stopped(job, history)
         lifecycle.note_end(job, stop_reason)
@@ -291,7 +296,7 @@ class JobOperator(DeferringOperator):
         if record.abandoned:
             return None
         # A retry wipes the trigger's note. A limit that was reached when the job ended says as much as the note.
-        if capped := self._account.stop_reason(job):
+        if capped := self._account.stop_reason(job, history.own_points(STEP_TOKENS)):
             return capped
         peers = read_peers(self._xcoms) if self.stop_when and self.stop_when._reads_peers else {}
         return history.reason_to_stop(self.hook.aws, job, job.ended_at, peers=peers) if job.ended_at else None

@@ -18,6 +18,7 @@ from airflow_agentrft.jobs.requests.lookups import dataset_location, resolve_mod
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.rendered import Problems, digest, flag, is_empty, literal, text, whole_number
 from airflow_agentrft.runtime.openlineage import keeps_result
+from airflow_agentrft.runtime.compat.task_sdk import masked_secrets
 from airflow_agentrft.runtime.planned_data import unwritten_data
 from airflow_agentrft.runtime.reward_model import models_trained_on
 
@@ -187,6 +188,7 @@ class RegisterEvaluatorOperator(AwsOperator):
             None if is_empty(wanted) else Requirements.of(wanted, self._dag_folder),
             form=form,
             dag_file=Path(dag.fileloc).absolute() if dag else None,
+            masked=masked_secrets(),
         )
 
     def _reply_form(self, context: Context) -> ReplyForm:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +25,7 @@ from airflow_agentrft.runtime.compat import task_sdk
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.other_jobs import others_of
 from airflow_agentrft.runtime.task_store import stored_in_run
+from airflow_agentrft.stopping import Point
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -41,13 +44,15 @@ def open_account(context: Context, task: upstream.Task, store: ChargeStore) -> T
         return Caps(max_cost, max_run_cost, Others(_parallel_tasks(task, capped) if max_run_cost and dag_tasks else []))
 
     @cache
-    def others(keep_for_later: bool) -> Others:
+    def others() -> Others:
         known = caps().others
-        return others_of(context, known.parallel_tasks, keep_for_later=keep_for_later) if dag_tasks else known
+        return others_of(context, known.parallel_tasks) if dag_tasks else known
 
-    budget = run_budget(task.hook, task_sdk.identify(context["ti"]))
+    job_tasks = [each.task_id for each in dag_tasks if is_kind(each, TaskKind.JOB)]
+    budget = replace(run_budget(task.hook, task_sdk.identify(context["ti"])), job_tasks=job_tasks)
     run_is_capped = bool(capped) or task.max_run_cost is not None
-    return TaskAccount(store, task.hook.price_list, budget, caps, run_is_capped, task.wait_for_completion, others)
+    unwatched = "" if task.wait_for_completion else "With wait_for_completion=False nothing would stop it."
+    return TaskAccount(store, task.hook.price_list, budget, caps, run_is_capped, unwatched, others)
 
 
 def run_budget(hook: CustomizationHook, task: TaskInstanceId) -> RunBudget:
@@ -66,11 +71,17 @@ def run_budget(hook: CustomizationHook, task: TaskInstanceId) -> RunBudget:
     return RunBudget(Variable, task, states, look_up)
 
 
-def push_cost(context: Context, account: TaskAccount, job: Job | None = None, planned: Charge | None = None) -> None:
+def push_cost(
+    context: Context,
+    account: TaskAccount,
+    job: Job | None = None,
+    planned: Charge | None = None,
+    logged: Sequence[Point] = (),
+) -> None:
     """Write the XCom `cost`, after recording `job` if given. It never fails the task: the next call catches up."""
     try:
         if job:
-            account.update(job)
+            account.update(job, logged)
     except Exception as error:
         log.warning("Could not bring the task's cost up to date: %r", error)
     try:
@@ -92,7 +103,12 @@ def _has_run_cap(task: upstream.Task) -> bool:
     given: Any = vars(task)
     if task.is_mapped:  # Airflow applies a mapped task's default arguments only when it runs.
         expanded, defaults = task.expand_input.value, task.dag.default_args | task.task_group.default_args
-        given = defaults | task.partial_kwargs | (expanded if isinstance(expanded, dict) else {})
+        given = defaults | task.partial_kwargs
+        if any(
+            isinstance(each, dict) and "max_run_cost" in each
+            for each in (expanded if isinstance(expanded, list) else [expanded])
+        ):
+            return True
     return given.get("max_run_cost") is not None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -92,30 +92,39 @@ def _refusal(task: upstream.Task) -> str:
     return f"No job was created, since the cost cap would refuse the job of task {task.task_id} later."
 
 
-def others_of(context: Context, parallel_tasks: list[str], *, keep_for_later: bool) -> Others:
+def others_of(context: Context, parallel_tasks: list[str]) -> Others:
     """A wrong figure only shifts a share, so a model that is not known yet is taken to be the running task's."""
     running, cache = upstream.as_written(context["task"]), dict[Hashable, Any]()
 
-    def most(task: upstream.Task) -> float:
-        other, usd = LaterTask(context, task, cache), math.inf
+    def wanted(other: LaterTask, amount: Callable[[Charge], float]) -> float:
+        usd = math.inf
         try:
             usd = caps_of(other).left_to_task
             model = getattr(context["task"], "model", None)
             with suppress(NotKnownYet):
                 model = other.model_to_come()
             charge = forecast(other, model)
-            return min(usd, charge.most) if charge else usd
+            return min(usd, amount(charge)) if charge else usd
         except Exception as error:
-            log.debug("What task %s needs is not known: %r", task.task_id, error)
+            log.debug("What task %s needs is not known: %r", other.task.task_id, error)
             return usd
 
-    needs = {each: most(running.dag.get_task(each)) for each in parallel_tasks if each != running.task_id}
-    downstream = running.get_flat_relatives(upstream=False) if keep_for_later else ()
-    later = [most(task) for task in downstream if is_kind(task, TaskKind.EVALUATION)]
+    def to_start(task: upstream.Task) -> float:
+        """For all its instances. A task that is mapped over results has one for each of the running task's."""
+        instances = LaterTask(context, task, cache).instances()
+        each = [wanted(instance, Charge.need) for instance in instances]
+        follows_each = len(instances) == 1 and task.get_needs_expansion() and running.get_needs_expansion()
+        times = len(upstream.RunReader(context).instances(running)) if follows_each else 1
+        return times * sum(usd for usd in each if usd < math.inf)
+
+    beside = (running.dag.get_task(each) for each in parallel_tasks if each != running.task_id)
+    needs = {task.task_id: wanted(LaterTask(context, task, cache), lambda charge: charge.most) for task in beside}
+    # A job in the same mapped group is downstream too, but has its share as a parallel task.
+    later = [task for task in running.get_flat_relatives(upstream=False) if task.task_id not in parallel_tasks]
     return Others(
         parallel_tasks,
         {task_id: usd for task_id, usd in needs.items() if usd < math.inf},
-        max((usd for usd in later if usd < math.inf), default=0.0),
+        sum(to_start(task) for task in later if is_kind(task, TaskKind.JOB)),
     )
 
 

@@ -47,7 +47,9 @@ class NotKnownYet(Exception):
 class LaterTask:
     """A task of the running task's DAG, with as much of its arguments as the run has settled."""
 
-    def __init__(self, context: Context, task: Task, cache: dict[Hashable, Any], own: Mapping[str, Any] = {}) -> None:
+    def __init__(
+        self, context: Context, task: Task, cache: dict[Hashable, Any], own: Mapping[str, Any] | None = None
+    ) -> None:
         #: The context of the running task, which is about to create a job.
         self.context = context
         #: As written in the DAG. It may be mapped.
@@ -57,10 +59,12 @@ class LaterTask:
         self._own = own
 
     def instances(self) -> list[LaterTask]:
-        """One for each combination of the values that the DAG file spells out in `expand`, or else the task itself."""
+        """One for each instance that the DAG file spells out in `expand` or `expand_kwargs`, or else the task."""
         expanded = self.task.expand_input.value if self.task.is_mapped else None
-        each: list[dict[str, Any]] = [{}]
-        if isinstance(expanded, Mapping):
+        each: list[Mapping[str, Any] | None] = [None]
+        if isinstance(expanded, list):
+            each = [own if isinstance(own, Mapping) else None for own in expanded]
+        elif isinstance(expanded, Mapping):
             lists = {name: values for name, values in expanded.items() if _is_spelled_out(values)}
             each = [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
         return [LaterTask(self.context, self.task, self._cache, own) for own in each]
@@ -71,11 +75,15 @@ class LaterTask:
     def value(self, name: str, default: Any = None) -> Any:
         """The rendered argument. `default` stands in where a mapped task was not given it. Raises `NotKnownYet`."""
         task = self.task
-        if name in self._own:
+        if self._own and name in self._own:
+            if not _is_spelled_out([self._own[name]]):
+                raise NotKnownYet(name)
             return self._own[name]
         if task.is_mapped:
             expanded = task.expand_input.value
-            if name in expanded if isinstance(expanded, Mapping) else name not in task.partial_kwargs:
+            # With `expand_kwargs`, an instance that is not spelled out may set any argument that `partial` leaves.
+            may_be_set = self._own is None and name not in task.partial_kwargs
+            if name in expanded if isinstance(expanded, Mapping) else may_be_set:
                 raise NotKnownYet(name)
             if name not in task.partial_kwargs:
                 return default
@@ -129,11 +137,12 @@ class LaterTask:
 
     def trainer_to_come(self) -> LaterTask | None:
         """The trainer whose result is the argument `model`, until it has succeeded."""
-        for trainer in upstream.sources(self.task, "model"):
-            is_output = isinstance(upstream.argument(self.task, "model"), XComArg)
-            is_its_model = upstream.references(self.task, "model") == {(trainer.task_id, "return_value")}
+        model = (self._own or {}).get("model", upstream.argument(self.task, "model"))
+        outputs = {(source.task_id, key) for source, key in XComArg.iter_xcom_references(model)}
+        for task_id, _ in outputs if isinstance(model, XComArg) else ():
+            trainer = self.task.dag.task_dict[task_id]
             trains = is_kind(trainer, TaskKind.JOB) and getattr(trainer.operator_class, "technique", None)
-            if is_output and is_its_model and trains and not self.has_succeeded(trainer):
+            if outputs == {(task_id, "return_value")} and trains and not self.has_succeeded(trainer):
                 return self.other(trainer)
         return None
 

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import Asset, AssetAlias, conf
 
 from airflow_agentrft.hooks.customization import CustomizationHook
+from airflow_agentrft.jobs.apis import api_of
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.results.history import HistoryReader
 from airflow_agentrft.jobs.results.metrics import format_table
 from airflow_agentrft.runtime.openlineage import ReportsLineage
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.stopping import StopCondition
-from airflow_agentrft.stopping.conditions import in_words
+from airflow_agentrft.stopping.conditions import STEP_TOKENS, in_words
 
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator, Context
@@ -62,7 +63,8 @@ def push_plan(
 
 
 def read_history(hook: CustomizationHook, job: Job, stop_when: StopCondition | None = None) -> HistoryReader:
-    history = HistoryReader(stop_when)
+    priced_by_log = api_of(job.kind).logs_step_tokens and not job.billed_tokens
+    history = HistoryReader(stop_when, also=frozenset([STEP_TOKENS] if priced_by_log else []))
     history.read(hook.aws, job)
     return history
 

@@ -1,6 +1,7 @@
 """What goes into a reward's zip. Each package is really run, apart from this machine's modules."""
 
 import decimal
+import importlib
 import runpy
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from contextlib import closing
 from textwrap import dedent
 
 import pytest
+from airflow.sdk.log import _secrets_masker
 
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.evaluators.package import HANDLER, pack, zipped
@@ -15,6 +17,7 @@ from airflow_agentrft.evaluators.protocol import reply_of, scores_of
 from airflow_agentrft.evaluators.requirements import Requirements
 from airflow_agentrft.evaluators.source import Source
 from airflow_agentrft.local.lambda_process import LambdaProcesses
+from airflow_agentrft.runtime.compat.task_sdk import masked_secrets
 
 HEAD = "from airflow.sdk import DAG, Variable, dag, task\nTOKEN = 'hunter2'\n"
 
@@ -467,3 +470,51 @@ def test_a_pin_in_a_file_that_a_named_file_names_decides_the_version(write, tmp_
         write("needs/base.txt", f"-c ../needs/reward.txt\n{pin}")
         digests.add(Requirements.of(["-r needs/reward.txt"], tmp_path).digest)
     assert len(digests) == 2
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "words"),
+    [
+        ("AIRFLOW_CONN_DB", "postgres://me:c0rrect%2Fhorse.battery@db/x", "password in the environment variable"),
+        ("AIRFLOW_CONN_DB", '{"login": "me", "password": "c0rrect/horse.battery"}', "password in the environment"),
+        (None, None, "a secret that Airflow masks"),
+    ],
+    ids=["URL", "JSON", "masker"],  # pytest puts the id in the environment.
+)
+@pytest.mark.parametrize("head", ["", HEAD], ids=["module", "DAG file"])
+def test_a_secret_that_the_worker_knows_is_found_under_any_name(write, monkeypatch, head, variable, value, words):
+    code = "DB = ('db', 'me', b'c0rrect/horse.battery')\ndef reward(row, answer):\n    return len(DB)\n"
+    source = Source.of(runpy.run_path(str(write("grading.py", head + code)))["reward"])
+    assert reward_of(pack(source)) == 3
+    if variable:
+        monkeypatch.setenv(variable, value)
+    else:
+        _secrets_masker().add_mask("c0rrect/horse.battery")
+
+    try:
+        with pytest.raises(InvalidInputError, match=words) as refused:
+            pack(source, masked=masked_secrets())
+    finally:
+        _secrets_masker().reset_masker()
+
+    assert "horse" not in str(refused.value)
+
+
+def test_a_librarys_reward_is_packed_without_what_the_rest_of_its_module_imports(write, tmp_path, monkeypatch):
+    write("rl_library/__init__.py", "")
+    write("rl_library/text.py", "import pytest\ndef size(text):\n    return len(text)\n")
+    rewards = """
+        from .text import size
+        def by_size(completions, **kwargs):
+            return [size(each[0]["content"]) for each in completions]
+        def by_source(solution_str, ground_truth):
+            from . import text
+            return text.size(solution_str)
+        """
+    write("rl_library/rewards.py", rewards)
+    monkeypatch.syspath_prepend(tmp_path)
+    library = importlib.import_module("rl_library.rewards")
+
+    assert reward_of(pack(Source.of(library.by_size))) == 3
+    with pytest.raises(InvalidInputError, match="imports rl_library, which Lambda would lack"):
+        pack(Source.of(library.by_source))

@@ -179,7 +179,9 @@ def _count(report: Report, training: _Dataset, held_out: _Dataset | None) -> Non
     report.complete, report.files = scan.complete, len(training.files)
     report.rows, report.bad_rows, report.duplicates = scan.rows, scan.bad_rows, scan.index.duplicates()
     report.unfit_rows, report.left_out, report.lost = scan.unfit_rows, dict(scan.left_out), dict(scan.lost)
-    report.estimated_tokens = scan.estimated_tokens if scan.complete else None
+    if scan.complete:
+        report.estimated_tokens, report.most_tokens = scan.estimated_tokens, scan.most_tokens
+        report.longest_row_bytes = scan.longest_row_bytes
     if report.duplicates:
         report.warnings.append(f"{training.uri} has {count(report.duplicates, 'duplicate row')}.")
     if held_out:

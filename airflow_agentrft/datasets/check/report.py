@@ -36,6 +36,9 @@ class Report(Stored):
     """Rows that the clean copy leaves out, by reason. They are not among `rows`."""
     lost: dict[str, int] = field(default_factory=dict)
     """For each part that the clean copy's rows lose, how many rows lose it."""
+    most_tokens: int | None = None
+    """A bound on the tokens of all training rows, which cost caps go by. None unless every row was read."""
+    longest_row_bytes: int | None = None
 
     def summary(self) -> str:
         """The counts on one line, without the errors and warnings."""

@@ -11,7 +11,13 @@ from airflow_agentrft.datasets.keys import prompt_key
 from airflow_agentrft.datasets.read import cells, limits
 from airflow_agentrft.datasets.read.text import Quirks, UnreadableError
 from airflow_agentrft.datasets.rules.forms import in_one_form, mixed_forms_warning, needs_one_form
-from airflow_agentrft.datasets.rules.measures import BYTES_PER_TOKEN, sequence_tokens, utf8_size
+from airflow_agentrft.datasets.rules.measures import (
+    BYTES_PER_TOKEN,
+    MESSAGE_TOKENS,
+    most_tokens,
+    sequence_tokens,
+    utf8_size,
+)
 from airflow_agentrft.datasets.rules.rows import Example
 from airflow_agentrft.datasets.schema import LEFT_OUT, Doubt, RowError
 
@@ -27,6 +33,8 @@ class Scan:
         self.bad_rows = 0
         self.unfit_rows = 0
         self.long_rows = 0
+        self.most_tokens = 0
+        self.longest_row_bytes = 0
         self._text_bytes = 0
         self.complete = True
         self.index = RowIndex()
@@ -98,7 +106,10 @@ class Scan:
         texts = ["\0".join(example.texts) for example in examples]
         hashes = list(map(hash, texts))
         self.index.add(hashes)
-        self._text_bytes += utf8_size("".join(texts))
+        joined = "".join(texts).encode("utf-8", "replace")
+        self._text_bytes += len(joined)
+        self.most_tokens += most_tokens(joined) + MESSAGE_TOKENS * joined.count(0)
+        self.longest_row_bytes = max([self.longest_row_bytes, *[len(example.line) for example in examples]])
         self._forms.update([example.form for example in examples])
         if self._with_prompts:
             for example, row in zip(examples, hashes, strict=True):

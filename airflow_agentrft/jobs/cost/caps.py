@@ -53,22 +53,23 @@ class Caps:
         return f"max_cost is {dollars(self.max_cost)}{earlier}"
 
     def shortfall(
-        self, charge: Charge, spent_in_run: float, *, ahead: float = 0, room: float = 0, watched: bool = True
+        self, charge: Charge, spent_in_run: float, *, ahead: float = 0, room: float = 0, unwatched: str = ""
     ) -> str | None:
         """Why the job can never start, whatever the jobs in progress leave over. None if it may.
 
         :param ahead: The least that the jobs will cost which must come first, and are not created yet.
         :param room: What the advice leaves for those jobs, so that it still holds after they have run.
+        :param unwatched: Why nothing could stop the job in time, if that is so.
         """
         limits = [(self.left_to_task, self.task_limit)]
         if self.max_run_cost is not None:
             limit = Usage(spent_in_run).describe(self.max_run_cost)
             limit += f", and what runs before it costs at least {dollars(ahead)}" if ahead else ""
             limits.append((self.max_run_cost - spent_in_run - ahead, limit))
-        (left, limit), need = min(limits), charge.need(watched=watched)
+        (left, limit), need = min(limits), charge.need(watched=not unwatched)
         if left > 0 and need <= left + ROUNDING:
             return None
-        why = "" if need == charge.need() else "With wait_for_completion=False nothing would stop it. "
+        why = "" if need == charge.need() else f"{unwatched} "
         if need == math.inf:
             return (
                 f"{why}Nothing bounds what the job may cost: its estimate is {charge.estimate} Let Airflow's role read "
@@ -76,7 +77,8 @@ class Caps:
             )
         safe = min(left, (self.max_run_cost or math.inf) - spent_in_run - room)
         fewer = charge.estimate.answer_tokens_within(safe) if charge.estimate else None
-        less = f'set hyperparameters={{"max_new_tokens": {fewer}}} on each evaluation' if fewer else "ask for less work"
+        less = charge.estimate.less_work if charge.estimate else "ask for less work"
+        less = f'set hyperparameters={{"max_new_tokens": {fewer}}} on each evaluation' if fewer else less
         return (
             f"{why}The job needs {dollars(need)}, and {dollars(max(0.0, left))} is left: {limit}. "
             f"Its estimate is {charge.estimate} Raise the cap, or {less}, and clear the task."

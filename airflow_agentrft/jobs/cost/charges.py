@@ -38,6 +38,8 @@ class Charge:
     limit: str = ""
     #: The runtime limit in seconds, if the allowance has shortened it.
     runtime: int | None = None
+    #: For a job without `max_run_cost`, the epoch seconds just before it was created.
+    admitted_at: float | None = None
     #: The steps that earlier jobs took, if this one goes on from their checkpoint.
     steps_before: int = 0
     #: As of the last Describe. None until the job is seen to exist.
@@ -58,6 +60,19 @@ class Charge:
         return isinstance(self.price, Price) and bool(self.price.hourly) and api_of(self.kind).has_runtime_limit
 
     @property
+    def assured(self) -> float | None:
+        """What the job has at least cost when it is stopped at its allowance. Users know this as its allowance."""
+        return None if self.allowance is None else self.allowance * self._share_assured
+
+    @property
+    def _share_assured(self) -> float:
+        """Less than one for AgentRFT, which may have to be judged by its logged tokens at their highest price."""
+        if isinstance(self.price, str) or not api_of(self.kind).logs_step_tokens:
+            return 1.0
+        lowest, highest = _logged_token_usd(self.price)
+        return lowest / highest if lowest else 1.0
+
+    @property
     def why_unknown(self) -> str:
         return self.price if isinstance(self.price, str) else "AWS reports no amount for it, and nothing bounds it."
 
@@ -71,12 +86,14 @@ class Charge:
         hourly, keeps_model = isinstance(self.price, Price) and self.price.hourly, api_of(self.kind).stop_keeps_model
         if self.estimate is None or not (self.has_runtime_limit or (watched and (hourly or keeps_model))):
             return self.most
-        return self.estimate.low if keeps_model else max(self.estimate.low, self.estimate.typical or 0.0)
+        if keeps_model:
+            return self.estimate.low / self._share_assured
+        return max(self.estimate.low, self.estimate.typical or 0.0)
 
-    def updated(self, job: Job, prices: PriceList) -> Charge:
+    def updated(self, job: Job, prices: PriceList, logged: Sequence[Point] = ()) -> Charge:
         price = price_or_reason(prices, job) if isinstance(self.price, str) else self.price
         charge = replace(self, price=price, cost=cost_of(job, price))
-        return replace(charge, settled=charge.used(job, datetime.now(UTC))) if job.finished else charge
+        return replace(charge, settled=charge.used(job, datetime.now(UTC), logged)) if job.finished else charge
 
     def reusing(self, job: Job) -> Charge:
         cost = replace(cost_of(job, self.price), usd=0.0, unknown=None, reused=True)
@@ -101,16 +118,15 @@ class Charge:
             return billed
         if price.hourly is not None:
             return price.hourly * _seconds_billed(job, now) / 3600
-        # A job logs only the tokens that it trains on. Each was also prefilled or sampled, so add the higher price.
-        per_logged = tokens_usd({"train": 1}, price) + max(
-            tokens_usd({kind: 1}, price) for kind in ("prefill", "sample")
-        )
+        _, per_logged = _logged_token_usd(price)
         counts = [point.value for point in logged if math.isfinite(point.value)]
         if billed:
             return billed + max(0, sum(counts) - job.billed_token_counts.get("train", 0)) * per_logged
         step = job.progress.step if job.progress else 0
         if counts:
-            return (sum(counts) + max(0, step - logged[-1].step) * max(counts)) * per_logged
+            # The latest step's tokens may be logged in a moment. Any before it are missing.
+            missing = max(0, step - logged[-1].step - (not job.finished))
+            return (sum(counts) + missing * max(counts)) * per_logged
         return self._by_steps(job, step)
 
     @property
@@ -139,6 +155,12 @@ class Charge:
 
 def is_cap_reason(stop_reason: str | None) -> bool:
     return (stop_reason or "").startswith(_REASON_START)
+
+
+def _logged_token_usd(price: Price) -> tuple[float, float]:
+    """The lowest and the highest. A job logs the tokens that it trains on. Each was also prefilled or sampled."""
+    lowest, highest = sorted(tokens_usd({"train": 1, kind: 1}, price) for kind in ("prefill", "sample"))
+    return lowest, highest
 
 
 def _seconds_billed(job: Job, now: datetime) -> float:

@@ -13,8 +13,8 @@ from airflow_agentrft.jobs.requests.workload import Workload
 from airflow_agentrft.rendered import literal, names
 from airflow_agentrft.techniques import find_technique
 
-#: How far a tokenizer may be from the rule of thumb that counted the data's tokens.
-_FEWER_TOKENS, _MORE_TOKENS = 0.5, 1.5
+#: The rule of thumb counts four bytes as a token. A tokenizer may take half as many, or one for each byte.
+_FEWER_TOKENS, _MORE_TOKENS = 0.5, 4
 #: A chat template adds up to this many tokens to a row. Some hold a whole system prompt.
 _TEMPLATE_TOKENS = 100
 #: The tokens of one episode in the only recorded AgentRFT job, whose agent took six or seven turns.
@@ -24,18 +24,22 @@ _SHORTEST_EPISODE, _LONGEST_EPISODE = 0.02, 10
 #: The only recorded RLVR job, on a model of 1B parameters, took 51 s for each step and 50 s around them.
 _RECORDED_STEP_SECONDS, _RECORDED_OTHER_SECONDS = 51, 50
 _LEAST_STEP_SECONDS, _LEAST_SECONDS = 15, 60
-#: The questions in each benchmark's largest published test set, and in its largest subtask.
+#: The questions in each benchmark's smallest and largest published test set, and likewise in its subtasks.
 _BENCHMARK_ROWS = {
-    "mmlu": (14_042, 1534),
-    "mmlu_pro": (12_032, 12_032),
-    "bbh": (6511, 250),
-    "gpqa": (546, 546),
-    "math": (5000, 1187),
-    "strong_reject": (313, 313),
-    "ifeval": (541, 541),
-    "mmmu": (11_550, 11_550),
+    "mmlu": ((14_042, 14_042), (100, 1534)),
+    "mmlu_pro": ((12_032, 12_032), None),
+    "bbh": ((6511, 6511), (146, 250)),
+    "gpqa": ((198, 546), None),
+    "math": ((500, 5000), (38, 1187)),
+    "strong_reject": ((313, 313), None),
+    "ifeval": ((541, 541), None),
+    "mmmu": ((900, 11_550), (30, 11_550)),
 }
-_FEWEST_QUESTIONS, _QUESTION_TOKENS = 100, (100, 1000)
+_QUESTION_TOKENS = (50, 1000)
+#: An answer that reasons step by step.
+_USUAL_ANSWER = 500
+#: The `task` of a judge's first job. It takes no settings from the user.
+ANSWERS_ONLY = "inference_only"
 #: With shorter answers than this, a score would mostly measure how often they were cut off.
 _LEAST_USEFUL_ANSWER = 64
 _ANSWER_TOKENS = 8192
@@ -56,6 +60,8 @@ class Estimate:
     #: For an evaluation, the part of `high` that the prompts take, and what each token of `max_new_tokens` adds.
     high_for_prompts: float = 0.0
     high_per_answer_token: float = 0.0
+    #: What else lowers the figures, in words that follow "or".
+    less_work: str = "ask for less work"
 
     def answer_tokens_within(self, usd: float) -> int | None:
         """The `max_new_tokens` at which the high estimate is `usd`. None if no useful one is."""
@@ -89,6 +95,8 @@ class _Size:
         self.benchmark = str(self._settings.get("task"))
         self.subtasks = [name for name in names(self._settings.get("subtask")) if name.upper() != "ALL"]
         self.rows, self.tokens = workload.rows, workload.tokens
+        self._most_tokens = workload.most_tokens
+        self.longest_row = workload.longest_row_bytes and workload.longest_row_bytes + _TEMPLATE_TOKENS
         self.batch = self.setting("global_batch_size")
         self._share_trained_on = 1 if "validation" in job.inputs else self.setting("train_val_split_ratio") or 1
 
@@ -107,10 +115,11 @@ class _Size:
         return min(fewest, most or fewest), min(by_epochs, most or by_epochs)
 
     def row_tokens(self) -> tuple[float, float] | None:
+        """The least and the most that the rows have on average."""
         if not self.rows or self.tokens is None:
             return None
-        mean = self.tokens / self.rows
-        return mean * _FEWER_TOKENS, mean * _MORE_TOKENS + _TEMPLATE_TOKENS
+        most = self._most_tokens or self.tokens * _MORE_TOKENS
+        return self.tokens * _FEWER_TOKENS / self.rows, most / self.rows + _TEMPLATE_TOKENS
 
 
 def _steps_in_words(fewest: int, most: int | None) -> str:
@@ -125,7 +134,13 @@ def _by_rows(job: Job, size: _Size, per_token: float) -> Estimate:
     low, high = size.row_tokens() or (1, longest)
     if not (size.batch and high):
         return Estimate(0, None, "data of unknown size")
-    low, high = min(low, longest or low), min(high, longest or high)
+    longest = min(longest or math.inf, size.longest_row or math.inf)
+    if most and size.rows and size.tokens is not None:
+        # Steps that end within an epoch may take its longest rows, so the whole of that epoch counts.
+        taken = most * size.batch
+        epochs = math.ceil(most / math.ceil(size.rows / size.batch))
+        high *= max(1, epochs * size.rows / taken)
+    low, high = min(low, longest), min(high, longest)
     sequences = 2 if job.technique == "DPO" else 1  # The chosen answer and the rejected one.
     per_step = size.batch * sequences * high * per_token
     return Estimate(
@@ -133,6 +148,7 @@ def _by_rows(job: Job, size: _Size, per_token: float) -> Estimate:
         most and most * per_step,
         f"{_steps_in_words(fewest, most)} of {size.batch:g} rows, each of {low:,.0f} to {sequences * high:,.0f} tokens",
         high_per_step=per_step,
+        less_work="lower max_epochs in hyperparameters",
     )
 
 
@@ -151,6 +167,7 @@ def _by_episodes(job: Job, size: _Size, price: Price) -> Estimate:
         f"{steps}{batch * group:,.0f} episodes, whose length depends on your agent",
         typical=most and most * step,
         high_per_step=step * _LONGEST_EPISODE if steps else None,
+        less_work=f"lower {'max_steps' if steps else 'eval_group_size'} in hyperparameters",
     )
 
 
@@ -165,25 +182,33 @@ def _by_time(job: Job, size: _Size, per_second: float) -> Estimate:
         runtime * per_second,
         f"{least / 60:,.0f} minutes{steps} up to the runtime limit of {runtime / 3600:.3g} hours",
         typical=most and min(runtime, _RECORDED_OTHER_SECONDS + most * _RECORDED_STEP_SECONDS) * per_second,
+        less_work="lower max_epochs in hyperparameters" if most else "lower max_runtime",
     )
 
 
 def _evaluation(size: _Size, per_token: float) -> Estimate:
-    likely = ""
+    answer, less_work = size.setting("max_new_tokens") or _ANSWER_TOKENS, "use a dataset with fewer rows"
     if size.rows and (tokens := size.row_tokens()):
         fewest, most, basis = size.rows, size.rows, f"{size.rows:,} rows"
-        likely = f" (about {dollars((size.tokens or 0) * per_token)} if they are as long as the data's own)"
-    elif questions := _BENCHMARK_ROWS.get(size.benchmark):
-        most = min(questions[0], len(size.subtasks) * questions[1] or questions[0])
-        fewest, tokens, basis = _FEWEST_QUESTIONS, _QUESTION_TOKENS, f"up to {most:,} questions"
+        likely = f"about {dollars((size.tokens or 0) * per_token)} if they are as long as the data's own"
+    elif size.benchmark in _BENCHMARK_ROWS:
+        (fewest, most), subtask = _BENCHMARK_ROWS[size.benchmark]
+        if subtask and size.subtasks:
+            fewest, most = len(size.subtasks) * subtask[0], min(most, len(size.subtasks) * subtask[1])
+        tokens, basis = _QUESTION_TOKENS, f"{'' if fewest == most else 'up to '}{most:,} questions"
+        usual = min(answer, _USUAL_ANSWER)
+        likely = f"about {dollars(most * (tokens[1] / 5 + usual) * per_token)} if they average {usual:,.0f}"
+        less_work = "name fewer subtasks" if subtask else "use a smaller benchmark"
     else:
         return Estimate(0, None, "data of unknown size")
-    answer = size.setting("max_new_tokens") or _ANSWER_TOKENS
     longest = min(tokens[1] + answer, size.setting("max_model_len") or math.inf)
+    can_shorten = size.benchmark != ANSWERS_ONLY
+    setting = "the hyperparameter max_new_tokens; " if can_shorten else ""
     return Estimate(
         fewest * min(tokens[0], longest) * per_token,
         most * longest * per_token,
-        f"{basis} with answers of up to {min(answer, longest):,.0f} tokens{likely}",
+        f"{basis} with answers of up to {min(answer, longest):,.0f} tokens ({setting}{likely})",
         high_for_prompts=most * tokens[1] * per_token,
-        high_per_answer_token=most * per_token,
+        high_per_answer_token=most * per_token * can_shorten,
+        less_work=less_work,
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.jobs.cost.charges import Charge
-from airflow_agentrft.jobs.cost.estimates import estimate
+from airflow_agentrft.jobs.cost.estimates import ANSWERS_ONLY, estimate
 from airflow_agentrft.jobs.cost.prices import PriceList
 from airflow_agentrft.jobs.cost.unchecked_data import measure
 from airflow_agentrft.jobs.job import EVALUATION, TRAINING_JOB, Job
@@ -72,7 +72,7 @@ class FutureJob:
         if self.runs_agent:
             kind = "AgentRFTEvaluation" if self.technique == EVALUATION else "AgentRFT"
         # A judge's settings are for its second job.
-        settings = {} if arguments.text("evaluator_model") else arguments.mapping("hyperparameters")
+        settings = {"task": ANSWERS_ONLY} if arguments.text("evaluator_model") else arguments.mapping("hyperparameters")
         if benchmark := arguments.text("benchmark"):
             settings = settings | {"task": benchmark.lower(), "subtask": ",".join(names(self.given.get("subtasks")))}
         inputs = {"validation": uri} if (uri := arguments.text("validation_dataset")) else {}
@@ -92,7 +92,7 @@ class FutureJob:
             return None
         rows = "AgentRFT" if self.runs_agent else "evaluation" if self.technique == EVALUATION else self.technique
         report = check_dataset(location, rows or "", s3=aws.client("s3"), convert=False, write=False)
-        return Workload(report.rows, report.estimated_tokens) if report.complete and report.rows else None
+        return Workload().take_size(report) if report.complete and report.rows else None
 
     def _defaults(self, aws: AwsClients, arguments: Arguments, model: lookups.Model, *, lora: bool) -> dict[str, str]:
         if self.technique != EVALUATION:

@@ -2,7 +2,8 @@
 
 Each job has an entry in an Airflow Variable. The task state store would not do, because other tasks cannot read it,
 and neither would XComs, because a retry deletes them. The entry's dollars are part of its key, so one listing of keys
-adds up a whole run. A value is read only to ask AWS about a job that no task is watching.
+adds up a whole run. A job without a cap counts at the most that it can cost. A value is read only to ask AWS about a
+job that no task is watching, or about one without a cap when that keeps another from starting.
 
 Variables have no locks. So a task writes its claim, reads all the others, and withdraws its own if the sum is over the
 cap. If two tasks claim at once, at least the later one sees both claims.
@@ -41,7 +42,7 @@ _PAGE = 1000
 #: A task in one of these states will itself record what its job has cost.
 _WATCHING = frozenset({"running", "deferred"})
 _KEY = re.compile(
-    rf"(?P<job>{KEY_PREFIX}\w{{16}}_\w{{16}}_)(?:(?P<use>spent|held)_(?P<usd>[\d.]+)_(?P<owner>.+)_)?\d{{8}}"
+    rf"(?P<job>{KEY_PREFIX}\w{{16}}_\w{{16}}_)(?:(?P<use>spent|held|most|hourly\d+)_(?P<usd>[\d.]+)_(?P<owner>.+)_)?\d{{8}}"
 )
 
 Position = tuple[str, int]
@@ -73,10 +74,13 @@ class BudgetEntry(Stored):
 
     @property
     def end_of_key(self) -> str:
-        """A running job without a cap has no amount. Release 0.2 put none in any key."""
+        """A job that nothing bounds has no amount. Release 0.2 put none in any key."""
         charge = self.charge
         use, usd = ("held", charge.allowance) if charge.settled is None else ("spent", charge.settled)
-        amount = "" if usd is None else f"{use}_{usd:.9f}_{_owner(self.position, self.iteration)}_"
+        if usd is None and charge.admitted_at and not isinstance(charge.price, str):
+            hourly = charge.price.hourly
+            use, usd = (f"hourly{math.floor(charge.admitted_at)}", hourly) if hourly else ("most", charge.most)
+        amount = "" if usd in (None, math.inf) else f"{use}_{usd:.9f}_{_owner(self.position, self.iteration)}_"
         return amount + charge.named_on
 
     def may_create_job(self, states: Mapping[Position, str | None]) -> bool:
@@ -100,6 +104,8 @@ class _Key:
     text: str
     #: The start of the text, which all of one job's keys share.
     job: str
+    #: The job has no cap, and `usd` is the most that it has cost by now, or else will.
+    is_bound: bool = False
 
 
 @dataclass
@@ -112,6 +118,8 @@ class Usage:
     reserved: float = 0.0
     #: The task id of each other task instance that may still ask for an allowance.
     waiting: list[str] = field(default_factory=list)
+    #: Whether `reserved` holds the bound of a job without a cap, which may have used far less.
+    has_bounds: bool = False
 
     def describe(self, cap: float) -> str:
         parts = [f"max_run_cost is {dollars(cap)}"]
@@ -150,6 +158,8 @@ class RunBudget:
     #: Given task ids, returns their states by task id and map index.
     states: Callable[[list[str]], Mapping[Position, str | None]]
     look_up: LookUp
+    #: The ids of the DAG's job tasks, with or without a cap.
+    job_tasks: Collection[str] = ()
 
     def enter(self, charge: Charge) -> None:
         """Write or replace the job's entry."""
@@ -177,7 +187,10 @@ class RunBudget:
         had = max((self._read(key).charge.allowance or 0.0 for key in own), default=0.0) if running else 0.0
 
         def attempt() -> Charge:
-            usage = self.usage(charge, others.parallel_tasks, running=running)
+            now = time.time()  # Both sums count an hourly job without a cap up to the same moment.
+            usage = self.usage(charge, others.parallel_tasks, running=running, now=now)
+            if exact := usage.has_bounds and cap - usage.spent - usage.reserved < at_least:
+                usage = self.usage(charge, others.parallel_tasks, exact=True, now=now)
             free = cap - usage.spent - usage.reserved
             share = max(others.share(free, usage.waiting), at_least)
             allowance = max(had, min(share, free, at_most))
@@ -187,7 +200,7 @@ class RunBudget:
                     self.enter(replace(charge, allowance=0.0))
                 return claimed
             self.enter(claimed)
-            usage = self.usage(charge, others.parallel_tasks)
+            usage = self.usage(charge, others.parallel_tasks, exact=exact or running, now=now)
             if usage.spent + usage.reserved + allowance > cap + ROUNDING:
                 self.enter(replace(charge, allowance=had))
                 raise _ClaimConflictError(
@@ -197,16 +210,26 @@ class RunBudget:
 
         return retry_transient(attempt, _CLAIM_SECONDS, when=lambda error: isinstance(error, _ClaimConflictError))
 
-    def usage(self, but: Charge | None = None, parallel_tasks: Collection[str] = (), *, running: bool = False) -> Usage:
+    def usage(
+        self,
+        but: Charge | None = None,
+        parallel_tasks: Collection[str] = (),
+        *,
+        running: bool = False,
+        exact: bool = False,
+        now: float | None = None,
+    ) -> Usage:
         """What the run's jobs have taken, leaving out the job of `but`.
 
         :param running: For a job that is stopped unless it gets more. Every unsettled job is then looked up on AWS,
             and nothing is kept for a second try of a task whose job has ended.
+        :param exact: Ask AWS what each job without a cap has used so far.
         """
-        keys = self._keys(run_prefix(KEY_PREFIX, self.task))
+        now = now or time.time()
+        keys = self._keys(run_prefix(KEY_PREFIX, self.task), now)
         keys.pop(self._start_of_key(but) if but else "", None)
         # Read the states before asking AWS: a task that has ended by now cannot create a job that we would miss.
-        task_ids = {self.task.task_id, *parallel_tasks}
+        task_ids = {self.task.task_id, *parallel_tasks, *self.job_tasks}
         states = dict(self.states(sorted(task_ids)))
         # A job of another iteration says nothing about its task in this one.
         positions = {_owner(position, each): position for position in states for each in (0, self.task.iteration)}
@@ -214,14 +237,17 @@ class RunBudget:
         for key in keys.values():
             position = positions.get(key.owner)
             watched = position is not None and states[position] in _WATCHING and not running
-            if key.settled or watched or not key.usd:
+            if key.usd == math.inf or (key.is_bound and exact):
+                watched = False
+            if key.settled or watched or not (key.usd or key.is_bound):
+                usage.has_bounds |= key.is_bound
                 spent, reserved = (key.usd, 0.0) if key.settled else (0.0, key.usd)
             else:
                 entry = self._read(key)
                 if entry.task_id not in task_ids:
                     task_ids.add(entry.task_id)
                     states |= self.states([entry.task_id])
-                spent, reserved = self._ask_aws(key, entry, may_be_created=entry.may_create_job(states))
+                spent, reserved = self._ask_aws(key, entry, now, may_be_created=entry.may_create_job(states))
                 position = entry.position if reserved else positions.get(_owner(entry.position, entry.iteration))
             usage.spent += spent
             usage.reserved += reserved
@@ -235,7 +261,7 @@ class RunBudget:
         if self.task.map_index <= 0:  # One instance of a mapped task is enough, and it lists the keys of every run.
             delete_expired(self.variables, KEY_PREFIX)
 
-    def _ask_aws(self, key: _Key, entry: BudgetEntry, *, may_be_created: bool) -> tuple[float, float]:
+    def _ask_aws(self, key: _Key, entry: BudgetEntry, now: float, *, may_be_created: bool) -> tuple[float, float]:
         """What the job has spent, and what is reserved for it. One that has ended is settled, to ask only once."""
         charge, job = entry.charge, None
         try:
@@ -253,7 +279,7 @@ class RunBudget:
             return 0.0, charge.allowance or 0.0
         if job and charge.allowance is not None and not job.finished:
             return 0.0, charge.allowance
-        used = charge.used(job, datetime.now(UTC)) if job else charge.without_job().settled
+        used = charge.used(job, datetime.fromtimestamp(now, UTC)) if job else charge.without_job().settled
         if used is None:
             raise CostCapError(
                 f"max_run_cost cannot be kept, since job {charge.name} has an unknown cost. {charge.why_unknown} "
@@ -261,7 +287,7 @@ class RunBudget:
             )
         return used, 0.0
 
-    def _keys(self, prefix: str) -> dict[str, _Key]:
+    def _keys(self, prefix: str, now: float = 0) -> dict[str, _Key]:
         """The one that counts for each job."""
         listed = set(self.variables.keys(prefix))
         if len(listed) >= _PAGE:  # A key that is deleted between two pages hides another.
@@ -269,7 +295,10 @@ class RunBudget:
         keys: dict[str, _Key] = {}
         for found in filter(None, map(_KEY.fullmatch, listed)):
             job, use, usd, owner = found.groups()
-            key = _Key(use == "spent", float(usd or math.inf), owner or "", found[0], job)
+            key = _Key(use == "spent", float(usd or math.inf), owner or "", found[0], job, use == "most")
+            if use and use.startswith("hourly"):
+                hours = max(0.0, now - int(use.removeprefix("hourly"))) / 3600
+                key = replace(key, usd=key.usd * hours, is_bound=True)
             keys[key.job] = max(key, keys.get(key.job, key))
         return keys
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -12,7 +13,6 @@ from typing import Protocol
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import CostCapBusyError, CostCapError
-from airflow_agentrft.jobs.apis import api_of
 from airflow_agentrft.jobs.cost.accounting import CAVEAT, JobCost, TaskCost
 from airflow_agentrft.jobs.cost.caps import CapGuard, Caps
 from airflow_agentrft.jobs.cost.charges import ROUNDING, Charge
@@ -23,6 +23,8 @@ from airflow_agentrft.jobs.cost.unchecked_data import measure
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.requests.step_args import StepArgs
 from airflow_agentrft.jobs.requests.workload import Workload
+from airflow_agentrft.jobs.results.metrics import MetricsUnavailableError, MlflowClient
+from airflow_agentrft.stopping import Point
 
 log = logging.getLogger(__name__)
 
@@ -69,10 +71,11 @@ class TaskAccount:
     caps: Callable[[], Caps]
     #: Whether any task of the DAG has `max_run_cost`. If so, every job of the run is entered in the budget.
     run_is_capped: bool
-    waits_for_job: bool
-    #: Finds out what the run's other tasks need, given whether to keep money for the evaluations downstream.
-    others: Callable[[bool], Others]
-    #: The low estimate of the job that was last quoted.
+    #: Why nothing could stop the job in time. Empty if the trigger can.
+    unwatched: str
+    #: Finds out what the run's other tasks need.
+    others: Callable[[], Others]
+    #: What the job that was last quoted is expected to cost at least.
     least_planned: float = 0.0
     #: The allowance that it needs.
     needed_by_planned: float = 0.0
@@ -97,9 +100,13 @@ class TaskAccount:
             workload = self._measured(job, workload)
         expected = estimate(job, workload, price)
         log.info("Estimated cost: %s The price is %s. %s", expected, price, CAVEAT)
-        charge, self.least_planned = replace(charge, price=price, estimate=expected), expected.low
+        charge = replace(charge, price=price, estimate=expected)
         self.needed_by_planned = charge.need()
+        # An hourly job gets the time that it needs whatever comes later, so only the rest is sure to be left.
+        self.least_planned = self.needed_by_planned if caps and charge.has_runtime_limit else expected.low
         if caps:
+            if step_args.api.logs_step_tokens and not self.unwatched:
+                self.unwatched = _why_unreadable(self.store.aws, job)
             # This comes before an old job is stopped to make way for the new one.
             first = (jobs - 1) * expected.low
             spent_in_run = self.spent_in_run() if caps.max_run_cost else 0.0
@@ -116,6 +123,7 @@ class TaskAccount:
         """
         caps, charge = self.caps(), replace(self._current, allowance=None, limit="", runtime=None)
         if caps.max_run_cost is None:
+            charge = replace(charge, admitted_at=time.time())
             self._enter_in_budget(charge)  # It gets no share of the run's cap, but what it spends counts.
         if not caps:
             self.store.save_charge(charge)
@@ -127,7 +135,9 @@ class TaskAccount:
             if earlier.settled:  # It may be from before the run had a cap.
                 self._enter_in_budget(earlier)
         charge = self._with_allowance(replace(caps, spent=self._spent(but=charge.name)), charge)
-        log.info("The job may use %s: %s.", dollars(charge.allowance), charge.limit)
+        log.info("The job may use %s: %s.", dollars(charge.assured), charge.limit)
+        if charge.assured != charge.allowance:
+            log.info("It may go on to %s if AWS reports its billed tokens while it runs.", dollars(charge.allowance))
         if seconds := _runtime_limit(charge):
             if seconds < (step_args.as_job().max_runtime or DEFAULT_RUNTIME):
                 log.info("SageMaker will stop it after %s s.", f"{seconds:,}")
@@ -151,19 +161,19 @@ class TaskAccount:
         enforced = seconds and (job.max_runtime or charge.runtime or math.inf) <= seconds
         return None if enforced else CapGuard(self._sharing(caps, charge), charge)
 
-    def update(self, job: Job) -> None:
+    def update(self, job: Job, logged: Sequence[Point] = ()) -> None:
         """Record the cost of the current job, and of earlier ones that have ended since."""
         if self._current.settled is None:
-            self.store.save_charge(charge := self._current.updated(job, self.prices))
+            self.store.save_charge(charge := self._current.updated(job, self.prices, logged))
             # While a capped job runs, its trigger may raise the allowance in the budget. Do not overwrite that.
             if job.finished or charge.allowance is None:
                 self._enter_in_budget(charge)
         self._settle_earlier_jobs()
 
-    def stop_reason(self, job: Job) -> str | None:
+    def stop_reason(self, job: Job, logged: Sequence[Point]) -> str | None:
         """Why a stopped job was stopped, if it had reached its allowance."""
         charge = self._current
-        used = charge.used(job, datetime.now(UTC))
+        used = charge.used(job, datetime.now(UTC), logged)
         if charge.allowance is None or used is None:
             return None
         reached = charge.runtime is not None if job.hit_runtime_cap else used > charge.allowance + ROUNDING
@@ -176,7 +186,7 @@ class TaskAccount:
             return None
         jobs, caps = job_costs(record) if record else [], self.caps()
         expected = last.estimate.summary() if last.estimate else None
-        return TaskCost(jobs, caps.max_cost, caps.max_run_cost, last.allowance, expected)
+        return TaskCost(jobs, caps.max_cost, caps.max_run_cost, last.assured, expected)
 
     def log_costs(self) -> None:
         costs = [charge.cost for charge in self._charges if charge.cost]
@@ -202,25 +212,24 @@ class TaskAccount:
         return replace(found, defaults=workload.defaults) if found else workload
 
     def _refuse_if_short(self, caps: Caps, charge: Charge, spent_in_run: float) -> None:
-        if problem := caps.shortfall(charge, spent_in_run, watched=self.waits_for_job):
+        if problem := caps.shortfall(charge, spent_in_run, unwatched=self.unwatched):
             raise CostCapError(f"No job was created. {problem}")
 
     def _sharing(self, caps: Caps, charge: Charge) -> Caps:
         """With the other tasks' needs, which matter only to a job that can use more than it needs."""
-        if caps.max_run_cost is None or charge.need(watched=self.waits_for_job) >= charge.most:
+        if caps.max_run_cost is None or charge.need(watched=not self.unwatched) >= charge.most:
             return caps
-        # A job that keeps its model is stopped early, so that the model can still be scored.
-        return replace(caps, others=self.others(api_of(charge.kind).stop_keeps_model))
+        return replace(caps, others=self.others())
 
     def _with_allowance(self, caps: Caps, charge: Charge) -> Charge:
         self._refuse_if_short(caps, charge, 0.0)
         if caps.max_run_cost is not None:
             self.budget.delete_old_entries()
-        need = charge.need(watched=self.waits_for_job)
+        need = charge.need(watched=not self.unwatched)
         least, most = max(need, 2 * ROUNDING), max(charge.most, 2 * ROUNDING)  # A free job also needs more than zero.
         allowed = self._sharing(caps, charge).allow(charge, self.budget, at_least=least, at_most=most)
         if (allowed.allowance or 0.0) < least - ROUNDING:
-            self._refuse_if_short(caps, charge, self.budget.usage(charge, caps.others.parallel_tasks).spent)
+            self._refuse_if_short(caps, charge, self.budget.usage(charge, caps.others.parallel_tasks, exact=True).spent)
             raise CostCapBusyError(
                 f"The job needs {dollars(need)}, and {dollars(allowed.allowance)} is free: {allowed.limit}."
             )
@@ -261,6 +270,18 @@ def job_costs(record: StoredCharges) -> list[JobCost]:
         for charge in record.charges
         if charge.cost or (charge.settled is None and charge != not_created)
     ]
+
+
+def _why_unreadable(aws: AwsClients, job: Job) -> str:
+    """AWS may report no tokens while a job runs, and then only MLflow tells them. Empty if that answers."""
+    try:
+        if job.mlflow and job.mlflow.resource_arn:
+            MlflowClient.of(aws, job.mlflow.resource_arn).latest("0" * 32)  # No such run, but a denial comes first.
+    except MetricsUnavailableError as error:
+        cause = error.__cause__
+        if isinstance(cause, PermissionError) or not str(cause).startswith("HTTP "):
+            return f"The cap cannot follow the job's tokens, since MLflow cannot be read ({cause})."
+    return ""
 
 
 def _runtime_limit(charge: Charge) -> int | None:

@@ -15,9 +15,9 @@ _CHUNK = 1 << 20
 def measure(aws: AwsClients, dataset: str) -> Workload | None:
     """Counts lines as rows, and all their bytes as text, so it errs on the high side. None if it cannot be read."""
     from airflow_agentrft.datasets import storage
-    from airflow_agentrft.datasets.rules.measures import BYTES_PER_TOKEN
+    from airflow_agentrft.datasets.rules.measures import BYTES_PER_TOKEN, most_tokens
 
-    s3, rows = aws.client("s3"), 0
+    s3, rows, most = aws.client("s3"), 0, 0
     try:
         location = dataset_location(aws, dataset)
         files = storage.list_files(location, s3) if location else []
@@ -25,11 +25,11 @@ def measure(aws: AwsClients, dataset: str) -> Workload | None:
             with storage.open_file(file, s3) as stream:
                 last = b"\n"
                 while chunk := stream.read(_CHUNK):
-                    rows, last = rows + chunk.count(b"\n"), chunk[-1:]
+                    rows, most, last = rows + chunk.count(b"\n"), most + most_tokens(chunk), chunk[-1:]
                 rows += last != b"\n"
     except Exception as error:
         if is_transient(error):
             raise
         log.warning("The size of %s is not known: %s", dataset, error_message(error))
         return None
-    return Workload(rows, sum(file.size for file in files) // BYTES_PER_TOKEN) if rows else None
+    return Workload(rows, sum(file.size for file in files) // BYTES_PER_TOKEN, most) if rows else None

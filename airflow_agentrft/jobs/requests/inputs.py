@@ -67,7 +67,7 @@ def usable_datasets(
             log.warning("%s", warning)
         arguments.problems += report.errors
         if report.complete:
-            arguments.workload.rows, arguments.workload.tokens = report.rows, report.estimated_tokens
+            arguments.workload.take_size(report)
         return Datasets(
             given.training if report.usable_uri in {None, training} else report.usable_uri,
             given.validation if report.usable_validation_uri in {None, validation} else report.usable_validation_uri,

@@ -1,6 +1,12 @@
 """How much work a request holds, beyond what the request itself says."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from airflow_agentrft.datasets.check.report import Report
 
 
 @dataclass
@@ -10,5 +16,13 @@ class Workload:
     rows: int | None = None
     #: In all rows, by a rule of thumb.
     tokens: int | None = None
+    #: In all rows, at most.
+    most_tokens: int | None = None
+    longest_row_bytes: int | None = None
     #: The recipe's, since an AgentRFT request holds only the hyperparameters that differ from them.
     defaults: dict[str, str] = field(default_factory=dict)
+
+    def take_size(self, report: Report) -> Workload:
+        self.rows, self.tokens = report.rows, report.estimated_tokens
+        self.most_tokens, self.longest_row_bytes = report.most_tokens, report.longest_row_bytes
+        return self

@@ -9,6 +9,7 @@ variable, so it must call these functions through `asyncio.to_thread`, or in a c
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from typing import Any, TypeVar, cast
 
@@ -28,6 +29,7 @@ PRIVATE_NAMES: dict[str, tuple[str, ...]] = {
     f"{_TASK}.get_task_states": ("map_index", "task_ids", "run_ids"),
     f"{_TASK}.get_task_breadcrumbs": (),
     "airflow.sdk.log:redact": (),
+    "airflow.sdk.log:_secrets_masker": (),
 }
 if HAS_LOOPS:
     PRIVATE_NAMES |= {f"{_TASK}.loop": (), "airflow.sdk.definitions._internal.loop:get_enclosing_loop": ()}
@@ -139,6 +141,13 @@ def redact(value: T) -> T:
     from airflow.sdk.log import redact  # type: ignore[attr-defined]
 
     return cast("T", redact(value))
+
+
+def masked_secrets() -> list[str]:
+    """What Airflow hides in this task's log, such as the passwords of the connections that its DAG file has read."""
+    from airflow.sdk.log import _secrets_masker  # type: ignore[attr-defined]
+
+    return [re.sub(r"(?s)\\(.)", r"\1", pattern) for pattern in _secrets_masker().patterns]
 
 
 def _address(task: TaskInstanceId) -> dict[str, Any]:

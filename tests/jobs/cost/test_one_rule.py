@@ -8,7 +8,7 @@ from airflow.sdk import DAG, task
 
 import airflow_agentrft as rft
 from airflow_agentrft.cli import run as agentrft
-from airflow_agentrft.errors import CostCapBusyError, CostCapError
+from airflow_agentrft.errors import CostCapBusyError, CostCapError, InvalidInputError
 from airflow_agentrft.local.service import Outcome
 from tests.support.stepped_airflow import SteppedAirflow, SteppedTask, pausing_clients
 from tests.support.tasks import one_task, trainer
@@ -91,7 +91,7 @@ def test_no_training_is_paid_for_if_a_cap_must_refuse_a_later_job(run_in_memory,
     assert [text for text in ("task score", words) if text not in str(error)] == []
 
 
-@pytest.mark.parametrize("way", ["params", "xcom_pull", "expand"])
+@pytest.mark.parametrize("way", ["params", "xcom_pull", "expand", "expand_kwargs"])
 def test_a_later_job_is_checked_however_its_known_arguments_are_written(run_dag, service, prices, way):
     prices({"Evaluation/*": {"million_tokens": 1}})
     with DAG("ahead", default_args={"max_run_cost": 50}, params={"name": "gpqa"}) as dag:
@@ -99,6 +99,9 @@ def test_a_later_job_is_checked_however_its_known_arguments_are_written(run_dag,
         given = {"model": sft.output, "role": service.role_arn, "s3_output_path": service.output_path}
         if way == "expand":
             rft.ModelEvaluationOperator.partial(task_id="score", **given).expand(benchmark=["gpqa", "mmlu"])
+        elif way == "expand_kwargs":
+            each = [{"model": given.pop("model"), "benchmark": "gpqa"}, {"model": sft.output, "benchmark": "mmlu"}]
+            rft.ModelEvaluationOperator.partial(task_id="score", **given).expand_kwargs(each)
         else:
             name = "{{ params.name }}" if way == "params" else "{{ ti.xcom_pull('choose') }}"
             rft.ModelEvaluationOperator(task_id="score", benchmark=name, params={"name": "mmlu"}, **given)
@@ -147,6 +150,45 @@ def test_a_trainer_leaves_an_evaluation_what_it_needs_and_no_more(run_in_memory,
 
     need = run["score"].xcom["cost"]["estimate"]["high"]
     assert (need > 1, run["a_train"].xcom["cost"]["allowance"]) == (True, pytest.approx(200 - need))
+
+
+def test_an_hourly_job_leaves_what_all_the_evaluations_after_it_need(run_in_memory, service, prices):
+    prices({"Evaluation/*": {"million_tokens": 50}})
+    with DAG("kept", default_args={"max_run_cost": 200}) as dag:
+        rlvr = trainer(service, "RLVR")
+        for name in ("one", "two"):
+            evaluation(service, name, model=rlvr.output)
+
+    need = run_in_memory(dag).check()["one"].xcom["cost"]["estimate"]["high"]
+
+    assert (need > 1, service.jobs[0].spec.max_runtime) == (True, pytest.approx((200 - 2 * need) / 80 * 3600, abs=1))
+
+
+def test_sft_on_digits_needs_a_token_for_each(run_in_memory, service, prices):
+    prices({"SFT/*": {"million_tokens": 1000}})
+    rows = [{"prompt": f"{n}", "completion": "1234567890" * 200} for n in range(64)]
+    data, settings = service.put(f"s3://{service.bucket}/digits.jsonl", rows), {"max_epochs": 1}
+
+    error = run_in_memory(one_task(service, training_dataset=data, hyperparameters=settings, max_cost=127))[
+        "train"
+    ].error
+
+    assert (128 < needed(error) < 140, "lower max_epochs" in str(error), service.jobs) == (True, True, [])
+
+
+def test_agent_rft_that_the_cap_cannot_follow_needs_its_high_estimate(run_in_memory, service):
+    service.inject("access_denied", "runs/get")
+
+    error = run_in_memory(one_task(service, "AgentRFT", max_cost=5))["train"].error
+
+    assert (type(error), "MLflow cannot be read" in str(error), service.jobs) == (CostCapError, True, [])
+    assert run_in_memory(one_task(service, "AgentRFT", max_cost=needed(error) + 0.01))["train"].state == "success"
+
+
+@pytest.mark.parametrize("cap", ["nan", "inf"])
+def test_a_cap_that_json_cannot_hold_is_refused_by_its_name(service, cap):
+    with pytest.raises(InvalidInputError, match="max_run_cost must be a positive number"):
+        trainer(service, max_run_cost=float(cap))
 
 
 @pytest.mark.parametrize("in_time", [True, False])

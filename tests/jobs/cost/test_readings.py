@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from airflow_agentrft.datasets.rules.measures import most_tokens
 from airflow_agentrft.errors import CostCapError, InvalidInputError
 from airflow_agentrft.jobs.cost.caps import read_cap
 from airflow_agentrft.jobs.cost.charges import Charge
@@ -47,9 +48,12 @@ def test_the_estimates_hold_the_recorded_jobs():
 @pytest.mark.parametrize(
     ("settings", "workload", "tokens"),
     [
-        ({"max_epochs": "2"}, Workload(100, 20_000), (20_000, 80_000)),
-        ({"max_epochs": "2", "max_steps": "5"}, Workload(100, 20_000), (5000, 20_000)),
-        ({"max_epochs": "2", "train_val_split_ratio": "0.5"}, Workload(100, 20_000), (10_000, 80_000)),
+        ({"max_epochs": "2"}, Workload(100, 20_000, 30_000), (20_000, 80_000)),
+        ({"max_epochs": "2"}, Workload(100, 20_000), (20_000, 180_000)),  # A token for each byte.
+        # Half an epoch may hold all the long rows.
+        ({"max_epochs": "2", "max_steps": "5"}, Workload(100, 20_000, 30_000), (5000, 40_000)),
+        ({"max_epochs": "2", "max_steps": "5"}, Workload(100, 20_000, 30_000, 400), (5000, 25_000)),
+        ({"max_epochs": "2", "train_val_split_ratio": "0.5"}, Workload(100, 20_000, 30_000), (10_000, 80_000)),
         ({"max_epochs": "1", "dataset_max_len": "50"}, Workload(100, 20_000), (5000, 5000)),
         ({"max_steps": "5", "dataset_max_len": "50"}, Workload(), (50, 2500)),
         ({"max_epochs": "2"}, Workload(), (0, None)),
@@ -69,7 +73,7 @@ def test_an_sft_estimate_follows_the_data_the_epochs_and_the_steps(settings, wor
         pytest.param(BILLED, LOGGED, 2.83, id="billed"),
         pytest.param({name: count // 2 for name, count in BILLED.items()}, LOGGED, 3.26, id="the bill lags"),
         pytest.param({}, LOGGED, 3.70, id="logged"),
-        pytest.param({}, LOGGED[:3], 3.77, id="the log lags"),
+        pytest.param({}, LOGGED[:3], 3.39, id="the log lags"),
         pytest.param({}, [], 25.47, id="neither"),
     ],
 )
@@ -194,6 +198,23 @@ def test_a_claim_reads_no_variable_of_a_job_that_has_ended_or_is_watched():
     assert budget(variables, "b", states).claim(CHARGE, 100, Others(["sft"])).allowance == pytest.approx(62.5 / 251)
 
 
+def test_a_job_without_a_cap_counts_at_its_bound_and_is_read_only_if_that_would_block_another():
+    variables, asked, states = Variables(), [], {("rl", -1): "deferred", ("agent", -1): "deferred"}
+    hourly = Charge("rl", "TrainingJob", "", price=Price("", {"hour": 80}, ""), admitted_at=time.time() - 1800)
+    budget(variables, "rl", states).enter(hourly)
+    budget(variables, "agent", states).enter(replace(CHARGE, admitted_at=time.time()))
+
+    def look_up(charge):
+        asked.append(charge.name)
+        return charge, AGENT
+
+    mine = replace(budget(variables, "b", states), look_up=look_up)
+    free = 100 - 40 - CHARGE.most
+
+    assert (mine.claim(CHARGE, 100, Others(), at_least=1).allowance, asked) == (pytest.approx(free, abs=0.5), [])
+    assert (mine.claim(CHARGE, 100, Others(), at_least=50).allowance, set(asked)) == (100, {"rl", "j"})
+
+
 def test_a_job_that_its_task_left_is_looked_up_once():
     variables, asked = Variables(), []
     budget(variables, "a", {}).enter(replace(CHARGE, allowance=60))
@@ -228,7 +249,7 @@ def test_sft_at_an_hourly_price_counts_for_its_time_although_aws_bills_it_zero_s
 @pytest.mark.parametrize(
     ("settings", "workload", "tokens"),
     [
-        ({"max_new_tokens": "100"}, Workload(10, 2000), 10 * (400 + 100)),
+        ({"max_new_tokens": "100"}, Workload(10, 2000, 3000), 10 * (400 + 100)),
         ({"max_new_tokens": "8192", "max_model_len": "1000"}, Workload(10, 2000), 10 * 1000),
         ({"task": "gpqa", "max_new_tokens": "500"}, Workload(), 546 * 1500),
         ({"task": "bbh", "subtask": "snarks,navigate", "max_new_tokens": "500"}, Workload(), 500 * 1500),
@@ -237,3 +258,37 @@ def test_sft_at_an_hourly_price_counts_for_its_time_although_aws_bills_it_zero_s
 )
 def test_an_evaluation_is_bounded_by_its_rows_and_token_limits(settings, workload, tokens):
     assert estimate(training("Evaluation", **settings), workload, Price("", {"million_tokens": 1e6}, "")).high == tokens
+
+
+def test_a_whole_benchmark_costs_at_least_its_questions():
+    mmlu = estimate(training("Evaluation", task="mmlu"), Workload(), Price("", {"million_tokens": 1e6}, ""))
+    assert (mmlu.low, "max_new_tokens" in str(mmlu), mmlu.less_work) == (14_042 * 50, True, "name fewer subtasks")
+
+
+def test_a_judges_first_job_is_not_told_to_shorten_answers_since_it_takes_no_settings():
+    job = training("Evaluation", task="inference_only")
+    found = estimate(job, Workload(10, 2000), Price("", {"million_tokens": 1e6}, ""))
+    assert (found.answer_tokens_within(50_000), "max_new_tokens" in str(found)) == (None, False)
+
+
+#: Each text's count is the higher of GPT-2's and SmolLM2's.
+@pytest.mark.parametrize(
+    ("text", "tokens"),
+    [
+        ("3 1415926535 8979323846", 23),
+        ("龘靐齉爨麤鱻", 17),
+        ("🧮🪐🫠🦩", 12),
+        ("ሰላም ለዓለም", 21),
+        ("q83vEjRWeJCrze8SNFZ4kA==", 19),
+        ("zxqjvkwzqxjkvw", 12),
+        ("gur dhvpx oebja sbk", 11),
+        ("a,b,c,d,e", 9),
+    ],
+)
+def test_the_bound_on_tokens_holds_for_text_that_tokenizes_badly(text, tokens):
+    assert tokens <= most_tokens(text.encode()) <= len(text.encode())
+
+
+def test_the_bound_on_tokens_is_well_below_the_bytes_of_prose():
+    prose = b"Please tell me where the parcel is, and when it will arrive at the office."
+    assert most_tokens(prose) < 0.7 * len(prose)

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from airflow.sdk import DAG
@@ -12,7 +13,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from airflow_agentrft import ModelEvaluationOperator, errors
 from airflow_agentrft.jobs.polling import create_queue
+from airflow_agentrft.jobs.results.history import HistoryReader
 from airflow_agentrft.local.service import Outcome
+from airflow_agentrft.stopping import Point
 from airflow_agentrft.triggers.live_reporter import LiveReporter
 from tests.support.stepped_airflow import WAITING_FOR_A_WORKER, SteppedAirflow, SteppedTask, pausing_clients
 from tests.support.tasks import trainer
@@ -22,11 +25,12 @@ PRICES = """{
     "RLVR/*": {"hour": 80},
     "SFT/*": {"million_tokens": 5000},
     "Evaluation/*": {"million_tokens": 2000},
-    "AgentRFT/*": {"million_prefill_tokens": 100, "million_sample_tokens": 100, "million_train_tokens": 100}
+    "AgentRFT/*": {"million_prefill_tokens": 200, "million_sample_tokens": 500, "million_train_tokens": 600}
 }"""
-PER_MILLION = {"SFT": 5000, "Evaluation": 2000, "AgentRFT": 100}
+PER_MILLION = {"SFT": {"Train": 5000}, "Evaluation": {"Train": 2000}}
+PER_MILLION["AgentRFT"] = {"Prefill": 200, "Sample": 500, "Train": 600}
 #: What a job may overshoot by. For AgentRFT it is one step of a held job, at those prices.
-STEP = {"SFT": 0, "Evaluation": 0, "AgentRFT": 1.28}
+STEP = {"SFT": 0, "Evaluation": 0, "AgentRFT": 1.4}
 #: A held job's step takes 8 rows.
 ROWS, SFT_STEPS = 48, 6
 #: Real time passes too, and no more than this between a job's runtime limit and the test ending the job.
@@ -57,7 +61,14 @@ class CappedRun(RuleBasedStateMachine):
             await report(*arguments)
             self.reports += 1
 
+        def read_logged_tokens(history, aws, job):
+            """In place of an MLflow server, which would take too long to start."""
+            logged = next(each for each in service.jobs if each.name == job.name).metrics
+            for name in history._others:
+                history._others[name] = SimpleNamespace(own=[Point(*each) for each in logged.get(name, ())])
+
         self.patch.setattr(LiveReporter, "_report", counted)
+        self.patch.setattr(HistoryReader, "read", read_logged_tokens)
 
     def make_operator(self, task_id):
         shared = {"aws_conn_id": None, "poll_interval": 0.002, "max_cost": MAX_COST, "max_run_cost": MAX_RUN_COST}
@@ -83,7 +94,7 @@ class CappedRun(RuleBasedStateMachine):
     def cost(self, job):
         if job.kind == "RLVR":
             return self.seconds(job) * 80 / 3600
-        return sum(job.tokens.values()) * PER_MILLION[job.kind] / 1e6
+        return sum(count * PER_MILLION[job.kind][kind] for kind, count in job.tokens.items() if count) / 1e6
 
     def within(self, cap, jobs):
         return sum(self.cost(job) - STEP.get(job.kind, HOURLY_SLACK) for job in jobs) <= cap
@@ -197,11 +208,9 @@ class CappedRun(RuleBasedStateMachine):
 
     @invariant()
     def no_job_is_stopped_within_its_allowance(self):
-        """But for an AgentRFT job whose tokens nothing reports, since then only a stop can keep the cap."""
         for job in (job for job in self.service.jobs if job.name in self.cut_short):
-            if not (job.kind == "AgentRFT" and job.outcome.omit):
-                assert self.cost(job) >= self.allowances.get(job.name, 0) - 80 / 3600
-                assert job.kind in {"RLVR", "AgentRFT"}
+            assert self.cost(job) >= self.allowances.get(job.name, 0) - 80 / 3600
+            assert job.kind in {"RLVR", "AgentRFT"}
 
     @invariant()
     def aws_alone_holds_the_hourly_jobs_within_the_caps(self):
@@ -225,6 +234,9 @@ class CappedRun(RuleBasedStateMachine):
                 assert task.xcom["cost"]["known_usd"] == pytest.approx(paid, abs=0.2)
 
     def teardown(self):
+        for task in self.tasks.values():
+            if task.worker:
+                task.crash()
         spent = [(MAX_RUN_COST, self.service.jobs), *((MAX_COST, self.jobs_of(key)) for key in INSTANCES)]
         self.figures["worst overshoot"] = max(
             self.figures["worst overshoot"], *(sum(map(self.cost, jobs)) - cap for cap, jobs in spent)
@@ -233,9 +245,6 @@ class CappedRun(RuleBasedStateMachine):
             self.figures[f"spent on {job.kind}"] += self.cost(job)
             if job.name in self.cut_short and not (job.kind == "AgentRFT" and job.package_arn):
                 self.figures[f"wasted on {job.kind}"] += self.cost(job)
-        for task in self.tasks.values():
-            if task.worker:
-                task.crash()
         self.patch.undo()
 
 
@@ -294,5 +303,20 @@ def test_clearing_tasks_that_have_spent_all_they_may_buys_no_more(machine, keys)
                 run.work(key)
             run.no_cap_is_passed()
         assert sum(map(run.cost, run.service.jobs)) > 0.9 * min(MAX_RUN_COST, MAX_COST * len(keys))
+    finally:
+        run.teardown()
+
+
+def test_an_agent_job_that_reports_no_tokens_is_stopped_between_its_allowance_and_its_cap(machine):
+    run, key = machine(), ("agent", -1)
+    try:
+        for other in set(INSTANCES) - {key}:
+            run.tasks[other].state = "skipped"
+        run.new_jobs_report_tokens_or_not(True)
+        run.work(key)
+        run.watched_job_trains(key, 40)
+        (job,) = run.service.jobs
+        assert (job.status, job.name in run.cut_short) == ("Stopped", True)
+        assert 0.7 * MAX_COST < run.allowances[job.name] <= run.cost(job) <= MAX_COST
     finally:
         run.teardown()

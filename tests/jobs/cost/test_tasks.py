@@ -150,7 +150,7 @@ def test_an_agent_job_without_billed_tokens_is_stopped_on_its_logged_ones(run_da
     result = run_dag(one_task(service, "AgentRFT", max_cost=1))["train"]
 
     assert "used about $1.32 of its $1.00" in result.xcom["job"]["stop_reason"]
-    assert result.xcom["cost"]["usd"] is None
+    assert (result.xcom["cost"]["usd"], result.xcom["cost"]["allowance"]) == (None, pytest.approx(0.48 / 0.66))
 
 
 @pytest.mark.parametrize(
