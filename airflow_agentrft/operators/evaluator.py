@@ -17,8 +17,8 @@ from airflow_agentrft.jobs.requests.arguments import Arguments
 from airflow_agentrft.jobs.requests.lookups import dataset_location, resolve_model
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.rendered import Problems, digest, flag, is_empty, literal, text, whole_number
-from airflow_agentrft.runtime.openlineage import keeps_result
 from airflow_agentrft.runtime.compat.task_sdk import masked_secrets
+from airflow_agentrft.runtime.openlineage import keeps_result
 from airflow_agentrft.runtime.planned_data import unwritten_data
 from airflow_agentrft.runtime.reward_model import models_trained_on
 

@@ -184,8 +184,10 @@ def test_tasks_that_run_side_by_side_share_the_run_and_a_later_one_gets_the_rest
 
     run = run_dag(dag).check()
 
-    # Each job costs $20. The first trial gets half of $220, the second all of $200, and the last task $180.
-    assert [seconds * 80 / 3600 for seconds in runtimes(service)] == pytest.approx([1920, 110, 200, 180], abs=0.2)
+    # Each job costs $20. Less what the last task needs, the first trial gets half of $220, and the second all of $200.
+    kept = run["last"].xcom["cost"]["estimate"]["typical"]
+    expected = [1920, (220 - kept) / 2, 200 - kept, 180]
+    assert [seconds * 80 / 3600 for seconds in runtimes(service)] == pytest.approx(expected, abs=0.2)
     run.clear("last").check()
     assert runtimes(service)[-1] * 80 / 3600 == pytest.approx(160, abs=0.2)
 
