@@ -88,7 +88,12 @@ with DAG(
     after = ModelEvaluationOperator(task_id="after", model=sft.output, **scoring)
 
     gate = QualityGateOperator(
-        task_id="gate", scores=after.output, baseline=before.output, floors={"reward": 0.3}, min_gain={"reward": 0.01}
+        task_id="gate",
+        scores=after.output,
+        baseline=before.output,
+        floors={"reward": 0.3},
+        min_gain={"reward": 0.01},
+        slices=["topic"],  # A field of the chats. No topic may get worse.
     )
     review = ReviewModelOperator(task_id="review", model=sft.output, pre_execute=skip_unless_asked)
     promote = PromoteModelOperator(

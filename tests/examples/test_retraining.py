@@ -4,7 +4,7 @@ import pytest
 from airflow.sdk import DAG, Asset
 
 from airflow_agentrft import CustomizationHook, RollbackModelOperator
-from airflow_agentrft.local.demo.examples import add_day_of_chats
+from airflow_agentrft.local.demo.weekly import add_day_of_chats
 from airflow_agentrft.local.service import Outcome
 from tests.support.registry import answering, statuses
 

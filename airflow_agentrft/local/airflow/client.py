@@ -36,7 +36,7 @@ class AirflowClient:
         return self._token
 
     def request(self, method: str, path: str, **options: Any) -> httpx.Response:
-        """Send as this user. Server errors are retried, since a busy SQLite causes them; no status raises."""
+        """Send as this user. Server errors are retried, as while a component restarts; no status raises."""
         reply = self._send(method, path, headers={"Authorization": f"Bearer {self.token}"}, **options)
         if reply.status_code == httpx.codes.UNAUTHORIZED:
             self._token = ""

@@ -20,8 +20,6 @@ from airflow_agentrft.local.airflow.settings import airflow_settings, as_environ
 
 #: Seconds to wait for SQLite's one write lock. The default is 5, and a scheduler that waits in vain exits.
 _LOCK_WAIT = 300
-#: The API server can wait for a lock that one of its own requests holds. It only answers 500, and callers try again.
-_API_LOCK_WAIT = 15
 
 
 @dataclass(eq=False)
@@ -108,8 +106,10 @@ class AirflowStack:
         return [sys.executable, "-m", "airflow", *arguments, *options]
 
     def _own_environment(self, name: str) -> dict[str, str]:
-        wait = _API_LOCK_WAIT if name == "api-server" else _LOCK_WAIT
-        return as_environment({"database.sql_alchemy_conn": f"sqlite:///{self.home}/airflow.db?timeout={wait}"})
+        own: dict[str, object] = {"database.sql_alchemy_conn": f"sqlite:///{self.home}/airflow.db?timeout={_LOCK_WAIT}"}
+        if name == "api-server":
+            own["core.plugins_folder"] = Path(__file__).with_name("plugins")
+        return as_environment(own)
 
     def is_healthy(self) -> bool:
         try:

@@ -1,23 +1,21 @@
 """Where the example DAGs are, and what they expect to find in the account and in Airflow."""
 
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from airflow_agentrft.agents.tasks import Task
+from airflow_agentrft.local.demo.weekly import FIRST_DAYS, WeeklyModels, add_day_of_chats
 from airflow_agentrft.local.sandbox import Boxes
 from airflow_agentrft.local.service import Call, LocalService, Outcome
 
 POOLS = [{"name": "agentrft_jobs", "slots": 2, "include_deferred": True}]
-CHATS_A_DAY = 60
-_EXCHANGES = (
-    ("Where is order {}?", "Order {} is on its way."),
-    ("Please cancel order {}.", "Order {} is cancelled."),
-    ("Order {} arrived broken.", "We are sending order {} again."),
-)
-_FIRST_DAYS = 3
-_OWN_AGENT_JOBS = "own-agent-rft"
-_WEEKLY_JOBS = "weekly-retraining-sft"
+#: By the start of the job's name.
+_OUTCOMES = {
+    # Four simulated steps fix three of the 16 tasks that the demo plays, too few for a gate to tell from luck.
+    "own-agent-rft": Outcome(quality=0.9),
+    # Trials are compared every 15 s, and the last 20 of their 50 steps must outlast that.
+    "learning-rate-sweep-trial-sft": Outcome(step_seconds=1.25),
+}
 
 
 def examples_folder() -> Path:
@@ -39,7 +37,7 @@ def seed_examples(service: LocalService) -> dict[str, str]:
     for name, split in (("agent", "train"), ("agent-eval", "val")):
         rows = [{"prompt": Task("boxes", task_id).to_prompt()} for task_id in Boxes.task_ids(split)]
         service.put(f"{root}/data/{name}.jsonl", rows)
-    for day in range(_FIRST_DAYS):
+    for day in range(FIRST_DAYS):
         add_day_of_chats(service, day)
     return {
         "agentrft_role_arn": service.role_arn,
@@ -57,36 +55,16 @@ def seed_examples(service: LocalService) -> dict[str, str]:
     }
 
 
-def add_day_of_chats(service: LocalService, day: int) -> None:
-    """Made-up support chats, one file a day, for the weekly example to train on."""
-    rows = []
-    for order in range(1000 + day * CHATS_A_DAY, 1000 + (day + 1) * CHATS_A_DAY):
-        question, answer = _EXCHANGES[order % len(_EXCHANGES)]
-        rows.append({"prompt": question.format(order), "completion": answer.format(order)})
-    service.put(f"s3://{service.bucket}/chats/day-{day:03}.jsonl", rows)
+def script_jobs(service: LocalService) -> None:
+    """Gives the examples' simulated jobs what each needs in order to show its point."""
 
+    def script(call: Call) -> None:
+        for start, outcome in _OUTCOMES.items():
+            if call.job_name.startswith(start):
+                service.script(outcome, name=call.job_name)
 
-def script_weekly_runs(service: LocalService) -> None:
-    """Without this, a second run would find no new chats, or would train the same simulated model and tie."""
-    service.script(Outcome(quality=0.8), Outcome(quality=0.95), name=_WEEKLY_JOBS, kind="SFT")
-    days = count(_FIRST_DAYS)
-
-    def let_a_day_pass(call: Call) -> None:
-        if (call.job_name or "").startswith(_WEEKLY_JOBS):
-            add_day_of_chats(service, next(days))
-
-    service.after("CreateTrainingJob", let_a_day_pass)
-
-
-def script_own_agent(service: LocalService) -> None:
-    """Four simulated steps fix three of the 16 tasks that the demo plays, too few for a gate to tell from luck."""
-
-    def script_next(call: Call | None = None) -> None:
-        if call is None or (call.job_name or "").startswith(_OWN_AGENT_JOBS):
-            service.script(Outcome(quality=0.9), name=_OWN_AGENT_JOBS, kind="AgentRFT")
-
-    script_next()
-    service.after("CreateJob", script_next)
+    service.before("Create*Job", script)
+    WeeklyModels(service)
 
 
 def example_connections(service: LocalService, sandbox_url: str, model_url: str) -> dict[str, dict[str, Any]]:

@@ -14,6 +14,7 @@ from airflow_agentrft.local.airflow.client import Run
 from airflow_agentrft.local.airflow.stack import AirflowStack
 from airflow_agentrft.local.demo.progress import Stage, follow
 from airflow_agentrft.local.demo.stack import demo_stack
+from airflow_agentrft.local.demo.weekly import WEAK_RUN
 from airflow_agentrft.local.service import LocalService
 from airflow_agentrft.serving.chat import chat
 
@@ -24,6 +25,12 @@ _METRIC = "eval/reward/mean"
 _QUESTION = "Where is my order?"
 _TIMEOUT = 1200
 _LOG_LINES = 30
+_MORE_RUNS: list[tuple[str, str, dict[str, bool], str]] = [
+    ("weekly_retraining", "a_better_model", {}, "Passes the gate, and is served."),
+    ("weekly_retraining", WEAK_RUN, {}, "The gate rejects it, and shows the rows that got worse."),
+    ("weekly_retraining", "for_your_review", {"review": True}, "Waits for your answer, and so do later weekly runs."),
+    ("learning_rate_sweep", "three_rates", {}, "Drops the slowest trial, and picks the best."),
+]
 
 
 def run_demo(*, keep: bool, train_model: str | None = None) -> bool:
@@ -88,12 +95,21 @@ class _Demo:
 
     def stay_up(self) -> None:
         say, service, stack = self._console.print, self._service, self._stack
+        if not self._train_model:
+            self._fill_the_screens()
         say(f"\nAirflow    {stack.url}/dags/{DAG_ID}")
         say(f"Login      {stack.admin.username} / {stack.admin.password}")
         say(f"MLflow     {service.mlflow.url}")
         say(f"SageMaker  {service.url} (region {service.region}, any keys)")
         say("Press Ctrl-C to stop it all and delete its data.")
         stack.processes.wait_for(lambda: False, "Ctrl-C", timeout=inf, every=1)
+
+    def _fill_the_screens(self) -> None:
+        """Airflow works through these while the user logs in."""
+        self._console.print("\nThese runs have started, and take a few minutes:")
+        for dag_id, run_id, conf, shows in _MORE_RUNS:
+            self._stack.trigger(dag_id, conf, run_id)
+            self._console.print(f"  {dag_id:20} {run_id:15} {shows}")
 
     def _follow(self, run: Run) -> list[Stage]:
         return follow(run, self._stack, self._service, self._console, inf if self._train_model else _TIMEOUT)

@@ -10,8 +10,7 @@ from airflow_agentrft.local.demo.examples import (
     example_connections,
     examples_folder,
     order_agent_arn,
-    script_own_agent,
-    script_weekly_runs,
+    script_jobs,
     seed_examples,
 )
 from airflow_agentrft.local.demo.order_agent import OrderAgent
@@ -56,8 +55,7 @@ def demo_stack(
 
 def _back_end(service: LocalService, sandbox_url: str, train_model: str | None) -> AbstractContextManager[AgentBackend]:
     if train_model is None:
-        script_weekly_runs(service)
-        script_own_agent(service)
+        script_jobs(service)
         return bridged(service, sandbox_url, max_rollouts=_ROLLOUTS_A_STEP)
     from airflow_agentrft.local.rehearsal.demo import rehearsing
 

@@ -107,10 +107,11 @@ def test_five_techniques_hand_their_models_on_through_a_real_scheduler_and_trigg
                 assert job["OutputModelPackageArn"] == arns[task_id]
                 assert job["ModelPackageConfig"].get("SourceModelPackageArn") == arns.get(source)
             assert chain.xcom(task_id) == arns[task_id]
+        assert [len(airflow.runs(dag_id)) for dag_id in ("weekly_retraining", "learning_rate_sweep")] == [3, 1]
         assert airflow.get("importErrors")["import_errors"] == []
         parsed = {dag["relative_fileloc"] for dag in airflow.get_all("dags", "dags")}
         assert parsed == {path.name for path in examples_folder().glob("*.py")}
-    assert len(sagemaker.list_training_jobs()["TrainingJobSummaries"]) == 4
+    assert len(sagemaker.list_training_jobs(NameContains="customization-chain")["TrainingJobSummaries"]) == 4
     assert httpx.get(f"{shown['MLflow']}/health").is_success
     assert re.search(r"^\w+ +deferred +Training +step \d+/\d+", output, re.MULTILINE)
     assert "AgentRFT played 64 episodes in the sandbox" in output

@@ -14,8 +14,8 @@ from tests.support.runs import check
 
 pytestmark = [pytest.mark.examples, pytest.mark.timeout(1800)]
 
-# The chain is the demo itself, and the last three run together below.
-ELSEWHERE = {"customization_chain", "weekly_retraining", "on_new_model", "roll_back"}
+# The chain is the demo itself, and the others run below.
+ELSEWHERE = {"customization_chain", "weekly_retraining", "on_new_model", "roll_back", "learning_rate_sweep"}
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +28,12 @@ def stack(airflow_template_database):
 @pytest.mark.parametrize("dag_id", sorted({path.stem for path in examples_folder().glob("*.py")} - ELSEWHERE))
 def test_it_runs_when_triggered_with_nothing_filled_in(stack, dag_id):
     check(stack, stack.trigger(dag_id))
+
+
+def test_the_sweep_drops_its_slowest_trial(stack):
+    trials = check(stack, stack.trigger("learning_rate_sweep")).xcom("best", "trials")
+    scores = {float(trial["hyperparameters"]["learning_rate"]): trial["score"] for trial in trials}
+    assert (scores[1e-4] > scores[5e-5], scores[1e-5]) == (True, None)
 
 
 def test_the_first_two_weekly_runs_win_and_are_served_and_the_second_is_rolled_back(stack):

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from airflow_agentrft.local.service.apis.mlflow_apps import MlflowApps
 from airflow_agentrft.local.service.apis.packages import Group, Package, Registry, trained_package
 from airflow_agentrft.local.service.catalog.benchmarks import BENCHMARKS
+from airflow_agentrft.local.service.catalog.recipes import MODELS
 from airflow_agentrft.local.service.http.wire import Json
 from airflow_agentrft.local.service.jobs import row_files
 from airflow_agentrft.local.service.jobs.outcomes import EVALUATIONS
@@ -47,7 +48,17 @@ class Artifacts:
         start = 0.2 + zlib.crc32(job.spec.base_model.encode()) % 100 / 1000
         if source and source.quality is not None:
             start = source.quality
-        return start + (1 - start) * 0.4 * (1 - math.exp(-(step - job.first_step + 1) / 4))
+        rate, rank = self._times_default("learning_rate"), self._times_default("lora_rank")
+        # A low rate learns slowly. A high one learns fast and levels off lower, as does a small adapter.
+        reach = 0.4 * math.pow(rank, 0.1) / (1 + math.log10(max(1, rate)) ** 2)
+        return start + (1 - start) * reach * (1 - math.exp(-(step - job.first_step + 1) / 4 * math.pow(rate, 1.5)))
+
+    def _times_default(self, name: str) -> float:
+        """A hyperparameter, as a multiple of its recipe's default. 1 if the job trains by no recipe that has it."""
+        spec = self._job.spec
+        recipes = MODELS[spec.base_model].recipes if spec.base_model in MODELS else ()
+        rule = next((recipe.spec.get(name) for recipe in recipes if recipe.name == spec.recipe), None)
+        return float(spec.hyperparameters[name]) / float(rule["default"]) if rule else 1
 
     def open_mlflow_run(self) -> Run | None:
         job, config = self._job, self._job.spec.mlflow

@@ -1,0 +1,1 @@
+"""The plugins folder of a throwaway Airflow's API server."""
