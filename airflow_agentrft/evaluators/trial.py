@@ -64,6 +64,8 @@ class Trial:
     warnings: list[str] = field(default_factory=list)
     #: The metrics that make up the reward.
     parts: tuple[str, ...] = ()
+    #: Every metric that any call reported.
+    metrics: set[str] = field(default_factory=set)
 
 
 def check_loads(invoke: Invoke) -> None:
@@ -175,12 +177,14 @@ def _try(invoke: Invoke, rows: Sequence[PlacedRow], make_sample: MakeSample) -> 
     def score(place: str, row: Row, answer: str) -> Score:
         samples = [make_sample(row, answer, "trial")]
         try:
-            return scores_of(invoke(samples), samples)[0]
+            scored = scores_of(invoke(samples), samples)[0]
         except RewardError as error:
             shown = json.dumps(row, ensure_ascii=False)[:_SHOWN_CHARACTERS]
             raise type(error)(
                 f"The reward failed on {place}.\nRow: {shown}\nAnswer: {answer!r:.{_SHOWN_CHARACTERS}}\n{error}"
             ) from None
+        trial.metrics.update(scored.metrics)
+        return scored
 
     trial, truths, forms = Trial(), [_truth_as_answer(row) for _, row in rows], list(_ANSWER_FORMS)
     for (place, row), truth in zip(rows, truths, strict=True):

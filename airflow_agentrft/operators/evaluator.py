@@ -16,6 +16,7 @@ from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.requests.arguments import Arguments
 from airflow_agentrft.jobs.requests.lookups import dataset_location, resolve_model
 from airflow_agentrft.operators.aws import AwsOperator
+from airflow_agentrft.registry.known_metrics import TRIED_METRICS_KEY
 from airflow_agentrft.rendered import Problems, digest, flag, is_empty, literal, text, whole_number
 from airflow_agentrft.runtime.compat.task_sdk import masked_secrets
 from airflow_agentrft.runtime.openlineage import keeps_result
@@ -173,7 +174,7 @@ class RegisterEvaluatorOperator(AwsOperator):
         function = functions.deploy(aws, name, package, **settings)
         invoke = functions.invoker(aws, function)
         trial.check_loads(invoke)
-        self._try(invoke, rows, compare=repeatable)
+        self._try(context, invoke, rows, compare=repeatable)
         return hub.register(aws, name, "RewardFunction", function.arn, function.digest)
 
     def _pack(self, form: ReplyForm) -> Package:
@@ -209,13 +210,13 @@ class RegisterEvaluatorOperator(AwsOperator):
         arguments.problems.raise_any()
         return bool(found and found.nova)
 
-    def _try(self, invoke: Invoke, rows: list[PlacedRow], *, compare: bool) -> None:
+    def _try(self, context: Context, invoke: Invoke, rows: list[PlacedRow], *, compare: bool) -> None:
         from airflow_agentrft.evaluators import trial
 
         comparison = trial.Comparison(invoke, self.reward_function) if compare and self.reward_function else None
         if comparison and not rows:
             comparison.on_made_up_rows()
-        self._report(trial.try_reward(comparison or invoke, rows) if rows else None)
+        self._report(context, trial.try_reward(comparison or invoke, rows) if rows else None)
         for warning in comparison.warnings if comparison else ():
             self.log.warning("%s", warning)
 
@@ -228,7 +229,7 @@ class RegisterEvaluatorOperator(AwsOperator):
         if self._plans:
             return hub.planned(aws, name, functions.existing(aws, arn).digest)
         function = functions.pinned(aws, arn)
-        self._report(trial.try_foreign_reward(functions.invoker(aws, function), rows) if rows else None)
+        self._report(context, trial.try_foreign_reward(functions.invoker(aws, function), rows) if rows else None)
         return hub.register(aws, name, "RewardFunction", function.arn, function.digest)
 
     def _register_prompt(self, name: str, context: Context) -> str:
@@ -270,10 +271,12 @@ class RegisterEvaluatorOperator(AwsOperator):
             return sample_rows(location, self.hook.client("s3"))
         return sample_rows(str(self._dag_folder / location), None)
 
-    def _report(self, trial: Trial | None) -> None:
+    def _report(self, context: Context, trial: Trial | None) -> None:
         if trial is None:
             self.log.warning("The reward was not tried on any row. Set dataset, so that a fault costs no job.")
             return
+        if "ti" in context:
+            context["ti"].xcom_push(TRIED_METRICS_KEY, sorted(trial.metrics))
         for row in trial.rows:
             self.log.info("%s", row)
         for warning in trial.warnings:

@@ -55,6 +55,10 @@ class Rules:
             for metric in self.min_gain
             if self.mode(metric) not in ("min", "max")
         ]
+        for metric in self.floors.keys() & self.ceilings.keys():
+            floor, ceiling = finite(self.floors[metric]), finite(self.ceilings[metric])
+            if floor is not None and ceiling is not None and floor > ceiling:
+                problems.append(f"No {metric} can be at least {floor:g} and at most {ceiling:g}. Swap the two limits.")
         if self._confidence_is_given and not 0.5 < (finite(self.confidence) or 0) < 1:
             problems.append(
                 f"confidence must lie between 0.5 and 1, such as 0.95, or be False, not {self.confidence!r}."
@@ -127,11 +131,11 @@ class Rules:
     ) -> Iterator[str]:
         for metric in dict.fromkeys([*self.min_gain, *self.floors, *self.ceilings]):
             if metric not in scores:
-                yield _missing(metric, scores, "scores")
+                yield missing_metric(metric, scores, "scores")
             elif baseline is None or metric not in self.min_gain or metric in paired:
                 continue
             elif metric not in baseline:
-                yield _missing(metric, baseline, "baseline")
+                yield missing_metric(metric, baseline, "baseline")
             elif self._confidence_is_given and noise.UnpairedGain.of(metric, 0, scores, baseline) is None:
                 yield (
                     f"To tell a gain from noise, confidence needs an evaluation's rows, or {metric}_stderr, on both "
@@ -298,7 +302,7 @@ def _not_finite(metric: str, scores: Scores, where: str) -> str:
     return f"{metric} is {scores[metric]!r} in the {where}, not a finite number."
 
 
-def _missing(metric: str, scores: Scores, where: str) -> str:
+def missing_metric(metric: str, scores: Scores, where: str) -> str:
     present = ", ".join(sorted(map(str, scores))) or "nothing"
     return f"{metric} is missing from the {where} (present: {present}). Correct the name in the gate's rules."
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from typing import TYPE_CHECKING, Any
@@ -15,14 +15,16 @@ from airflow_agentrft.jobs.requests.arguments import Arguments
 from airflow_agentrft.jobs.requests.evaluation import sampling_settings
 from airflow_agentrft.jobs.requests.lookups import dataset_location
 from airflow_agentrft.registry.evaluation import differing_settings
+from airflow_agentrft.registry.known_metrics import TRIED_METRICS_KEY, KnownMetrics
 from airflow_agentrft.registry.noise import fewest_rows
 from airflow_agentrft.registry.packages import group_of
 from airflow_agentrft.registry.pairs import NO_VALUE, values_of
-from airflow_agentrft.registry.rules import Rules
+from airflow_agentrft.registry.rules import Rules, missing_metric
 from airflow_agentrft.runtime import loops, upstream
 from airflow_agentrft.runtime.comparison import producers, same_sides, starter_of, swapped_sides
 from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.preflight import LaterTask, NotKnownYet
+from airflow_agentrft.runtime.upstream import RunReader
 
 if TYPE_CHECKING:
     from airflow_agentrft.jobs.results.rows import ScoredRow
@@ -40,7 +42,7 @@ def foreseen_problems(gate: LaterTask, rules: Rules) -> list[str]:
     # Below this number of independent rows, no result passes.
     fewest = fewest_rows(rules.level, loops.rounds(gate.task)) if rules.tests_gains else 1
     fewest = fewest if rules.min_gain and compares else 0
-    problems: list[str] = []
+    problems = list(_metric_problems(gate, rules, candidates, compares))
     for candidate in candidates:
         with suppress(NotKnownYet):
             if compares and len(candidates) == 1:
@@ -51,6 +53,42 @@ def foreseen_problems(gate: LaterTask, rules: Rules) -> list[str]:
             if fewest and not problems and _is_scored_by_row(candidate, rules):
                 problems += _trained_on_the_test(candidate, baselines[0], fewest)
     return problems
+
+
+def _metric_problems(gate: LaterTask, rules: Rules, candidates: list[LaterTask], compares: bool) -> Iterator[str]:
+    """The rules that name no metric of the evaluations, or that no score can meet."""
+    with suppress(NotKnownYet):
+        baseline = gate.value("baseline") if _is_whole_result(gate, "baseline") and compares else None
+        if isinstance(baseline, Mapping) and (missing := [name for name in rules.min_gain if name not in baseline]):
+            yield from (missing_metric(name, baseline, "baseline") for name in missing)
+            return
+    with suppress(NotKnownYet):
+        if len(candidates) == 1 and _is_whole_result(gate, "scores"):
+            [candidate] = candidates
+            yield from _known_metrics(candidate).problems(rules, candidate.task.task_id, has_baseline=compares)
+
+
+def _is_whole_result(gate: LaterTask, argument: str) -> bool:
+    """A dict or a template may give the metrics other names."""
+    written = upstream.argument(gate.task, argument)
+    return not gate.task.is_mapped and isinstance(written, XComArg) and getattr(written, "key", None) == "return_value"
+
+
+def _known_metrics(evaluation: LaterTask) -> KnownMetrics:
+    if _is_agent(evaluation):
+        return KnownMetrics.of_agent()
+    if benchmark := rendered.text("benchmark", evaluation.value("benchmark")):
+        return KnownMetrics.of_benchmark(benchmark.lower())
+    if evaluation.value("evaluator_model"):
+        builtin = [name.rpartition(".")[2] for name in rendered.names(evaluation.value("builtin_metrics"))]
+        return KnownMetrics.of_judge(builtin, has_custom=not rendered.is_empty(evaluation.value("custom_metrics")))
+    if evaluation.value("evaluator") in ("prime_math", "prime_code"):
+        return KnownMetrics.of_scorer([])
+    scorers = upstream.sources(evaluation.task, "evaluator")
+    tried = (
+        [each.pull(TRIED_METRICS_KEY) for each in RunReader(evaluation.context).instances(*scorers)] if scorers else []
+    )
+    return KnownMetrics.of_scorer(tried[0]) if len(tried) == 1 and tried[0] else KnownMetrics()
 
 
 def _evaluations(gate: LaterTask, argument: str) -> list[LaterTask]:

@@ -3,7 +3,16 @@
 import pytest
 from airflow.sdk import DAG, task
 
-from airflow_agentrft import DPOOperator, LatestModelOperator, ModelEvaluationOperator, QualityGateOperator, SFTOperator
+from airflow_agentrft import (
+    DPOOperator,
+    LatestModelOperator,
+    ModelEvaluationOperator,
+    QualityGateOperator,
+    RegisterEvaluatorOperator,
+    SFTOperator,
+)
+from airflow_agentrft.registry.known_metrics import KnownMetrics
+from airflow_agentrft.registry.rules import Rules
 
 JUDGE = {"evaluator_model": "amazon.nova-pro-v1:0", "builtin_metrics": ["Correctness"]}
 TEST = "s3://acme/test.jsonl"
@@ -118,6 +127,8 @@ def compare(sft, baseline, before=None, **rules):
         (orders(9), {"slices": ["lang"]}, "'lang', which no row"),
         ([row | {"language": ""} for row in orders(9)], {"slices": ["language"]}, "has a value for"),
         (orders(9), {"before": {"hyperparameters": {"temperature": 1}}}, "temperature is 0 for after, but 1"),
+        (orders(9), {"min_gain": {"f1_scor_quasi": 0}}, "after reports no 'f1_scor_quasi'"),
+        (orders(9), {"min_gain": {"em": 2}}, "No model can meet min_gain['em'] = 2"),
         (orders(9), {"min_gain": {"em": "much"}}, "must be a finite number"),
         (orders(9), {"before": {"evaluator": "prime_code"}}, "evaluator is prime_math for after, but prime_code"),
         (orders(9), {"before": {"dataset": "s3://acme/other.jsonl"}}, "but s3://acme/other.jsonl for before"),
@@ -131,6 +142,62 @@ def test_nothing_starts_before_a_gate_that_could_not_pass(run_in_memory, service
     run = run_in_memory(dag)
 
     assert ([message in str(run[name].error) for name in ("before", "sft")], service.jobs) == ([True, True], [])
+
+
+def test_training_does_not_start_for_a_metric_that_the_scorer_spells_otherwise(run_in_memory, service, dag, sft):
+    def resolved(row, answer):
+        return row["ground_truth"] in answer
+
+    data = service.put(TEST, orders(9))
+    scorer = RegisterEvaluatorOperator(
+        task_id="scorer", name="resolved", reward_function=resolved, lambda_role=service.role_arn, dataset=data
+    )
+    after = ModelEvaluationOperator(task_id="after", model=sft.output, evaluator=scorer.output, dataset=data)
+    QualityGateOperator(task_id="gate", scores=after.output, floors={"rewrd": 0.5})
+    scorer >> sft
+
+    assert ("no 'rewrd'. Its metrics include reward," in str(run_in_memory(dag)["sft"].error), service.jobs) == (
+        True,
+        [],
+    )
+
+
+def test_training_does_not_start_for_a_metric_that_the_baseline_lacks(run_in_memory, service, dag, sft):
+    service.put(TEST, orders(9))
+    compare(sft, service.model, min_gain={"accuracy": 0})
+    dag.get_task("before") >> sft
+
+    run = run_in_memory(dag)
+
+    assert run["before"].error is None
+    assert "accuracy is missing from the baseline" in str(run["sft"].error)
+    assert len(service.jobs) == 1
+
+
+@pytest.mark.parametrize(
+    ("known", "refused", "allowed"),
+    [
+        (KnownMetrics.of_benchmark("mmlu"), ["acuracy", "Accuracy", "mmlu-accuracy"], ["accuracy_stderr", "f1"]),
+        (KnownMetrics.of_scorer(["score_en", "helpful"]), ["helpfull"], ["score_es", "unhelpful", "rouge3"]),
+        (KnownMetrics.of_judge(["correctness"], has_custom=False), ["Helpfulness"], ["Correctness"]),
+        (KnownMetrics.of_judge(["Correctness"], has_custom=True), ["Corectness"], ["Tone"]),
+        (KnownMetrics.of_agent(), ["reward", "eval/rewrd/mean"], ["eval/reward/pass_at_4", "eval/turns/max"]),
+    ],
+)
+def test_only_a_name_that_cannot_be_right_is_refused(known, refused, allowed):
+    def problems(name):
+        return list(known.problems(Rules(floors={name: 0.5}), "after", has_baseline=False))
+
+    assert [name for name in (*refused, *allowed) if problems(name)] == refused
+
+
+def test_limits_that_no_score_can_meet_are_refused():
+    def problems(known, **rules):
+        return Rules(**rules).problems() or list(known.problems(Rules(**rules), "after", has_baseline=True))
+
+    assert "Write 2% as 0.02" in problems(KnownMetrics.of_benchmark("math"), floors={"math_exact_match": 80})[0]
+    assert "at least 0.9 and at most 0.1" in problems(KnownMetrics(), floors={"em": 0.9}, ceilings={"em": 0.1})[0]
+    assert not problems(KnownMetrics.of_scorer(["f1"]), floors={"f1": 80, "bleu": 30})
 
 
 def test_a_setting_that_one_side_names_may_equal_the_default(run_in_memory, service, dag, sft):

@@ -10,6 +10,7 @@ from airflow_agentrft import (
     ModelEvaluationOperator,
     PromoteModelOperator,
     QualityGateOperator,
+    ReviewModelOperator,
     SFTOperator,
     WorseThanPeers,
 )
@@ -68,6 +69,16 @@ with DAG("release", default_args=SHARED):
     scores = {"reward": "{{ dag_run.conf.reward }}"}
     promote = PromoteModelOperator(task_id="promote", model="{{ dag_run.conf.model }}", scores=scores)
     DeployEndpointOperator(task_id="deploy", model=promote.output, endpoint_name="billing")
+
+with DAG("reviewed", default_args=SHARED):
+    candidate = "{{ dag_run.conf.package }}"
+    before = ModelEvaluationOperator(task_id="before", model=MODEL, benchmark="math")
+    after = ModelEvaluationOperator(task_id="after", model=candidate, benchmark="math")
+    rules = {"min_gain": {"math_exact_match": 0.01}, "slices": ["subtask"]}
+    gate = QualityGateOperator(task_id="gate", scores=after.output, baseline=before.output, **rules)
+    review = gate >> ReviewModelOperator(task_id="review", model=candidate)
+    promote = review >> PromoteModelOperator(task_id="promote", model=candidate)
+    DeployEndpointOperator(task_id="deploy", model=promote.output, endpoint_name="reviewed")
 
 if HAS_LOOPS:
 
