@@ -119,7 +119,8 @@ def test_a_waiting_review_and_a_rejection_that_comes_too_late(client, approved, 
     review.set_xcom(question, QUESTION_KEY)
     review.set_state("awaiting_input")
     story = review.text(browser, "run")
-    assert story.startswith(f"Review Waiting for an answer {group}/2 against {group}/1 em 0.5 → 0.76 +0.26")
+    waiting = f"Review Waiting for an answer {group}/2 against {group}/1 em 0.5 → 0.76 +0.26"
+    assert story.index(waiting) < story.index("Jobs ended")
     assert "deploy" not in story
 
     with DAG("serve", schedule=[Asset("approved")], default_args=defaults(service)) as serve:

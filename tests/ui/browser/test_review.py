@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.ui, pytest.mark.timeout(1800)]
 def test_a_reviewer_reads_the_rows_and_finds_the_form(log_in, service, stack):
     run, page = stack.trigger("reviewed", {"package": service.add_package(quality=0.9)}), log_in(stack.admin)
     panel = open_panel(page, run)
-    card = panel.locator("main > :first-child")
+    card = panel.locator("main > .card").first
     expect(card).to_contain_text("Waiting for an answer", timeout=600_000)
     expect(card).to_contain_text("A deployment follows")
     shoot_in_both_themes(page, panel, "review")
