@@ -9,6 +9,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import lru_cache
+from operator import itemgetter
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -25,7 +27,7 @@ HEARTBEAT_SECONDS = 15.0
 MAX_CURVES = 24
 #: As many as a sweep's chart has distinct strokes.
 MAX_CHARTED_TRIALS = 16
-_Points = Annotated[list[tuple[float, float]], msgspec.Meta(min_length=1, max_length=MAX_CURVE_POINTS)]
+Points = Annotated[list[tuple[float, float]], msgspec.Meta(min_length=1, max_length=MAX_CURVE_POINTS)]
 _Steps = Annotated[list[float], msgspec.Meta(min_length=1, max_length=MAX_CURVE_POINTS)]
 
 
@@ -54,7 +56,7 @@ class JobStatus(XComValue):
     updated_at: datetime
     #: None until the task has a job.
     job: Job | None = None
-    curves: Annotated[dict[str, _Points], msgspec.Meta(max_length=MAX_CURVES)] = field(default_factory=dict)
+    curves: Annotated[dict[str, Points], msgspec.Meta(max_length=MAX_CURVES)] = field(default_factory=dict)
     #: The steps at which each metric was NaN or infinite. `curves` leaves them out.
     not_finite: Annotated[dict[str, _Steps], msgspec.Meta(max_length=MAX_CURVES)] = field(default_factory=dict)
     #: MLflow could not be read, so the curves are those of an earlier read.
@@ -78,13 +80,12 @@ class JobStatus(XComValue):
     @property
     def metrics(self) -> list[str]:
         """The names of the curves, the most important first."""
-        names = self.curves.keys() | self.not_finite.keys()
-        return list(dict.fromkeys([*headline(names), *sorted(names)]))
+        return list(_by_importance(frozenset([*self.curves, *self.not_finite])))
 
     def curve(self, name: str) -> list[tuple[float, float | None]]:
         """In step order. A value of None was NaN or infinite."""
         gaps = [(step, None) for step in self.not_finite.get(name, ())]
-        return sorted([*self.curves.get(name, ()), *gaps], key=lambda point: point[0])
+        return sorted([*self.curves.get(name, ()), *gaps], key=itemgetter(0))
 
     @property
     def diverged(self) -> list[str]:
@@ -224,6 +225,11 @@ class Choice(XComValue):
             raise ValueError("the winner has no model or no score")
         _check_finite(trial.score or 0 for trial in self.trials)
         _check_finite(number or 0 for trial in self.trials for point in trial.curve for number in point)
+
+
+@lru_cache(maxsize=64)  # The jobs of a sweep all log the same names.
+def _by_importance(metrics: frozenset[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys([*headline(metrics), *sorted(metrics)]))
 
 
 def _check_finite(numbers: Iterable[float]) -> None:

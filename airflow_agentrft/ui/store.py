@@ -37,7 +37,7 @@ from airflow_agentrft.runtime.xcom_values import (
     Warnings,
 )
 from airflow_agentrft.serving import status as serving
-from airflow_agentrft.ui import JOB_OPERATORS, jobless
+from airflow_agentrft.ui import JOB_OPERATORS, jobless, lazy_curves
 from airflow_agentrft.ui.run_view import RunView
 from airflow_agentrft.ui.task_view import TaskView
 
@@ -76,7 +76,7 @@ def _read_plan(step_args: Any) -> Job:
 
 #: By XCom key, the field of `TaskView` that it fills and how it is read.
 _READERS: dict[str, tuple[str, Callable[[Any], object]]] = {
-    JobStatus.key: ("status", JobStatus.from_json),
+    JobStatus.key: ("status", lazy_curves.read_status),
     Heartbeat.key: ("heartbeat", Heartbeat.from_json),
     StopRequest.key: ("stop_note", StopRequest.from_json),
     DroppedJob.key: ("dropped", DroppedJob.from_json),
@@ -112,7 +112,7 @@ def read_task(row: InstanceRow) -> TaskView:
 def read_run(dag_id: str, run_id: str) -> RunView | None:
     if (state := panel_store.run_state(dag_id, run_id)) is None:
         return None
-    rows, now = panel_store.instances(dag_id, run_id, xcom_keys=_KEYS), datetime.now(UTC)
+    rows, now = panel_store.instances(dag_id, run_id, xcom_keys=_KEYS, parse=lazy_curves.parse), datetime.now(UTC)
     # Each list of jobs costs a query, so it is read only where there can be more than one job.
     views = [_task_view(row, now, with_jobs=row.try_number > 1) for row in rows]
     return RunView(state, _with_work([view for view in views if view.is_ours]))
@@ -240,7 +240,7 @@ def _resolved(stored: Any) -> Any:
     if isinstance(value, str):  # Airflow's XCom editor stores JSON text.
         with suppress(ValueError):
             value = json.loads(value)
-    is_ours = isinstance(value, dict) and not {"updated_at", "job_arn"}.isdisjoint(value)
+    is_ours = isinstance(value, dict) and not {"updated_at", "job_arn", "jobs"}.isdisjoint(value)
     if is_ours or not panel_store.has_xcom_backend():
         return value
     if any(mark in json.dumps(value) for mark in ('"__classname__"', '"__type"')):

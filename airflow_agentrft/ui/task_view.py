@@ -243,9 +243,10 @@ class TaskView:
     @property
     def pruned(self) -> bool:
         """An AgentRFT trial that fell behind its peers keeps its checkpoint, so its task succeeds all the same."""
-        stopped = self.job is not None and self.job.status == "Stopped"
-        names_a_peer = re.search(rf" of {re.escape(self.task.task_id)}(#\d+)?\[", self.stop_reason or "")
-        return stopped and (self.state == "skipped" or bool(names_a_peer))
+        if self.job is None or self.job.status != "Stopped":
+            return False
+        names_a_peer = self.task.task_id in re.findall(r" of ([\w.-]+)(?:#\d+)?\[", self.stop_reason or "")
+        return self.state == "skipped" or names_a_peer
 
     @property
     def lacks_model(self) -> bool:

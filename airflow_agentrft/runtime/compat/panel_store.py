@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from datetime import datetime
 from types import SimpleNamespace
@@ -22,7 +22,7 @@ from airflow.sdk.bases.xcom import BaseXCom
 from airflow.sdk.execution_time.xcom import resolve_xcom_backend
 from airflow.state import TaskScope, get_state_backend
 from airflow.utils.session import create_session
-from sqlalchemy import select
+from sqlalchemy import Text, cast, select
 from sqlalchemy.orm import Session
 
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
@@ -90,6 +90,14 @@ class InstanceRow:
     triggerer: Triggerer | None = None
 
 
+#: Takes an XCom's key, and its value as JSON text.
+Parse = Callable[[str, str], Any]
+
+
+def parse_json(key: str, text: str) -> Any:
+    return json.loads(text)
+
+
 def run_state(dag_id: str, run_id: str) -> str | None:
     """None if there is no such run."""
     with create_session() as session:
@@ -104,6 +112,7 @@ def instances(
     map_index: int | None = None,
     *,
     xcom_keys: Collection[str] = (),
+    parse: Parse = parse_json,
 ) -> list[InstanceRow]:
     """The task instances of a run, ordered by task, map index and iteration.
 
@@ -112,7 +121,7 @@ def instances(
     where = {"dag_id": dag_id, "run_id": run_id} | ({} if task_id is None else {"task_id": task_id})
     with create_session() as session:
         tries = {task: rows for task, rows in _tries(session, where).items() if map_index in {None, task.map_index}}
-        xcoms = _xcoms(session, where, [row for rows in tries.values() for row in rows], xcom_keys)
+        xcoms = _xcoms(session, where, [row for rows in tries.values() for row in rows], xcom_keys, parse)
         deferred = any(rows[0].state == "deferred" for rows in tries.values())
         triggerers = _triggerers(session, where) if deferred else {}
     return [_instance(task, tries[task], xcoms, triggerers) for task in sorted(tries)]
@@ -260,11 +269,12 @@ def _tries(session: Session, where: dict[str, str]) -> dict[TaskInstanceId, list
 
 
 def _xcoms(
-    session: Session, where: dict[str, str], tries: list[Any], keys: Collection[str]
+    session: Session, where: dict[str, str], tries: list[Any], keys: Collection[str], parse: Parse = parse_json
 ) -> dict[UUID, dict[str, Any]]:
     """By the id of the try that wrote them."""
     ids = {(each.task_id, each.map_index): each.id for each in tries}
-    query = select(XComModel.task_id, XComModel.map_index, XComModel.key, XComModel.value).filter_by(**where)
+    query = select(XComModel.task_id, XComModel.map_index, XComModel.key).filter_by(**where)
+    query = query.add_columns(cast(XComModel.value, Text).label("text"))
     if HAS_LOOPS:
         query = query.add_columns(XComModel.task_instance_id).execution_options(include_all_attempts=True)
     if len(indexes := {each.map_index for each in tries}) == 1:  # Spare one trial's page the XComs of its whole sweep.
@@ -273,5 +283,5 @@ def _xcoms(
     found: dict[UUID, dict[str, Any]] = defaultdict(dict)
     for xcom in session.execute(query.where(XComModel.key.in_(keys))):
         if owner := xcom.task_instance_id if HAS_LOOPS else ids.get((xcom.task_id, xcom.map_index)):
-            found[owner][xcom.key] = xcom.value
+            found[owner][xcom.key] = parse(xcom.key, xcom.text or "null")
     return found
