@@ -74,7 +74,7 @@ def test_a_runs_tab(run_dag: Any, local_sagemaker: Any, browser: Callable[[], An
     _store_run(dag_of("wide", TASKS), run_dag(dag_of("one", 1)).check()["trial_0000"].xcom)
     client, url = browser(), "/agentrft/dags/wide/run?run_id=wide"
     spent = cpu_seconds(lambda: client.get(url).raise_for_status())
-    assert client.get(url).text.count('<tr id="row/') == TASKS
+    assert sum(client.get(f"{url}&page={page}").text.count('<tr id="row/') for page in range(1, 6)) == TASKS
     with capsys.disabled():
         print(f"\nA run's tab, {TASKS:,} tasks: {spent}")
 

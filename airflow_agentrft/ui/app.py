@@ -90,12 +90,14 @@ def task_panel(request: Request, view: TaskDep, iterations: IterationsDep, user:
 
 
 @viewing.get("/run")
-def run_panel(request: Request, dag_id: str, run_id: str, user: User) -> Response:
+def run_panel(request: Request, dag_id: str, run_id: str, user: User, page: int = 1) -> Response:
     if (run := store.read_run(dag_id, run_id)) is None:
         raise HTTPException(HTTPStatus.NOT_FOUND, f"{dag_id} has no run {run_id}.")
     serving = serving_now.read(run.views, partial(may_read, request, user))
     live = not run.ended or any(each.is_changing for each in serving.values())
-    return pages.render(request, "run.html", run=run, dag_id=dag_id, run_id=run_id, serving=serving, live=live)
+    return pages.render(
+        request, "run.html", run=run, serving=serving, live=live, dag_id=dag_id, run_id=run_id, page=page
+    )
 
 
 @viewing.get("/rows")

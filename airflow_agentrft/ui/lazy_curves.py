@@ -1,4 +1,4 @@
-"""Parses a job's curve only when a page asks for it. A run of 1,000 jobs holds 800,000 points, and draws few of them."""
+"""Parses a job's curve only when a page asks for it. A run of 1,000 jobs holds 800,000 points, and draws few."""
 
 from __future__ import annotations
 

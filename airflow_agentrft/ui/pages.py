@@ -25,7 +25,6 @@ from airflow_agentrft.links.job import ConsoleLink, LogsLink
 from airflow_agentrft.links.panel import PREFIX, task_path
 from airflow_agentrft.runtime.compat.asset_consumers import operators_started_by
 from airflow_agentrft.ui.charts import Chart
-from airflow_agentrft.ui.run_view import families
 from airflow_agentrft.ui.task_view import TaskView
 
 # Every route needs a login. Both are inlined so that the page which says "log in" has its style too.
@@ -84,7 +83,6 @@ _templates.globals.update(
     style=_STYLE,
     script=_SCRIPT,
     chart_of=Chart.of,
-    families=families,
     job_links=_job_links,
     assets_deploy=_assets_deploy,
     caveat=CAVEAT,

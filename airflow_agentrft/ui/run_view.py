@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,19 @@ from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.ui.jobless import DEPLOYERS
 from airflow_agentrft.ui.sweep_view import Sweep, Trial, find_sweeps
 from airflow_agentrft.ui.task_view import TaskView
+
+ROWS_PER_PAGE = 200
+_PASSED_OVER = {"skipped", "upstream_failed", "removed"}
+
+
+@dataclass(frozen=True)
+class TablePage:
+    number: int
+    last: int
+    #: As `families` gives them.
+    families: dict[str | None, list[tuple[int, TaskView]]]
+    #: Tasks that have no job yet.
+    waiting: list[TaskView]
 
 
 @dataclass(frozen=True)
@@ -54,6 +68,27 @@ class RunView:
             if (view.deployment and view.between_tries)
             or (not view.deployment and view.row.operator in DEPLOYERS and view.state in {"running", "up_for_retry"})
         ]
+
+    def table(self, page: int) -> TablePage:
+        """The nearest page, if there is no such one."""
+        rows = [(model, *row) for model, family in families(self.views).items() for row in family]
+        waiting = [view for view in self._without_job if view.state not in _PASSED_OVER]
+        last = max(1, math.ceil((len(rows) + len(waiting)) / ROWS_PER_PAGE))
+        number = min(max(page, 1), last)
+        start, end = (number - 1) * ROWS_PER_PAGE, number * ROWS_PER_PAGE
+        shown = defaultdict(list)
+        for model, depth, view in rows[start:end]:
+            shown[model].append((depth, view))
+        return TablePage(number, last, shown, waiting[max(start - len(rows), 0) : max(end - len(rows), 0)])
+
+    @property
+    def passed_over(self) -> list[TaskView]:
+        """The job tasks that will start no job."""
+        return [view for view in self._without_job if view.state in _PASSED_OVER]
+
+    @property
+    def _without_job(self) -> list[TaskView]:
+        return [view for view in self.views if view.runs_jobs and not (view.job or view.planned)]
 
     @cached_property
     def spending(self) -> Total:

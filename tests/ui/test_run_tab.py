@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from datetime import UTC, datetime
 
 import pytest
@@ -163,3 +164,14 @@ def test_a_running_jobs_cost_is_a_lower_bound_and_a_missing_one_is_unknown(clien
 
     task.set_xcom({"version": 1}, "cost")
     assert "Cost Unknown" in task.text(client(), "run")
+
+
+def test_a_long_table_has_pages(client, run_dag, arguments, task_at, monkeypatch):
+    monkeypatch.setattr("airflow_agentrft.ui.run_view.ROWS_PER_PAGE", 2)
+    with DAG("panel") as dag:
+        for task_id in "abc":
+            SFTOperator(task_id=task_id, **arguments("SFT"))
+    run_id = run_dag(dag, mark_success="b|c").run_id
+    url, browser = task_at("panel", run_id, "a").url("run"), client()
+    pages = [re.findall(r'<tr id="row/(\w)', browser.get(f"{url}&page={page}").text) for page in (1, 2, 9)]
+    assert pages == [["a", "b"], ["c"], ["c"]]

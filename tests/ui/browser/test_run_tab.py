@@ -22,8 +22,8 @@ def test_from_the_gate_to_the_endpoint_at_1100_px(log_in, service, stack):
     assert stack.wait(run, timeout=600) == "success"
     panel, model = open_panel(page, run), run.xcom("sft").partition(":model-package/")[2]
     expect(panel.locator(".gate")).to_contain_text("Passed")
-    expect(panel.locator(".decision")).to_contain_text(f"In use after it: {model}")
-    expect(panel.locator(".deployment")).to_contain_text(f"Serves{model}")
+    expect(panel.locator(".decision")).to_contain_text(f"In use now: {model}")
+    expect(panel.locator(".deployment")).to_contain_text(f"Serves now{model}")
     usd = sum(run.xcom(task_id, "cost")["usd"] for task_id in ("sft", "before", "after"))
     expect(panel.locator("#figures")).to_contain_text(f"{dollars(usd)} of a cap of $200.00")
     shoot_in_both_themes(page, panel, "story")
@@ -33,6 +33,19 @@ def test_from_the_gate_to_the_endpoint_at_1100_px(log_in, service, stack):
     panel.locator("#chain").scroll_into_view_if_needed()
     shoot(page, "narrow")
     assert not panel.locator("html").evaluate(OVERFLOWS)
+
+    # A later run replaces the model, and this run's cards follow.
+    service.script(Outcome(quality=0.95), name="retrain-sft")
+    later = stack.trigger("retrain")
+    assert stack.wait(later, timeout=600) == "success"
+    expect(panel.locator(".decision .badge")).to_have_text("Replaced")
+    expect(panel.locator(".deployment .badge")).to_have_text("Replaced")
+    shoot_in_both_themes(page, panel, "replaced")
+    page.goto(panel.locator("html").evaluate("() => location.href"))
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert not page.locator("html").evaluate(OVERFLOWS)
+    page.locator(".deployment").get_by_role("link", name=later.run_id).click()
+    expect(page.locator(".deployment .badge")).to_have_text("Serving")
 
 
 def test_a_sweeps_curves_share_a_chart(log_in, service, stack):
