@@ -159,6 +159,10 @@ class Intake:
         self._good_rows += len(good)
         return good
 
+    def leave_out(self, reason: str, rows: int = 1) -> None:
+        self.left_out[reason] += rows
+        self.quirks.breaks("has rows that are left out")
+
     def _take(self, saved: Row, line: bytes, strict: bool, number: int, good: list[Example], reshapes: bool) -> bool:
         """Adds the row to `good` or counts it elsewhere, and returns whether it was good."""
         reading = self._reading
@@ -202,8 +206,7 @@ class Intake:
         elif not self._reading.convert:
             error = RowError(None, f"the row is in a log of calls: {families.CONVERTERS}")
         else:
-            self.left_out[why.reason] += 1
-            self.quirks.breaks("has rows that are left out")
+            self.leave_out(why.reason)
             return
         self._findings.add_bad_row(self.place(number), error, line)
 

@@ -17,6 +17,7 @@ LEFT_OUT = {
     "filtered": "filtered by the transform",
     "failed": "whose call failed or was refused",
     "cut_off": "whose reply was cut off",
+    "after_cut_off": "whose chat holds a reply that was cut off",
     "not_a_chat": "that log something other than a chat",
     "incomplete": "whose log does not hold the whole request and reply",
     "no_ground_truth": "with no ground truth for the scorer to compare with",

@@ -6,6 +6,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
+from airflow_agentrft.datasets import check_dataset
 from tests.datasets import logs
 from tests.datasets.chats import ANSWER, ASK, NOVA_ANSWER, NOVA_ASK, VERSION, calls, say
 
@@ -274,3 +275,12 @@ def test_a_stream_is_joined(check, rows_of, saved):
     report = check([{"request": REQUEST, "response": saved(stream)} for stream in streams])
     assert [row["messages"] for row in rows_of(report.usable_uri)] == [CHAT] * 3 + [[ASK, calls("a", "b")]]
     assert report.left_out == {"cut_off": 3, "failed": 2}
+
+
+def test_a_clean_copy_lacks_the_calls_that_go_on_from_a_cut_off_reply(check, rows_of, tmp_path):
+    start = [ASK, say("assistant", "In Pe")]
+    check([logs.exchange(*logs.completions(start, [], "length"))], name="a.jsonl")
+    check([{"messages": [*start, say("user", "Go on"), say("assistant", "ru")]}, {"messages": CHAT}], name="b.jsonl")
+    report = check_dataset(str(tmp_path / "source"), "SFT", destination=str(tmp_path / "copy"))
+    assert (rows_of(report.usable_uri), report.rows) == ([{"messages": CHAT}], 1)
+    assert report.left_out == {"cut_off": 1, "after_cut_off": 1}

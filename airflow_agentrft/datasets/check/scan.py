@@ -46,6 +46,8 @@ class Scan:
         self._sequence_tokens = sequence_tokens
         self._forms: set[str] = set()
         self._columns: set[tuple[str, type | None]] = set()
+        #: The replies that were cut off so far, in the first pass and in the second.
+        self._cut_off, self._cut_off_again = set[int](), set[int]()
         self._converted = False
         self._file_errors: list[str] = []
         self._bad = Tally("error", SHOWN)
@@ -86,7 +88,7 @@ class Scan:
     def read(self, uri: str, stream: IO[bytes]) -> None:
         intake = Intake(uri, self.reading, self)
         try:
-            for examples in intake.batches(stream):
+            for examples in self._batches(intake, stream, self._cut_off):
                 self._add(examples)
         except UnreadableError as error:
             self.complete = False
@@ -100,8 +102,28 @@ class Scan:
         self.left_out += intake.left_out
         self.lost += intake.lost
 
+    def _batches(self, intake: Intake, stream: IO[bytes], cut_off: set[int]) -> Iterator[list[Example]]:
+        """Without the calls that go on from a reply which an earlier line shows to be cut off."""
+        schema = self.reading.schema
+        for examples in intake.batches(stream):
+            if not (cut_off or intake.cut_off) or schema.rule != "demonstration":
+                yield examples
+                continue
+            # Few datasets need numpy, which is slow to import.
+            from airflow_agentrft.datasets.fingerprints import Fingerprints, cut_off_keys
+
+            cut_off.update(cut_off_keys(intake.cut_off, schema).tolist())
+            if examples:
+                keys, goes_on = (prints := Fingerprints(examples, schema)).replies()
+                held = zip(keys[goes_on].tolist(), prints.answer_rows[goes_on].tolist(), strict=True)
+                spoilt = {row for key, row in held if key in cut_off}
+                if spoilt:
+                    intake.leave_out("after_cut_off", len(spoilt))
+                yield [example for row, example in enumerate(examples) if row not in spoilt]
+
     def _add(self, examples: list[Example]) -> None:
         self.rows += len(examples)
+        self._columns.update(cells.text_columns(examples[0].chat.fields).items() if examples else ())
         # Joined with a character that text hardly ever holds, so that ("ab", "c") and ("a", "bc") differ.
         texts = ["\0".join(example.texts) for example in examples]
         hashes = list(map(hash, texts))
@@ -122,7 +144,7 @@ class Scan:
     def clean_lines(self, uri: str, stream: IO[bytes]) -> Iterator[bytes]:
         """The rows of a file that passed, as JSONL. A row that needs no change keeps its exact text."""
         one_form, mixed = self._copy_has_one_form(), cells.mixed(self._columns)
-        for examples in Intake(uri, self.reading, _Ignored()).batches(stream):
+        for examples in self._batches(Intake(uri, self.reading, _Ignored()), stream, self._cut_off_again):
             lines = [example.line.strip() + b"\n" for example in examples]
             lines = [cells.with_text_in(line, mixed) for line in lines] if mixed else lines
             yield b"".join([in_one_form(line, self.reading.schema) for line in lines] if one_form else lines)

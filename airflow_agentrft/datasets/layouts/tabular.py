@@ -3,12 +3,11 @@
 from typing import Any
 
 from airflow_agentrft.datasets.layouts.fields import reach
-from airflow_agentrft.datasets.read.cells import Columns, value_of
+from airflow_agentrft.datasets.read.cells import OBJECT_FIELDS, Columns, value_of
 from airflow_agentrft.datasets.read.parsing import parse_if_json
 from airflow_agentrft.datasets.schema import Row
 
 _TEXT_FIELDS = ("prompt", "completion", "chosen", "rejected", "query", "instruction", "question", "output", "answer")
-_OBJECT_FIELDS = ("tools", "toolConfig", "reward_model", "extra_info", "metadata", "images", "scores")
 _NULL = "a null in a tool's arguments, which Parquet cannot tell from a missing argument"
 _POINT = "the .0 of a whole number in a tool's arguments, since Parquet cannot tell 1.0 from 1"
 
@@ -17,11 +16,11 @@ def from_csv(row: Row, columns: Columns) -> Row:
     """An empty cell is a field that the row lacks, unless it is a question or an answer that was left empty."""
     is_chat = row.get("messages") or row.get("conversations")
     row = {
-        name: value_of(cell) if columns.get(name, str) is not str and type(cell) is str else cell
+        name: value_of(cell) if columns.get(name) not in (None, str) and type(cell) is str else cell
         for name, cell in row.items()
         if cell != "" or (name in _TEXT_FIELDS and not is_chat)
     }
-    for name in _OBJECT_FIELDS:
+    for name in OBJECT_FIELDS:
         if name in row and isinstance(value := parse_if_json(row[name]), dict | list):
             row[name] = value
     if "schemaVersion" in row and type(system := parse_if_json(row.get("system"))) is list:

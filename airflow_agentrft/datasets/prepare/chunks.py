@@ -10,30 +10,29 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
-from airflow_agentrft.datasets.chat import Chat, Turn
 from airflow_agentrft.datasets.findings import Place, Tally
-from airflow_agentrft.datasets.intake import Intake, ReadOptions
-from airflow_agentrft.datasets.keys import bare, loose, opening, prompt_key
-from airflow_agentrft.datasets.prepare import feedback
-from airflow_agentrft.datasets.prepare.bodies import Bodies
-from airflow_agentrft.datasets.prepare.fingerprints import (
+from airflow_agentrft.datasets.fingerprints import (
     Fingerprints,
     Integers,
     Mask,
+    cut_off_keys,
     integers,
     positions_of,
     stable_hashes,
 )
+from airflow_agentrft.datasets.intake import Intake, ReadOptions
+from airflow_agentrft.datasets.keys import bare, loose, opening, prompt_key
+from airflow_agentrft.datasets.prepare import feedback
+from airflow_agentrft.datasets.prepare.bodies import Bodies
 from airflow_agentrft.datasets.prepare.reshape import Reshape, value_at
 from airflow_agentrft.datasets.prepare.split_file import Measured
 from airflow_agentrft.datasets.prepare.table import Entries
 from airflow_agentrft.datasets.read import limits
-from airflow_agentrft.datasets.read.cells import Batch, Columns
+from airflow_agentrft.datasets.read.cells import Batch, Columns, text_columns
 from airflow_agentrft.datasets.read.text import UnreadableError
 from airflow_agentrft.datasets.rules import marks
-from airflow_agentrft.datasets.rules.rows import Example, judge
+from airflow_agentrft.datasets.rules.rows import Example
 from airflow_agentrft.datasets.schema import Doubt, RowError
 
 CHUNK_BYTES = 1 << 20
@@ -166,7 +165,8 @@ class Judge:
         try:
             for batch in given.batches:
                 examples += intake.examples(*batch)
-                self._note_cut_off(chunk, intake.cut_off)
+                if intake.cut_off and self._learns_history:
+                    chunk.note("cut_off", cut_off_keys(intake.cut_off, self.reading.schema), 0)
                 if findings.gave_up:
                     break
             if given.unreadable:
@@ -187,6 +187,7 @@ class Judge:
         chunk.converted, chunk.lost = intake.converted, intake.lost
         chunk.unseen_columns = self.reshape.unseen if self.reshape else set()
         if examples:
+            chunk.columns = chunk.columns or text_columns(examples[0].chat.fields)
             self._note_rows(chunk, examples, voted_down)
         return chunk
 
@@ -194,19 +195,6 @@ class Judge:
         """A golden question is taught wherever in a chat it is asked."""
         asked = [example.questions, *([question] for question in example.questions[1:])]
         return any(prompt_key(questions, self.reading.schema) in self.excluded for questions in asked)
-
-    def _note_cut_off(self, chunk: Chunk, chats: list[Chat]) -> None:
-        """An application may trim the reply before it sends it again, and a window may open with it."""
-        if self._learns_history and (
-            examples := [
-                judge(replace(chat, turns=[*asked, Turn("assistant", text)], rejected=None), self.reading.schema)
-                for chat in chats
-                if (last := chat.turns[-1]).role == "assistant" and last.text.strip()
-                for asked in ([turn for turn in chat.turns if turn.role == "user"][-1:], [])
-                for text in {last.text, last.text.strip()}
-            ]
-        ):
-            chunk.note("cut_off", Fingerprints(examples, self.reading.schema).replies()[0], 0)
 
     @property
     def _learns_history(self) -> bool:

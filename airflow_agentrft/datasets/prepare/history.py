@@ -14,11 +14,11 @@ import numpy as np
 
 from airflow_agentrft.datasets import storage
 from airflow_agentrft.datasets.asked import Unread, examples_in
+from airflow_agentrft.datasets.fingerprints import Fingerprints, Integers, integers
 from airflow_agentrft.datasets.intake import ReadOptions, read_example
 from airflow_agentrft.datasets.keys import prompt_key, stable_hash
 from airflow_agentrft.datasets.layouts.serialized import with_chat_parsed
 from airflow_agentrft.datasets.manifest import read_manifest
-from airflow_agentrft.datasets.prepare.fingerprints import Fingerprints, Integers, integers
 from airflow_agentrft.datasets.prepare.table import Entries, Table
 from airflow_agentrft.datasets.read.parsing import encode_row
 from airflow_agentrft.datasets.rules.rows import Example

@@ -13,7 +13,6 @@ DROPPED = LEFT_OUT | {
     "voted_down": "whose answer is voted down in another copy",
     "continued": "that a longer call of the same chat repeats",
     "unpaired": "that found no partner for a pair",
-    "after_cut_off": "whose chat holds a reply that was cut off",
     "in_train": "that would be held out, though `train` has the same chat under another system prompt",
     "votes": "with only a vote on another row",
 }

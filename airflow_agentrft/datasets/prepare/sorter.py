@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 
 from airflow_agentrft.datasets.findings import Place, Tally, in_words
+from airflow_agentrft.datasets.fingerprints import integers
 from airflow_agentrft.datasets.intake import ReadOptions
 from airflow_agentrft.datasets.prepare import copies, feedback
 from airflow_agentrft.datasets.prepare.chunks import TABLES, Chunk
-from airflow_agentrft.datasets.prepare.fingerprints import integers
 from airflow_agentrft.datasets.prepare.history import History
 from airflow_agentrft.datasets.prepare.split_file import Measured, SplitFile
 from airflow_agentrft.datasets.prepare.splits import Splitter, in_order

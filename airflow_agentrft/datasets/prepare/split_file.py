@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from airflow_agentrft.datasets.prepare.fingerprints import Integers, Mask, integers
+from airflow_agentrft.datasets.fingerprints import Integers, Mask, integers
 from airflow_agentrft.datasets.prepare.report import SplitReport
 from airflow_agentrft.datasets.rules.measures import BYTES_PER_TOKEN, sequence_tokens
 from airflow_agentrft.datasets.rules.rows import Example

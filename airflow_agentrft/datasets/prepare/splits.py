@@ -9,10 +9,10 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
+from airflow_agentrft.datasets.fingerprints import Mask
 from airflow_agentrft.datasets.prepare import history
 from airflow_agentrft.datasets.prepare.chunks import EARLIER_CALL
 from airflow_agentrft.datasets.prepare.copies import IN_TRAIN, KEPT
-from airflow_agentrft.datasets.prepare.fingerprints import Mask
 from airflow_agentrft.datasets.prepare.table import PARTS, Entries, Table
 
 _POSITIONS = 1 << 64

@@ -12,6 +12,7 @@ import msgspec
 from airflow_agentrft.datasets.read.parsing import encode_row, json_text, parse_if_json, parse_line
 from airflow_agentrft.datasets.read.spelling import plain_name
 from airflow_agentrft.datasets.read.text import UnreadableError
+from airflow_agentrft.datasets.schema import Row
 
 Batch = tuple[Sequence[int], list[bytes]]
 """Line numbers, and the rows as JSON text. A row may be blank, malformed or not UTF-8."""
@@ -19,13 +20,16 @@ Batch = tuple[Sequence[int], list[bytes]]
 #: The type of each column. A column of whole numbers counts as `float`, and one with no value yet has None.
 Columns = dict[str, type | None]
 
+#: A job reads these as objects or lists, whatever their other cells hold.
+OBJECT_FIELDS = ("tools", "toolConfig", "reward_model", "extra_info", "metadata", "images", "scores")
+
 _BOOLEANS = dict.fromkeys(("true", "True", "TRUE"), True) | dict.fromkeys(("false", "False", "FALSE"), False)
 #: A longer whole number would not fit 64 bits.
 _NUMBER = re.compile(r"-?[0-9]{1,18}(\.[0-9]+)?(e[-+][0-9]+)?")
 #: A model reads or writes such a column, or a reward compares an answer with it. There, 42 is text.
 _TEXT_WORDS = """
     prompt completion query instruction question input output answer response reply system context passage document
-    truth expected solution target reference messages conversation conversations metadata
+    truth expected solution target reference messages conversation conversations
 """
 _TEXTS = frozenset(_TEXT_WORDS.split())
 
@@ -58,6 +62,11 @@ def with_columns_known(batches: Iterator[Batch], columns: Columns) -> Iterator[B
     yield from batches
 
 
+def text_columns(row: Row) -> Columns:
+    """Stands in for the columns of a file in another format, which a CSV's must agree with."""
+    return {name: str for name, value in row.items() if type(value) is str and value}
+
+
 def mixed(columns: Iterable[tuple[str, type | None]]) -> list[str]:
     """The columns that have one type in one file and another in the next. A job would fail on them."""
     return [name for name, types in Counter(name for name, kind in set(columns) if kind).items() if types > 1]
@@ -80,4 +89,5 @@ def _note_types(lines: list[bytes], columns: Columns) -> None:
 @lru_cache(maxsize=1024)
 def _type_by_name(name: str) -> type | None:
     plain = plain_name(name)
-    return str if plain in ("chosen", "rejected") or plain.rpartition("_")[2] in _TEXTS else None
+    is_text = plain in ("chosen", "rejected") or plain.rpartition("_")[2] in _TEXTS
+    return str if is_text or name in OBJECT_FIELDS else None

@@ -233,3 +233,5 @@ def test_a_csv_column_holds_numbers_only_if_it_does_in_every_file(save, prepare,
         {"prompt": "1", "completion": "2", "zip": "10001", "n": 3},
         {"prompt": "4", "completion": "5", "zip": "02134", "n": 6},
     ]
+    save("c.jsonl", [{"prompt": "7", "completion": "8", "n": "nine"}])
+    assert [row["n"] for row in rows_of(prepare(technique=technique).splits["train"].uri)] == ["3", "6", "nine"]

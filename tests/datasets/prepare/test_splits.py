@@ -219,3 +219,10 @@ def test_a_trained_row_stays_in_train_when_the_destination_holds_a_date(
         return prepare(s3, destination=folder.format(root, day, day % 10), split=split).splits["test"].rows_out
 
     assert held_out(11, SHARES) == held_out(12, HALVES) < held_out(13, HALVES, folder.replace("chats", "tickets"))
+
+
+def test_the_stored_history_of_a_chat_is_the_same_in_every_release(save, prepare, tmp_path):
+    save("a.jsonl", [{"messages": [say("system", "s"), say("user", "Where?"), ANSWER], "session": 1}, *numbered([1])])
+    prepare(split_by="session")
+    (keys,) = (tmp_path / "out/history").iterdir()
+    assert keys.stem.partition("-")[2] == "38bfb98f5b1fda3362a006a624df2e99"

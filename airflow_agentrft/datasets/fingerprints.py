@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_digest
 
+from airflow_agentrft.datasets.chat import Chat, Turn
 from airflow_agentrft.datasets.read.parsing import sorted_json
 from airflow_agentrft.datasets.rules import marks
-from airflow_agentrft.datasets.rules.rows import Example
+from airflow_agentrft.datasets.rules.rows import Example, judge
 from airflow_agentrft.datasets.schema import Row, Schema
 
 Integers = NDArray[np.int64]
@@ -131,6 +132,18 @@ class Fingerprints:
             _encoded([sorted_json(each) for each in fields if each])
         )
         return keys
+
+
+def cut_off_keys(chats: list[Chat], schema: Schema) -> Integers:
+    """The `replies` of calls that were cut off. An application may trim one, and a window may open with it."""
+    examples = [
+        judge(Chat({}, {}, [*asked, Turn("assistant", text)]), schema)
+        for chat in chats
+        if (last := chat.turns[-1]).role == "assistant" and last.text.strip()
+        for asked in ([turn for turn in chat.turns if turn.role == "user"][-1:], [])
+        for text in {last.text, last.text.strip()}
+    ]
+    return Fingerprints(examples, schema).replies()[0] if examples else integers([])
 
 
 def _encoded(texts: list[str]) -> list[bytes]:
