@@ -86,9 +86,12 @@ class _Plan(Struct):
     lone_vote: Callable[[Row], int] | None
 
     @classmethod
-    def of(cls, names: tuple[str, ...], reading: ReadOptions) -> "_Plan":
+    def of(cls, names: tuple[str, ...], saved: Row, reading: ReadOptions) -> "_Plan":
+        """:param saved: a row with these names, before it lost its empty cells."""
         schema = reading.schema
         renames = plain_names(names, schema) or log_names(names, schema)
+        if reading.lone_vote and schema.rule in ("demonstration", EVALUATION):
+            renames = renames | marks.respelt(tuple(dict.fromkeys([*names, *saved])))
         plain = frozenset(renames.get(name, name) for name in names)
         fields = () if schema.takes_tables else tuple(name for name in serialized.CHAT_FIELDS if name in plain)
         # The service takes any first column as an agent's prompt, so a trainer must not read it as a layout.
@@ -97,6 +100,9 @@ class _Plan(Struct):
             read = as_logged(read, plain, schema)
         may_hold_calls = not plain.isdisjoint(TRACE_FIELDS) and not schema.takes_tables
         return cls(renames, fields, read, may_hold_calls, None if plain.isdisjoint(marks.IDS) else reading.lone_vote)
+
+    def renamed(self, row: Row) -> Row:
+        return {self.renames.get(name, name): value for name, value in row.items()} if self.renames else row
 
 
 class Intake:
@@ -168,13 +174,13 @@ class Intake:
         reading = self._reading
         try:
             row, guessed = self._reshaped(saved) if reshapes else (saved, ())
-            plan = self._plans.get(names := tuple(row)) or self._new_plan(names)
+            plan = self._plans.get(names := tuple(row)) or self._new_plan(names, saved)
             if plan.may_hold_calls and (calls := calls_in(row)):
                 for call in calls:
                     self._take(call, encode_row(call, strict), strict, number, good, reshapes=False)
                 return False
-            if plan.lone_vote and plan.lone_vote(row):
-                self.lone_votes.append((row, self._good_rows + len(good)))
+            if plan.lone_vote and plan.lone_vote(vote := plan.renamed(row)):
+                self.lone_votes.append((vote, self._good_rows + len(good)))
                 return False
             chat = self._read(row, plan)
             example, was = _written(chat, reading, strict)
@@ -222,8 +228,8 @@ class Intake:
             return restored.row, sorted(restored.lost)
         return tabular.from_csv(row, self.reader.columns) if kind == "CSV" else row, ()
 
-    def _new_plan(self, names: tuple[str, ...]) -> _Plan:
-        plan = _Plan.of(names, self._reading)
+    def _new_plan(self, names: tuple[str, ...], saved: Row) -> _Plan:
+        plan = _Plan.of(names, saved, self._reading)
         if len(self._plans) < _MAX_PLANS:
             self._plans[names] = plan
         return plan
@@ -232,7 +238,7 @@ class Intake:
         reading = self._reading
         if plan.renames:
             self.quirks.breaks(_RESPELT)
-            row = {plan.renames.get(name, name): value for name, value in row.items()}
+            row = plan.renamed(row)
         is_text = False
         for name in plan.chat_fields:
             if type(text := row[name]) is str and (text[:1] in "[{" or name == "messages"):

@@ -135,3 +135,9 @@ def test_votes_in_rows_of_their_own_make_pairs(kept):
         ["Soon", "Never"],
         {"votes": 2},
     )
+
+
+def test_a_spreadsheets_votes_count_in_any_case(save, prepare, rows_of):
+    save("a.csv", "ID,Prompt,Completion,Thumbs Up\n1,a,b,FALSE\n2,c,d,TRUE\n3,e,f,\n3,,,FALSE\n")
+    report = prepare(max_bad_share=1)
+    assert rows_of(report.splits["train"].uri) == [{"id": 2, "prompt": "c", "completion": "d", "thumbs_up": True}]
