@@ -22,7 +22,7 @@ export MLFLOW_DISABLE_TELEMETRY = true
 export DO_NOT_TRACK = true
 
 .PHONY: demo test test-quick test-oldest test-newest lint test-ui test-examples test-train test-aws
-.PHONY: test-agentscope chaos bench surface clean constraints check-constraints
+.PHONY: docs test-agentscope chaos bench surface clean constraints check-constraints
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/agentrft demo $(ARGS)
@@ -46,11 +46,15 @@ lint: $(DEV)/.installed
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
 
+docs: $(DEV)/.installed
+	AIRFLOW_HOME="$(CURDIR)/build/airflow" $(DEV)/bin/sphinx-build --fail-on-warning --nitpicky --fresh-env --quiet docs build/site
+	@echo "Open build/site/index.html"
+
 test-ui: $(DEV)/.installed
 	$(DEV)/bin/pytest -m ui tests/ui $(PYTEST_ARGS)
 
 test-examples: $(DEV)/.installed
-	$(DEV)/bin/pytest -m examples tests/local/demo tests/release $(PYTEST_ARGS)
+	$(DEV)/bin/pytest -m examples tests/local/demo tests/release tests/docs $(PYTEST_ARGS)
 
 test-train: $(TRAIN)/.installed
 	$(TRAIN)/bin/python -c "from airflow_agentrft.local.rehearsal.download import fetch_model; fetch_model()"

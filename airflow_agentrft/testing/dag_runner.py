@@ -89,7 +89,7 @@ def _warn_of_local_metrics(service: LocalService, dag: DAG, run: DagResult) -> N
         if job := local_only.get(name):
             warnings.warn(
                 f"{task_id} relies on the metric {name!r}, which is local only: AWS is not known to report it for "
-                f"this {job.kind} job. See docs/metrics.md for the names that it does report.",
+                f"this {job.kind} job. See docs/reference/metrics.md for the names that it does report.",
                 stacklevel=2,
             )
 

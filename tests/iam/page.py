@@ -1,4 +1,4 @@
-"""Writes the tables of docs/permissions.md from permissions.toml. Run it with `python tests/iam/page.py`."""
+"""Writes the tables of docs/reference/permissions.md from permissions.toml. Run it with `python tests/iam/page.py`."""
 
 import re
 from itertools import groupby
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from airflow_agentrft.aws.permissions import permissions
 
-PAGE = Path(__file__).parents[2] / "docs/permissions.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/permissions.md"
 TABLE = re.compile(r"(<!-- Generated for (\w+) -->\n).*?(<!-- End -->)", re.S)
 
 

@@ -168,7 +168,7 @@ def test_the_docs_name_only_actions_that_exist():
 
 
 def test_the_guide_names_the_examples_variables_and_the_quota_codes():
-    guide = (ROOT / "docs/aws.md").read_text()
+    guide = (ROOT / "docs/guides/aws.md").read_text()
     examples = "".join(path.read_text() for path in (ROOT / "dags").glob("*.py"))
     table = guide.partition("## Variables")[2]
 

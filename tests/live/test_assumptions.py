@@ -1,4 +1,4 @@
-"""Each test settles a row of docs/assumptions.md, on the account that boto3 finds. `make test-aws` runs them.
+"""Each test settles a row of docs/reference/assumptions.md, on the account that boto3 finds. `make test-aws` runs them.
 
 A failure means that the provider assumes something that is not so.
 """
@@ -68,7 +68,9 @@ def confirmed_account():
         settings = (settings_of_stack(aws, settings["stack"]) if "stack" in settings else {}) | settings
         needed = {"role_arn", "s3_root", *(["agent_dataset"] if "agent_env" in settings else [])}
         if missing := sorted(prefix + name.upper() for name in needed - settings.keys()):
-            pytest.exit(f"Use a stack of `agentrft init`, or set {' and '.join(missing)}. See docs/assumptions.md.", 2)
+            pytest.exit(
+                f"Use a stack of `agentrft init`, or set {' and '.join(missing)}. See docs/reference/assumptions.md.", 2
+            )
         account = Account(aws, settings)
         where = f"account {aws.account} at {account.sagemaker.meta.endpoint_url}"
         print(f"\nThis costs money. In {where}, it will create:", *account.plan(), sep="\n- ")

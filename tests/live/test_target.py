@@ -104,7 +104,7 @@ def test_it_runs_the_documented_checks_and_cleans_up(
     output = process.communicate()[0]
 
     assert (process.returncode, "skipped" in output) == (0, False), output
-    documented = re.findall(r"`(test_\w+)`", (ROOT / "docs/assumptions.md").read_text())
+    documented = re.findall(r"`(test_\w+)`", (ROOT / "docs/reference/assumptions.md").read_text())
     assert set(re.findall(r"::(test_\w+)", output)) == set(documented)
     announced = sum(map(int, re.findall(r"^- (\d+) ", output, re.MULTILINE)))
     assert announced == sum(call.code == "OK" for call in service.calls_to("Create*Job", service="sagemaker"))

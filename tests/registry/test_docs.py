@@ -1,9 +1,10 @@
-"""The DAGs of docs/retraining.md do what the page says."""
+"""The DAGs of docs/guides/promotion.md do what the page says."""
 
 import pendulum
 
 from airflow_agentrft.testing import Outcome
-from tests.release.test_docs import ROOT, run_python
+from tests.docs.pages import ROOT
+from tests.docs.test_pages import run_python
 
 
 def test_a_reader_promotes_rolls_back_and_hears_of_a_rejection(run_dag, service, monkeypatch):
@@ -13,7 +14,7 @@ def test_a_reader_promotes_rolls_back_and_hears_of_a_rejection(run_dag, service,
     first = service.add_package(group="support", approval="Approved", quality=0.5)
     service.script(Outcome(steps=1, quality=0.8), kind="SFT")
     monkeypatch.setattr("airflow_agentrft.operators.base.JobOperator._interval", lambda _: 0.05)
-    pages = (ROOT / f"docs/{name}.md" for name in ("retraining", "rollback"))
+    pages = (ROOT / f"docs/guides/{name}.md" for name in ("promotion", "rollback"))
     dags = {dag.dag_id: dag for page in pages for dag in run_python(page, monkeypatch)}
 
     promote = run_dag(dags["retrain"], logical_date=pendulum.datetime(2026, 1, 5)).check()["promote"]

@@ -25,10 +25,10 @@ from airflow_agentrft.testing import dag_runner
 RECORD = Path(__file__).with_name("surface.txt")
 ROOT = Path(__file__).parents[2]
 PACKAGE = "airflow_agentrft"
-FOR_CONTRIBUTORS = {"architecture.md", "chaos.md"}
-PAGES = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.name not in FOR_CONTRIBUTORS)]
-DOCS = "\n".join(page.read_text() for page in PAGES)
-EXAMPLES = [path.read_text() for path in (ROOT / "dags").glob("*.py")]
+PAGES = [ROOT / "README.md", *(page for page in (ROOT / "docs").rglob("*.md") if page.parent.name != "contributing")]
+SNIPPETS = [path.read_text() for path in (ROOT / "docs/snippets").glob("*.py")]
+DOCS = "\n".join([*(page.read_text() for page in PAGES), *SNIPPETS])
+EXAMPLES = [*(path.read_text() for path in (ROOT / "dags").glob("*.py")), *SNIPPETS]
 WORDS = set(re.findall(r"\w+", "\n".join([DOCS, *EXAMPLES])))
 #: Users get these and do not construct them.
 RESULTS = {"Call", "DagResult", "Fault", "Job", "JobContext", "LocalJob", "TaskResult"}

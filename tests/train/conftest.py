@@ -76,5 +76,5 @@ def pytest_terminal_summary(terminalreporter):
     reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
     lines = [line for one in reports for name, line in getattr(one, "user_properties", ()) if name == "measured"]
     if lines:
-        terminalreporter.section("Measured, for docs/rehearsal.md")
+        terminalreporter.section("Measured, for docs/guides/rehearsal.md")
         terminalreporter.line("\n".join(lines))

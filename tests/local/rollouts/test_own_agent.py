@@ -16,7 +16,7 @@ from airflow_agentrft.local.airflow.processes import ProcessGroup
 from airflow_agentrft.local.demo.examples import script_own_agent, seed_examples
 from airflow_agentrft.local.demo.order_agent import OrderAgent
 from airflow_agentrft.testing import tool_call
-from tests.release.test_docs import blocks
+from tests.docs.pages import blocks
 
 ROOT = Path(__file__).parents[3]
 
@@ -106,7 +106,7 @@ def test_an_async_agent_streams_text_and_tool_calls(service, attach_agent, evalu
 
 def test_the_manuals_agent_on_the_sagemaker_sdk_runs_unchanged(attach_agent, evaluate, monkeypatch):
     page = {}
-    exec(blocks(ROOT / "docs/own-agent.md", "python")[0], page)
+    exec(blocks(ROOT / "docs/guides/own-agent.md", "python")[0], page)
     attach_agent(page["rollout"], ["4"])
     monkeypatch.delenv("RFT_RUNTIME_ENDPOINT")  # As for an agent in another process.
 

@@ -1,7 +1,7 @@
 """For the same inputs, our operators and the SDK's trainers put the same request on the wire.
 
 Both sides really create their job in the local service, and the two recorded requests are compared. Only the
-differences listed in docs/sagemaker-sdk.md are taken out first.
+differences listed in docs/guides/sagemaker-sdk.md are taken out first.
 """
 
 import json

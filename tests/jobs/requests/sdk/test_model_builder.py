@@ -1,6 +1,6 @@
 """For the same package, `DeployEndpointOperator` and the SDK's `ModelBuilder` put the same requests on the wire.
 
-Both really deploy to the local service. Only the differences listed in docs/serving.md are taken out first.
+Both really deploy to the local service. Only the differences listed in docs/guides/serving.md are taken out first.
 """
 
 import json
