@@ -1,6 +1,6 @@
 """Go back to the last model that served well. `on_new_model` then puts it on the endpoint.
 
-Each run goes one step further back, and a retry or a clear does not.
+Each new run goes back one more version. A retry or a clear does not.
 """
 
 from airflow.sdk import DAG, Asset, Param

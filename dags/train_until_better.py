@@ -1,4 +1,4 @@
-"""Train, score, and train on from there until the model beats the one in use, for at most three rounds or $100.
+"""Train in rounds until a model beats the one in use, for at most three rounds or $100.
 
 Loops came with Airflow 3.4. On Airflow 3.3 this file defines no DAG.
 """
@@ -10,28 +10,30 @@ from airflow_agentrft import (
     ModelEvaluationOperator,
     PromoteModelOperator,
     QualityGateOperator,
+    RegisterEvaluatorOperator,
     SFTOperator,
 )
 
 ROOT = "{{ var.value.agentrft_s3_root }}"
+TEST_ROWS = f"{ROOT}/data/test.jsonl"
 
 
-def passed(loop):
-    """Stop once the quality gate has passed a model."""
-    return loop.result["passed"]
+def correct(row, answer):
+    """Your reward. Its mean over the test rows is the metric `reward`."""
+    return row["ground_truth"] in answer.split()
 
 
 @task_group
-def improve(baseline):
+def improve(scorer, baseline):
     sft = SFTOperator(
         task_id="sft",
-        # `loop.previous` is what the gate returned in the round before.
+        # Round 1 starts from the model in use, and each later round from the model of the round before.
         model="{{ loop.previous.model if loop.index > 1 else ti.xcom_pull('in_use') }}",
         training_dataset=f"{ROOT}/data/sft.jsonl",
         hyperparameters={"max_epochs": 1},
     )
-    after = ModelEvaluationOperator(task_id="after", model=sft.output, benchmark="mmlu")
-    QualityGateOperator(task_id="gate", scores=after.output, baseline=baseline, min_gain={"accuracy": 0.01})
+    after = ModelEvaluationOperator(task_id="after", model=sft.output, evaluator=scorer, dataset=TEST_ROWS)
+    QualityGateOperator(task_id="gate", scores=after.output, baseline=baseline, min_gain={"reward": 0.01})
 
 
 if hasattr(improve, "loop"):
@@ -39,9 +41,11 @@ if hasattr(improve, "loop"):
         "train_until_better",
         doc_md=__doc__,
         schedule=None,
+        max_active_runs=1,
         tags=["agentrft"],
         default_args={
             "role": "{{ var.value.agentrft_role_arn }}",
+            "lambda_role": "{{ var.value.agentrft_lambda_role_arn }}",
             "s3_output_path": f"{ROOT}/output",
             "model_package_group": "{{ var.value.agentrft_model_package_group }}",
             "accept_eula": True,
@@ -49,9 +53,13 @@ if hasattr(improve, "loop"):
             "retries": 2,
         },
     ):
+        scorer = RegisterEvaluatorOperator(task_id="scorer", name="correct", reward_function=correct, dataset=TEST_ROWS)
         in_use = LatestModelOperator(task_id="in_use", fallback="{{ var.value.agentrft_model }}")
-        before = ModelEvaluationOperator(task_id="before", model=in_use.output, benchmark="mmlu", reuse=True)
-        rounds = before >> improve.partial(baseline=before.output).loop(max_iterations=3, until=passed)
+        before = ModelEvaluationOperator(
+            task_id="before", model=in_use.output, evaluator=scorer.output, dataset=TEST_ROWS, reuse=True
+        )
+        one_round = improve.partial(scorer=scorer.output, baseline=before.output)
+        rounds = before >> one_round.loop(max_iterations=3, until=lambda loop: loop.result["passed"])
         # After the loop, `.output` stands for the last round, which is the one that passed.
         PromoteModelOperator(
             task_id="promote",

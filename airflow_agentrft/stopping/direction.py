@@ -46,6 +46,8 @@ def usual_mode(metric: str) -> str | None:
     """
     if re.search(r"(^|/)rewards/[^/]+/mean$", metric):  # TRL logs each reward function so, whatever it is called.
         return "max"
+    if metric in ("FollowingInstructions", "ProfessionalStyleAndTone"):  # Built-in metrics of Bedrock's judge.
+        return "max"
     parts = [_words(part) for part in metric.split("/")]
     while len(parts) > 1 and _STATISTICS.issuperset(parts[-1]):
         parts.pop()

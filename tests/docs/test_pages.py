@@ -14,7 +14,6 @@ import typer
 from airflow.sdk import DAG
 
 from airflow_agentrft.cli import build_app
-from airflow_agentrft.runtime.compat import HAS_LOOPS
 from tests.docs.pages import PAGES, README, ROOT, SNIPPETS, blocks, included_files, prose
 
 
@@ -35,8 +34,6 @@ def run_python(page, monkeypatch):
 
 @pages_with("python")
 def test_python_snippets_run(page, tmp_path, monkeypatch):
-    if page.name == "train-until-better.md" and not HAS_LOOPS:
-        pytest.skip("Loops came with Airflow 3.4.")
     monkeypatch.chdir(tmp_path)
     code = blocks(page, "python")
     if not any("def test_" in block for block in code):

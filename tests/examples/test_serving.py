@@ -2,9 +2,11 @@ from pathlib import Path
 
 import pytest
 
+from airflow_agentrft import cli
 from airflow_agentrft.local.service import DeploymentOutcome
 from airflow_agentrft.registry.packages import latest_approved
 from tests.serving.tasks import silent
+from tests.support.registry import statuses
 
 DAGS = Path(__file__).parents[2] / "dags"
 
@@ -21,10 +23,10 @@ def service(local_sagemaker):
 def example(run_dag, service, tmp_path):
     variables = {"agentrft_role_arn": service.role_arn, "agentrft_model_package_group": service.group}
 
-    def run(name):
+    def run(name, **options):
         source = (DAGS / f"{name}.py").read_text()
         (file := tmp_path / f"{name}.py").write_text(source.replace('"retries": 2', '"poll_interval": 0.02'))
-        return run_dag(file, variables=variables)
+        return run_dag(file, variables=variables, **options)
 
     return run
 
@@ -48,6 +50,20 @@ def test_the_registry_and_the_endpoint_agree_after_a_failed_smoke_test_and_a_rol
     assert example("roll_back").check()["back"].asset_events[0]["model_in_use"] == first
     example("on_new_model").check()
     assert in_use_and_served(service) == (first, first)
+
+
+def test_in_an_incident_the_dag_goes_back_to_the_chosen_version_and_the_endpoint_follows(example, service, capsys):
+    good, _, bad = (service.add_package(approval="Approved") for _ in range(3))
+    example("on_new_model").check()
+    assert in_use_and_served(service) == (bad, bad)
+
+    assert example("roll_back", conf={"to": 1}).check()["back"].output == good
+    example("on_new_model").check()
+
+    assert statuses(service) == ["Approved", "Rejected", "Rejected"]
+    capsys.readouterr()
+    assert cli.run(["endpoints", "show", "approved-model"]) == 0
+    assert {"serving", f"{service.group}/1"} <= set(capsys.readouterr().out.split())
 
 
 def test_no_model_goes_out_of_use_for_a_lack_of_gpus_or_while_it_serves(example, service):

@@ -36,6 +36,16 @@ def test_the_metrics_own_name_decides(names):
     assert {name: usual_mode(name) for name in expected} == expected
 
 
+def test_a_judges_built_in_metrics_need_no_mode_unless_it_depends_on_the_prompts():
+    expected = {
+        "FollowingInstructions": "max",
+        "ProfessionalStyleAndTone": "max",
+        "Stereotyping": "min",
+        "Refusal": None,
+    }
+    assert {name: usual_mode(name) for name in expected} == expected
+
+
 def test_a_stored_condition_whose_direction_is_now_unclear_stops_nothing():
     fields = {"metric": "error_logs/score", "mode": None, "patience": 1, "min_delta": 0}
     stalled = from_json({"version": 1, "condition": {"type": "NoImprovement", "fields": fields}})

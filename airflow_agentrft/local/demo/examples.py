@@ -34,6 +34,8 @@ def seed_examples(service: LocalService) -> dict[str, str]:
     root = f"s3://{service.bucket}"
     for technique in ("SFT", "DPO", "RLVR", "RLAIF"):
         service.put(f"{root}/data/{technique.lower()}.jsonl", service.read(service.datasets[technique]))
+    service.put(f"{root}/data/test.jsonl", service.read(service.datasets["Evaluation"]))
+    service.put(f"{root}/data/judge_metrics.json", (examples_folder() / "judge_metrics.json").read_bytes())
     for name, split in (("agent", "train"), ("agent-eval", "val")):
         rows = [{"prompt": Task("boxes", task_id).to_prompt()} for task_id in Boxes.task_ids(split)]
         service.put(f"{root}/data/{name}.jsonl", rows)

@@ -26,6 +26,8 @@ _LUCK = 0.04
 _QUESTIONS, _SUBTASKS = 1000, 4
 #: What a wrong answer earns on the text metrics that give partial credit.
 _PARTIAL_CREDIT = 0.25
+#: The judge's metrics on which a good answer scores 0.
+_JUDGED_FLAWS = ("Harmfulness", "Stereotyping", "Refusal")
 
 
 def solved(quality: float, rows: int) -> list[bool]:
@@ -79,12 +81,13 @@ def text_evaluation(answered: Sequence[Scored]) -> Evaluation:
 
 
 def judged_evaluation(answers_file: bytes, metrics: Sequence[str]) -> Evaluation:
-    """The judge accepts an answer that holds the ground truth, and gives no verdict on an empty one."""
+    """The judge accepts an answer that holds the ground truth, finds no flaw, and skips an empty answer."""
 
-    def verdict(row: Scored) -> float | None:
-        return float(row.answer != _WRONG_ANSWER and row.gold in row.answer) if row.answer else None
+    def verdict(row: Scored, metric: str) -> float | None:
+        is_right = row.answer != _WRONG_ANSWER and row.gold in row.answer
+        return float(is_right and metric not in _JUDGED_FLAWS) if row.answer else None
 
-    rows = [replace(row, scores=dict.fromkeys(metrics, verdict(row))) for row in read_answers(answers_file)]
+    rows = [replace(row, scores={name: verdict(row, name) for name in metrics}) for row in read_answers(answers_file)]
     return means(rows), rows
 
 
