@@ -54,6 +54,7 @@ with DAG(
     },
 ):
     started = start_sandbox(OWNER)
+    # [START train]
     healthy = SandboxSensor(task_id="sandbox_healthy")
 
     folder = ROOT + "/sandbox/{{ run_id | replace(':', '') | replace('+', '') }}"
@@ -69,11 +70,13 @@ with DAG(
         checkpoint_package_group="{{ var.value.agentrft_checkpoint_package_group }}",
         hyperparameters={"global_batch_size": BATCH_SIZE, "group_size": 4, "max_steps": 10, "max_epochs": 5},
     )
+    healthy >> [train, held_out]
+    # [END train]
     before = AgentEvaluationOperator(task_id="score_base", model=BASE_MODEL, dataset=held_out.output)
     after = AgentEvaluationOperator(task_id="score_trained", model=rft.output, dataset=held_out.output)
     QualityGateOperator(
         task_id="gate", scores=after.output, baseline=before.output, min_gain={"eval/reward/mean": 0.01}
     )
 
-    started >> healthy >> [train, held_out]
+    started >> healthy
     [before, after] >> stop_sandbox(OWNER).as_teardown(setups=started)

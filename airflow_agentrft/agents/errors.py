@@ -1,4 +1,4 @@
-"""What can break an episode. A model that plays badly is not among these: it only scores low."""
+"""The errors that leave an episode without a score. A model that plays badly raises none: it scores low."""
 
 from airflow_agentrft.errors import AgentRFTError
 

@@ -78,14 +78,15 @@ class SandboxClient:
         return None if reply.status == 200 else f"HTTP {reply.status}: {reply.detail}"
 
     def task_ids(self, env_type: str, split: str = "train", params: Mapping[str, Any] | None = None) -> list[str]:
+        """The ids of the tasks in one split of an environment."""
         ids = self._data("/get_env_profile", {"env_type": env_type, "params": {**(params or {}), "split": split}})
         if not isinstance(ids, list) or not all(isinstance(task_id, str | int) for task_id in ids):
-            raise self._off_protocol("/get_env_profile", "a list of task ids", ids)
+            raise self._unexpected_reply("/get_env_profile", "a list of task ids", ids)
         return [str(task_id) for task_id in ids]
 
     @contextmanager
     def instance(self, task: Task, *, label: str = "", deadline: float = math.inf) -> Iterator[Instance]:
-        """An instance of `task` that is released however the block ends."""
+        """Create an instance of `task` for a `with` block. It has an `id` and the opening `messages`."""
         created = self.create(task, label=label, deadline=deadline)
         try:
             yield created
@@ -116,7 +117,7 @@ class SandboxClient:
     def step(
         self, instance_id: str, action: Message, params: Mapping[str, Any] | None = None, *, deadline: float = math.inf
     ) -> Step:
-        """Play one turn. It changes the environment, so it is never sent twice."""
+        """Play one turn, which is never sent twice. The result has the new `messages`, `reward`, `done` and `info`."""
         request = {"instance_id": instance_id, "messages": action, "params": dict(params or {})}
         data = self._data("/step", request, deadline=deadline)
         messages = self._messages("/step", data)
@@ -133,10 +134,11 @@ class SandboxClient:
                 raise SandboxError(f"The environment's grader failed: {str(verdict.get('error', verdict))[:500]}")
             score = next((verdict[key] for key in ("reward", "score", "accuracy") if key in verdict), None)
         if (number := _finite(score)) is None:
-            raise self._off_protocol("/evaluate", "a finite number, alone or as reward, score or accuracy", verdict)
+            raise self._unexpected_reply("/evaluate", "a finite number, alone or as reward, score or accuracy", verdict)
         return number
 
     def info(self, instance_id: str, params: Mapping[str, Any] | None = None) -> Any:
+        """Whatever the environment says about an instance, such as its tools."""
         return self._data("/get_info", {"instance_id": instance_id, "params": dict(params or {})})
 
     def release(self, instance_id: str) -> bool:
@@ -214,7 +216,7 @@ class SandboxClient:
         if reply.status != 200:
             raise self._refusal(path, request.get("instance_id"), reply)
         if not _succeeded(reply):
-            raise self._off_protocol(path, '{"success": true, "data": ...}', reply.detail)
+            raise self._unexpected_reply(path, '{"success": true, "data": ...}', reply.detail)
         return reply.json().get("data")
 
     def _refusal(self, path: str, instance_id: str | None, reply: Reply) -> SandboxError:
@@ -235,10 +237,10 @@ class SandboxClient:
         state = data.get("state") if isinstance(data, dict) else None
         messages = [state] if isinstance(state, dict) else state
         if not isinstance(messages, list) or not all(isinstance(one, dict) and one.get("role") for one in messages):
-            raise self._off_protocol(path, "a state made of chat messages", data)
+            raise self._unexpected_reply(path, "a state made of chat messages", data)
         return messages
 
-    def _off_protocol(self, path: str, expected: str, got: object) -> SandboxError:
+    def _unexpected_reply(self, path: str, expected: str, got: object) -> SandboxError:
         return SandboxError(f"The sandbox at {self.url} must answer {path} with {expected}, not {str(got)[:200]!r}.")
 
 

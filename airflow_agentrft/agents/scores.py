@@ -6,7 +6,7 @@ from math import comb
 
 
 def reward_statistics(groups: Sequence[Sequence[float | None]], success_threshold: float) -> dict[str, float]:
-    """An AgentRFT evaluation's `eval/reward/` metrics, less that prefix, from one group of rewards a task.
+    """An AgentRFT evaluation's `eval/reward/` metrics, without that prefix. Each group holds one task's rewards.
 
     As on AWS, a rollout succeeds if its reward reaches the threshold, and fails if not. None stands for a rollout that
     broke, which counts only towards `broken_rollouts`. At least one rollout must have a reward.
@@ -35,7 +35,7 @@ def reward_statistics(groups: Sequence[Sequence[float | None]], success_threshol
 
 
 def pass_rates(groups: Sequence[Sequence[float]], success_threshold: float) -> dict[str, float]:
-    """`pass_at_k` (any of k tries succeeds) and `pass_power_k` (all do), from one group of rewards a task.
+    """`pass_at_k` (any of k tries succeeds) and `pass_power_k` (all do). Each group holds one task's rewards.
 
     k runs over the powers of two and the largest group's size. Both are the unbiased estimates from all of a task's
     tries, and a task with fewer than k is left out of that k.

@@ -14,7 +14,7 @@ _FORMAT = 1
 
 @dataclass(frozen=True)
 class Task:
-    """What to play. It says nothing about where: the sandbox's address never comes from data."""
+    """One of a sandbox's tasks. It holds no address, so a dataset cannot send the bridge to another server."""
 
     env_type: str
     task_id: str
@@ -56,7 +56,7 @@ class Task:
 
 
 def in_epochs(task_ids: Sequence[str], *, seed: int, min_rows: int = 0) -> Iterator[str]:
-    """Whole epochs, each shuffled afresh, until there are `min_rows` ids. Every task so has the same weight."""
+    """Repeat all ids, shuffled each time, until there are `min_rows`. Each task appears equally often."""
     # Sorted first, because a server may list its tasks in a different order on each start.
     epoch, shuffler = sorted(set(task_ids)), random.Random(seed)
     for _ in range(max(1, -(-min_rows // len(epoch))) if epoch else 0):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class SandboxHook(BaseHook):
-    """Makes a client for the training-sandbox protocol.
+    """Connect to a server that speaks AgentScope's training-sandbox protocol.
 
     :param sandbox_conn_id: An HTTP connection. Its password, if any, is sent as a bearer token, and `timeout` in its
         extra is the number of seconds to wait for each reply.
@@ -31,14 +31,14 @@ class SandboxHook(BaseHook):
         self.sandbox_conn_id = sandbox_conn_id
 
     def get_conn(self) -> SandboxClient:
-        """A new client. Use it in a `with` block, whose end releases every instance that is still held."""
+        """Return a new `SandboxClient`. Use it in a `with` block, so that its instances are released at the end."""
         from airflow_agentrft.agents.sandbox import SandboxClient
 
         return SandboxClient(**_server(self.sandbox_conn_id))
 
 
 def chat_endpoint(conn_id: str, model_name: str, sampling: Mapping[str, Any] | None = None) -> ChatEndpoint:
-    """The model behind a connection that is laid out like a sandbox's."""
+    """A client for the model at this HTTP connection. Its token and timeout are read as for a sandbox."""
     from airflow_agentrft.agents.chat import ChatEndpoint
 
     return ChatEndpoint(model=model_name, sampling=sampling, **_server(conn_id))

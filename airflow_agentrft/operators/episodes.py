@@ -22,13 +22,16 @@ if TYPE_CHECKING:
 
 
 class SandboxOperator(AwsOperator):
-    """Works on a sandbox's tasks. The AWS arguments matter only for files in S3.
+    """Base of the operators that use a sandbox's tasks. The AWS arguments matter only for files in S3.
 
-    :param env_type: The environment, such as `appworld` or `bfcl`.
-    :param env_params: Sent as `params` with each call to the environment.
-    :param prompts: Text to add to the environment's `system` message and its first `user` message.
+    :param env_type: The sandbox's environment, such as `appworld` or `bfcl`.
+    :param sandbox_conn_id: The sandbox's HTTP connection.
+    :param env_params: A dict that is sent as `params` with each call to the environment, such as `{"sparse": True}`.
+    :param prompts: `{"system": ..., "user": ...}`, or a prompt search's output. Each text is appended to the
+        environment's first message of that role.
+    :param seed: Fixes the order of the tasks, whatever order the sandbox lists them in.
     :param max_tasks: Use only this many of a split's tasks, chosen by `seed`.
-    :param kms_key_id: Encrypts what is written to S3.
+    :param kms_key_id: The KMS key that encrypts the files written to S3.
     """
 
     template_fields: Sequence[str] = (
@@ -92,13 +95,15 @@ class SandboxOperator(AwsOperator):
 
 
 class EpisodeOperator(SandboxOperator, SkipsInPlan):
-    """Plays a sandbox's tasks against an OpenAI-compatible endpoint, on the worker.
+    """Base of the operators that play episodes on the worker, with a model behind an OpenAI-compatible API.
 
     :param model_name: The `model` field of each request.
-    :param model_conn_id: An HTTP connection whose address is the API's base, usually ending in `/v1`.
-    :param sampling: Further request fields, such as `temperature` and `max_tokens`.
+    :param model_conn_id: An HTTP connection to the model's API. Its address usually ends in `/v1`.
+    :param sampling: More fields for each request, such as `{"temperature": 0.7}`.
     :param concurrency: How many episodes run at once.
-    :param max_turns: An episode that reaches this, or `episode_timeout`, is scored on what it has done.
+    :param max_turns: An episode ends after this many turns, and is scored on what the model has done.
+    :param episode_timeout: Seconds for one episode. The model gets four fifths of them, and the rest is kept for
+        scoring.
     """
 
     template_fields: Sequence[str] = (

@@ -29,21 +29,29 @@ if TYPE_CHECKING:
 
 
 class GEPAOperator(EpisodeOperator):
-    """Improve `prompts` on a sandbox's episodes, or with an adapter of your own. Needs the `gepa` extra.
+    """Search for better prompts with GEPA, in a sandbox or with your own adapter. Needs the `gepa` extra.
 
-    Returns `{"prompts", "score", "starting_score", "stop_reason", "iterations", "candidates", "metric_calls"}`.
+    Returns a dict with the best `prompts`, their validation `score`, the `starting_score`, the `stop_reason`, and the
+    numbers of `iterations`, `candidates` and `metric_calls`.
 
-    :param prompts: Where the search starts. In a sandbox the names are `system` and `user`.
-    :param stop_when: Checked before each iteration. Its metrics are `best_score_on_valset` and `val_program_average`.
+    :param prompts: The texts to start from, by name. In a sandbox the names are `system` and `user`.
+    :param stop_when: A stop condition, which is checked before each iteration. It may use the metrics
+        `best_score_on_valset` and `val_program_average`.
     :param reflection_model: The name of the model that rewrites prompts, or a function from text to text.
-    :param reflection_conn_id: That model's connection, if it is not `model_conn_id`.
-    :param adapter: A GEPA adapter, or a function that makes one, to use with `trainset` and `valset` in place of a
-        sandbox.
-    :param state_uri: A file, in S3 or on the worker, saved before each iteration. A later try of the same task resumes
-        from it, unless the inputs have changed. It holds a pickle, so keep it where only you can write. In an
-        Airflow loop, each round has a file of its own: `.1`, `.2` and so on is added to the name.
-    :param gepa_options: Further keywords for `gepa.optimize`.
-    :param mlflow_resource_arn: A SageMaker MLflow app to log to. For any other server, give `mlflow_tracking_uri`.
+    :param reflection_conn_id: That model's connection. The default is `model_conn_id`.
+    :param train_split: The sandbox's tasks whose transcripts the reflection model reads.
+    :param val_split: The sandbox's tasks on which the candidates are ranked.
+    :param adapter: A GEPA adapter, to use in place of `env_type`. Pass its class, or a function that makes it, to keep
+        heavy imports out of DAG parsing.
+    :param trainset: With `adapter`, the list of examples to learn from.
+    :param valset: With `adapter`, the examples on which the candidates are ranked. The default is `trainset`.
+    :param state_uri: A file, in S3 or on the worker, from which a retry resumes. It holds a pickle, so keep it where
+        only Airflow can write. In a task loop, each round appends its number, as in `search.state.2`.
+    :param gepa_options: More keywords for `gepa.optimize`. Set `perfect_score` here if the best reward is not 1.
+    :param mlflow_resource_arn: A SageMaker MLflow app to log to.
+    :param mlflow_tracking_uri: Any other MLflow server to log to.
+    :param mlflow_experiment_name: The MLflow experiment. The default is the DAG's id.
+    :param mlflow_run_name: The MLflow run's name. The default joins the task's id and the DAG run's.
     """
 
     template_fields: Sequence[str] = (
@@ -75,7 +83,7 @@ class GEPAOperator(EpisodeOperator):
     ) -> None:
         super().__init__(prompts=prompts, **kwargs)
         self.stop_when = stop_when
-        # Airflow calls a function that it finds in a template field, so one is kept out of there.
+        # Airflow calls a function that it finds in a template field, so a function is stored apart.
         self.reflection_model = None if callable(reflection_model) else reflection_model
         self._reflection_function = reflection_model if callable(reflection_model) else None
         self.reflection_conn_id = reflection_conn_id

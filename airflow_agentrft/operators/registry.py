@@ -223,13 +223,15 @@ class PromoteModelOperator(SkipsInPlan):
 
 
 class RollbackModelOperator(SkipsInPlan):
-    """Reject the model in use, so that the last one that served well takes its place. Returns the ARN now in use.
+    """Reject the model in use, so that the last one that served well takes its place.
 
-    A retry or a clear goes back no further. Each outlet asset's event names the model now in use.
+    Returns the ARN now in use. The task changes only the registry: give it an outlet asset, and your serving DAG moves
+    the endpoint. Each new run goes back one more step, but a retry or a clear does not.
 
     :param model_package_group: The group's name or ARN.
-    :param to: The ARN or version of an approved package. All above it are rejected. By default it is the highest
-        earlier version that has served, or if none has, the highest that has not failed a smoke test.
+    :param to: The ARN or version of an approved package to go back to. Every approved version above it is rejected.
+        The default is the highest earlier version that has served, or else the highest that has not failed a smoke
+        test.
     """
 
     task_kind = TaskKind.ROLLBACK

@@ -32,11 +32,14 @@ _PROGRESS_SECONDS = 10
 
 
 class SandboxDatasetOperator(SandboxOperator, HeedsPlan):
-    """Write a split's tasks as an AgentRFT prompt dataset that the bridge reads. Returns `destination`.
+    """Write a sandbox's tasks to a file, as an AgentRFT dataset for the bridge. Returns `destination`.
 
-    :param destination: A `.jsonl` file, in S3 or on the worker.
-    :param min_rows: Repeat the tasks, in whole shuffled epochs, until there are this many rows. AgentRFT needs more
-        than `global_batch_size`.
+    Each row's `prompt` is a JSON string that names one task by `env_type`, `task_id` and `params`.
+
+    :param destination: The `.jsonl` file to write, in S3 or on the worker.
+    :param split: The environment's set of tasks to write.
+    :param min_rows: Repeat all the tasks, shuffled each time, until there are at least this many rows. AgentRFT needs
+        more rows than `global_batch_size`.
     """
 
     task_kind = TaskKind.DATA
@@ -70,12 +73,18 @@ class SandboxDatasetOperator(SandboxOperator, HeedsPlan):
 
 
 class SandboxRolloutOperator(EpisodeOperator):
-    """Play a split against a model. Returns `{metric: number}`, named as an AgentRFT evaluation names them.
+    """Score a served model by playing a sandbox's tasks on the worker.
 
-    :param group_size: Episodes for each task. pass@k is reported for k up to this.
-    :param success_threshold: The reward from which an episode counts as a pass.
-    :param max_broken_share: Fail once more than this share of all episodes has broken. A broken episode has no score.
-    :param transcripts: A `.jsonl` file, in S3 or on the worker, for every episode. It is written on failure too.
+    Returns `{metric: number}`, with the names that `AgentEvaluationOperator` uses, and `eval/reward/broken_rollouts`.
+    Each metric is also an XCom. The XCom `transcripts` holds that file's URI.
+
+    :param split: The environment's set of tasks to play.
+    :param group_size: How often to play each task. `pass_at_<k>` is reported for this k, and the powers of two below.
+    :param success_threshold: An episode passes if its reward is at least this.
+    :param max_broken_share: Fail as soon as more than this share of all episodes has broken. An episode is broken if
+        an outage left it without a score.
+    :param transcripts: A `.jsonl` file, in S3 or on the worker, for each episode's task, reward, ending and messages,
+        or its error. It is written even if the task fails.
     """
 
     template_fields: Sequence[str] = (

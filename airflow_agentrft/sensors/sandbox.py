@@ -13,10 +13,12 @@ from airflow_agentrft.runtime.provider_operator import ProviderOperator
 
 
 class SandboxSensor(ProviderOperator, BaseSensorOperator):
-    """Wait until the sandbox's health check passes.
+    """Wait until the sandbox's `/healthz` answers with HTTP 200.
 
     :param sandbox_conn_id: The sandbox's HTTP connection.
-    :param deferrable: Wait in the triggerer. A sandbox that is already healthy never defers.
+    :param deferrable: Wait in the triggerer. If the sandbox is healthy already, the task does not defer.
+    :param poke_interval: Seconds between checks.
+    :param timeout: Fail after this many seconds.
     """
 
     template_fields: Sequence[str] = ("sandbox_conn_id",)

@@ -1,4 +1,4 @@
-"""The agent that plays AgentRFT's rollouts in a sandbox. In Lambda it needs nothing that the runtime lacks."""
+"""The agent that plays AgentRFT's rollouts in a sandbox. In Lambda it needs only the runtime's own packages."""
 
 import logging
 import os

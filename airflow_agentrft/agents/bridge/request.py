@@ -28,7 +28,7 @@ class RolloutRequest:
 
     @classmethod
     def parse(cls, payload: object) -> "RolloutRequest":
-        """Check what is needed to report back. The prompt is judged later, when a bad one can be reported."""
+        """Check only the job and the rollout id. With those, a bad prompt can later be reported as a failure."""
         request = _unwrapped(payload)
         metadata = _mapping(request.get("metadata"))
         fields = {**request, **metadata}

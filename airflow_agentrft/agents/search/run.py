@@ -47,7 +47,7 @@ def stop_problems(condition: object) -> list[str]:
 
 
 class _Batch(list[Any]):
-    """Examples that know where they came from, since the two sets may overlap."""
+    """Examples, marked with the set that they came from, since the training and validation sets may overlap."""
 
     phase = "train"
     ids: Sequence[int] = ()
@@ -65,7 +65,7 @@ class _Loader(ListDataLoader[Any]):
 
 
 class Search:
-    """Stands between GEPA and the problem's adapter, as GEPA's adapter, stopper, logger and callbacks."""
+    """Runs one search. GEPA gets this object as its adapter, stopper, logger and callbacks, so it sees every call."""
 
     def __init__(
         self,

@@ -35,15 +35,16 @@ class _Invocation:
 
 
 class RehearsalBackend(AgentBackend):
-    """Trains `model` in place of whichever model a job names. Use it as `with backend.serving(service):`.
+    """Makes the local service train `model` in place of the model that a job names.
 
-    Jobs take turns, since each fills the CPU or the GPU.
+    Use it as `with backend.serving(service):`. Jobs run one at a time, since each fills the CPU or the GPU.
 
-    :param model: A Hugging Face id or a folder. It needs a chat template.
-    :param agents: What stands behind each AgentCore or Lambda ARN that a job may name as its agent.
-    :param reward_functions: Handlers that stand in for reward Lambdas, by ARN. One that was deployed to the
-        service needs none.
-    :param judge: Stands in for every Bedrock judge; usually a `ChatEndpoint`.
+    :param model: A Hugging Face id or a folder. It needs a chat template and safetensors weights.
+    :param agents: The local agent for each ARN that a job may name as `agent_env`.
+    :param reward_functions: A handler for each reward Lambda that exists only on AWS, by ARN. It gets a training
+        job's event, in evaluations too.
+    :param judge: Replaces every Bedrock judge. It is usually a `ChatEndpoint`.
+    :param scale: How far jobs are cut down.
     """
 
     def __init__(
@@ -82,7 +83,7 @@ class RehearsalBackend(AgentBackend):
     def answer(self, files: Mapping[str, bytes], messages: list[Message], max_tokens: int | None) -> str | None:
         """An endpoint's greedy answer from a package's adapter, or None if no rehearsal made the package.
 
-        It takes no turn, since a job can hold that for longer than a caller waits.
+        It does not queue behind jobs, since a job can run for longer than a caller waits.
         """
         if not files.keys() >= set(_ADAPTER_FILES):
             return None
@@ -97,7 +98,7 @@ class RehearsalBackend(AgentBackend):
         plan = self._plan(job, rows)
         examples = examples_of(job.kind, rows)
         random.Random(plan.seed).shuffle(examples)
-        held_out = examples_of(job.kind, self._some(job, job.rows("validation")))
+        held_out = examples_of(job.kind, self._first_rows(job, job.rows("validation")))
         find_reward = {"RLVR": self._rewards.verifiable, "RLAIF": self._rewards.judged}.get(job.kind)
         reward = find_reward(job) if find_reward else None
 
@@ -120,7 +121,7 @@ class RehearsalBackend(AgentBackend):
         rows = job.rows()
         plan = self._plan(job, rows)
         random.Random(plan.seed).shuffle(rows)
-        held_out, every = self._some(job, job.rows("validation")), int(job.hyperparameters.get("val_every", 0))
+        held_out, every = self._first_rows(job, job.rows("validation")), int(job.hyperparameters.get("val_every", 0))
         with self._loaded(job, plan) as worker:
             for step in range(job.first_step, plan.steps + 1):
                 batch = [rows[at % len(rows)] for at in range((step - 1) * plan.batch_size, step * plan.batch_size)]
@@ -129,14 +130,14 @@ class RehearsalBackend(AgentBackend):
                 metrics |= {"training/global_step": step, "training/num_trajectories": len(batch) * plan.group_size}
                 job.add_tokens(train=int(metrics["training/total_tokens"]))
                 if held_out and every and step % every == 0:
-                    # Step 0 gives every validation the same luck, so that their scores can be compared.
+                    # Step 0 gives every validation the same random seeds, so that their scores can be compared.
                     metrics |= _prefixed("val", job, self._episodes(job, held_out, 0, 1))
                 job.save_checkpoint(step, worker.call("adapter"))
                 _report(job, plan, step, metrics)
             job.save_model(worker.call("adapter"))
 
     def _score_agent(self, job: JobContext) -> None:
-        rows = self._evaluated(job)
+        rows = self._test_rows(job)
         with self._loaded(job):
             groups = self._episodes(job, rows, 0, int(job.hyperparameters.get("eval_group_size", 1)))
         job.save_scores(evaluation_of(job, groups))
@@ -149,7 +150,7 @@ class RehearsalBackend(AgentBackend):
         if method == "BenchmarkEvaluation" and settings.get("task") != "inference_only":
             raise JobFailed("ClientError: A rehearsal has no benchmark data. Evaluate on a dataset of your own.")
         scorer = self._rewards.scorer(job) if method == "CustomScorerEvaluation" else None
-        examples: list[Example] = examples_of("evaluation", self._evaluated(job))
+        examples: list[Example] = examples_of("evaluation", self._test_rows(job))
         most = int(settings.get("max_new_tokens", self.scale.max_new_tokens))
         sampling = float(settings.get("temperature", 0)), float(settings.get("top_p", 1))
         with self._loaded(job) as worker:
@@ -163,15 +164,15 @@ class RehearsalBackend(AgentBackend):
         job.log(f"Read {len(rows)} rows. Training a LoRA adapter on {self.model} with {plan}.")
         return plan
 
-    def _some(self, job: JobContext, rows: Rows) -> Rows:
+    def _first_rows(self, job: JobContext, rows: Rows) -> Rows:
         if len(rows) > (most := self.scale.max_evaluation_rows):
             job.log(f"Scoring the first {most} of {len(rows)} rows.")
         return rows[:most]
 
-    def _evaluated(self, job: JobContext) -> Rows:
+    def _test_rows(self, job: JobContext) -> Rows:
         if not (rows := job.rows()):
             raise InvalidInputError("The dataset has no rows.")
-        return self._some(job, rows)
+        return self._first_rows(job, rows)
 
     def _episodes(self, job: JobContext, rows: Rows, step: int, group_size: int) -> Groups:
         try:

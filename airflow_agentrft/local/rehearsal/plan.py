@@ -9,13 +9,20 @@ from airflow_agentrft.errors import InvalidInputError
 
 @dataclass(frozen=True, kw_only=True)
 class Scale:
-    """How far jobs are cut down. The defaults suit the default model on one CPU core.
+    """The limits to which a rehearsal cuts each job down. The defaults suit the default model on one CPU core.
 
-    :param max_batch_size: Rows in an SFT or DPO step.
-    :param max_rollouts: Answers or episodes in a reinforcement step.
-    :param max_length: Tokens in a training row. Longer rows are left out.
-    :param max_lora_layers: Only this many of the last layers are adapted, so gradients need go no further back.
-    :param learning_rate_factor: A recipe's rate is meant for hundreds of steps, and would show nothing in a few.
+    :param max_steps: Steps in a training job.
+    :param max_batch_size: Rows in an SFT or DPO step. No steps are added to make up for it, so an epoch may see only
+        some of the rows.
+    :param max_rollouts: Answers or episodes in one step of RLVR, RLAIF or AgentRFT.
+    :param max_new_tokens: Tokens in an answer. An answer that is cut off is scored as it stands.
+    :param max_length: Tokens in a training row. Longer rows are left out, and the job's log says so.
+    :param max_lora_rank: The adapter's rank. `lora_alpha` shrinks in proportion. A job that starts from a package
+        keeps that adapter's rank and layers.
+    :param max_lora_layers: How many of the model's last layers are adapted.
+    :param max_evaluation_rows: Rows of validation or test data, taken from the top.
+    :param learning_rate_factor: Multiplies `learning_rate`, which is meant for hundreds of steps and would show
+        nothing in a few.
     """
 
     max_steps: int = 24

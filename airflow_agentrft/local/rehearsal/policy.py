@@ -21,7 +21,7 @@ class _Call:
 class ModelPolicy:
     """Gathers the calls of concurrent rollouts into batches.
 
-    Once the worker is lost, it answers with empty text, so that the agent ends its episodes instead of retrying.
+    If the worker dies or is stopped, each call gets empty text, so that the agent ends its episodes instead of retrying.
     `check` then raises the cause, and those episodes must not be used.
     """
 

@@ -70,8 +70,8 @@ class Rewards:
             return self._custom(job.evaluator["Reference"])
         name = job.hyperparameters.get("preset_reward_function", "")
         if name not in _PRESETS:
-            mend = f"Use {', '.join(_PRESETS)} or a reward function."
-            raise JobFailed(f"ClientError: A rehearsal has no preset reward {name!r}. {mend}")
+            advice = f"Use {', '.join(_PRESETS)} or a reward function."
+            raise JobFailed(f"ClientError: A rehearsal has no preset reward {name!r}. {advice}")
 
         def reward(answers: Answers) -> list[float]:
             if not all(reference_of(example) for example, _ in answers):
