@@ -63,7 +63,7 @@ def test_in_an_incident_the_dag_goes_back_to_the_chosen_version_and_the_endpoint
     assert statuses(service) == ["Approved", "Rejected", "Rejected"]
     capsys.readouterr()
     assert cli.run(["endpoints", "show", "approved-model"]) == 0
-    assert {"serving", f"{service.group}/1"} <= set(capsys.readouterr().out.split())
+    assert f"State serving Serves {good} " in " ".join(capsys.readouterr().out.split())
 
 
 def test_no_model_goes_out_of_use_for_a_lack_of_gpus_or_while_it_serves(example, service):
