@@ -36,16 +36,17 @@ _TRIALS = {
 
 
 class DeployBedrockOperator(DeployOperator):
-    """Serve a package from Bedrock: import its open weights, or deploy it if it is a Nova model.
+    """Serve a package from Bedrock: import its open weights, or deploy it on demand if it is a Nova model.
 
-    Returns `model_package_arn` and `model_id`, the ARN to invoke. A Nova deployment keeps its ARN, and each imported
-    model has its own. The new model gets the key, network and tags of the one that serves, unless you name others.
+    Returns `model_package_arn` and `model_id`, the ARN to invoke. Each key is also an XCom, and goes into the outlets'
+    events. A Nova deployment keeps its ARN, but each imported model has a new one.
 
-    :param name: Names the Nova deployment, and starts the name of each model.
-    :param keep: How many models to keep under this name, counting the one that serves.
-    :param kms_key_id: Encrypts the model.
-    :param networking: `{"security_group_ids": [...], "subnets": [...]}` for an import job. Nova has no such setting.
-    :param tags: Added to the model, and to a Nova deployment.
+    :param name: The name of the Nova deployment, and the prefix of each model's name.
+    :param keep: How many models to keep under this name, counting the one that serves. From 1 to 10.
+    :param kms_key_id: The key that encrypts the model. The default is that of the model that serves now.
+    :param networking: `{"security_group_ids": [...], "subnets": [...]}` for the import job. The default is that of the
+        model that serves now. It does not apply to Nova.
+    :param tags: Up to 20 tags for the model, and for a Nova deployment. The default is those of the model that serves.
     """
 
     template_fields: Sequence[str] = (
@@ -122,11 +123,11 @@ class DeployBedrockOperator(DeployOperator):
 
 
 class DeleteBedrockOperator(DeploymentOperator, SkipsInPlan):
-    """Delete all that `DeployBedrockOperator` made under a name: imported models, or a Nova deployment and its models.
+    """Delete every model and deployment that `DeployBedrockOperator` created under a name. Returns nothing.
 
-    It waits for an import that is under way, since AWS cannot stop one. It succeeds if all is gone already.
+    The task waits for a running import, since AWS cannot stop one. It succeeds if there is nothing to delete.
 
-    :param name: The name that the deploying task was given.
+    :param name: The `name` that the deploying task was given.
     """
 
     template_fields: Sequence[str] = (*DeploymentOperator.template_fields, "name")

@@ -41,12 +41,13 @@ MAX_TAGS = 20
 class DeployOperator(DeploymentOperator):
     """Base of the operators that put a package into service.
 
-    :param model: The package's ARN.
+    :param model: The package's ARN, usually the output of `LatestModelOperator`.
     :param role: The IAM role with which AWS reads the weights.
-    :param smoke_test: Prompts, each of which must get an answer. Or a function that is given `chat`, which takes text
-        or messages and returns text, and that raises or returns False to refuse.
-    :param take_over: Let a name that serves one package group serve another, or a rejected package.
-    :param plan_only: Push the requests as the XCom ``plan``, change nothing, and skip.
+    :param smoke_test: A list of prompts, each of which must get an answer. Or a function that receives
+        ``chat(messages, **options)``, and rejects the model by returning False or failing an ``assert``.
+    :param take_over: Allow the package to replace a model of another package group, or to go live although it is
+        rejected. A base model needs this too, unless the package that it replaces is rejected.
+    :param plan_only: Change nothing, and skip. The XCom ``plan`` holds the requests, and says what the test needs.
     """
 
     template_fields: Sequence[str] = (

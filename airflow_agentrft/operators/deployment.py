@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 class DeploymentOperator(DeferringOperator):
     """Base of the operators that change what is served.
 
-    :param wait_timeout: How long any one change may take. After that the task goes back, and fails.
+    :param wait_timeout: Seconds or a timedelta that AWS may take for any one change. After that the task fails, and a
+        deploying task first restores the earlier model.
     """
 
     task_kind = TaskKind.DEPLOYMENT

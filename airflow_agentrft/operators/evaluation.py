@@ -44,18 +44,19 @@ _CHECKED_AHEAD = (
 
 
 class EvaluationOperator(ModelJobOperator):
-    """Base of the evaluators. Each returns `{metric: number}`, and fails if the job left no scores.
+    """Base of the two evaluation operators.
 
-    Each metric is also an XCom, such as ``task.output["accuracy"]``. The XCom ``rows_uri`` names a JSONL file with
-    each row's prompt, answer and scores.
-
-    One `default_args` can serve these and the trainers, as long as it leaves out `hyperparameters`.
-
-    :param model: A hub id or hub ARN for a base model, or a package ARN such as ``rft.output``.
-    :param dataset: An S3 URI or a registered dataset's ARN.
-    :param hyperparameters: Sampling settings.
-    :param max_runtime: SageMaker stops a job after this long. The default is one day.
-    :param reuse: Return the scores of an earlier job with the same model, data and settings, if there is one.
+    :param model: A base model's id or hub ARN, or a package's ARN such as ``sft.output``.
+    :param dataset: The test rows: an S3 URI, or a registered dataset's ARN.
+    :param hyperparameters: Sampling settings, such as ``temperature``. An unknown name is refused. With a judge they
+        apply to the judge, and the model answers with its defaults. An agent's are not nested, as in
+        ``{"eval_group_size": 4}``.
+    :param accept_eula: Accept the licence of a gated base model.
+    :param max_runtime: Seconds or a timedelta, after which SageMaker stops the job. The default is one day.
+    :param hub_name: The hub in which to look up a base model. The default is SageMaker's public hub.
+    :param check_dataset: Read and check the dataset before paying for a job.
+    :param reuse: If a completed job had the same model, data and settings, return its scores and start no job. That
+        job must have run with ``reuse`` or ``check_dataset``.
     """
 
     request_fields: ClassVar[Sequence[str]] = (
@@ -125,7 +126,7 @@ class EvaluationOperator(ModelJobOperator):
     @classmethod
     def preflight(cls, later: LaterTask) -> list[str]:
         if failed := [task for name in ("evaluator", "agent_env", "dataset") for task in later.failed_sources(name)]:
-            return [f"It needs the result of {', '.join(failed)}, which has failed. Mend that, and clear both tasks."]
+            return [f"It needs the result of {', '.join(failed)}, which has failed. Fix that, and clear both tasks."]
         given = {name: later.value(name) for name in _CHECKED_AHEAD if name in cls.template_fields}
         # Of these two, it is enough to know whether they are set. The scorer may still be being registered.
         for name in {"evaluator", "agent_env"}.intersection(cls.template_fields):
@@ -149,10 +150,13 @@ def _will_be_nova(later: LaterTask) -> bool | None:
 
 
 class AgentEvaluationOperator(EvaluationOperator):
-    """Run a model through an agent's tasks, and return the `eval/...` metrics of the job's MLflow run.
+    """Score a model by running your agent on a set of tasks. It needs an MLflow app.
 
-    :param agent_env: An AgentCore runtime's ARN or id, or a Lambda function's ARN.
-    :param bedrock_agentcore_qualifier: The AgentCore endpoint.
+    Returns `{metric: number}` with the `eval/...` metrics of the job's MLflow run, such as `eval/reward/mean`. Each
+    metric is also an XCom. The XCom `rows_uri` names a JSONL file with each rollout's prompt, turns and reward.
+
+    :param agent_env: Your agent: an AgentCore runtime's ARN or id, or a Lambda function's ARN.
+    :param bedrock_agentcore_qualifier: Which endpoint of the AgentCore runtime to call.
     """
 
     request_fields: ClassVar[Sequence[str]] = ("agent_env", "bedrock_agentcore_qualifier")
@@ -170,14 +174,21 @@ class AgentEvaluationOperator(EvaluationOperator):
 
 
 class ModelEvaluationOperator(EvaluationOperator):
-    """Score a model's single-turn answers. Set one of `benchmark`, `evaluator` and `evaluator_model`.
+    """Score a model's answers. Set exactly one of `benchmark`, `evaluator` and `evaluator_model`.
 
-    :param benchmark: A public benchmark, such as ``"mmlu"``. It needs no dataset.
-    :param subtasks: The parts of the benchmark to run. The default is all.
-    :param evaluator: Scores the answers to `dataset`: ``"prime_math"``, ``"prime_code"`` or an evaluator's ARN.
-    :param evaluator_model: The Bedrock model that judges the answers to `dataset`. This runs two jobs in a row.
+    Returns `{metric: number}`, and fails if the job left no scores. Each metric is also an XCom, such as
+    ``task.output["accuracy"]``. The XCom `rows_uri` names a JSONL file with each row's prompt, answer and scores. With
+    ``wait_for_completion=False``, the `JobSensor` writes that file if a gate follows it.
+
+    :param benchmark: ``mmlu``, ``mmlu_pro``, ``bbh``, ``gpqa``, ``math``, ``strong_reject``, ``ifeval``, or for Nova
+        ``mmmu``. A benchmark needs no dataset.
+    :param subtasks: The parts of the benchmark to run. The default is all of them.
+    :param evaluator: The reward function that scores the answers: ``prime_math``, ``prime_code`` or the ARN that
+        `RegisterEvaluatorOperator` returns.
+    :param evaluator_model: The Bedrock model that judges the answers. A judge takes at most 1,000 rows, and cannot
+        score Nova models. The task runs one job to answer and one to judge, and a retry repeats only the failed one.
     :param builtin_metrics: What the judge scores, such as ``["Correctness", "Helpfulness"]``.
-    :param custom_metrics: The S3 URI of a JSON file that defines more metrics for the judge.
+    :param custom_metrics: The S3 URI of a JSON file that defines your own metrics for the judge.
     """
 
     request_fields: ClassVar[Sequence[str]] = (
@@ -216,6 +227,6 @@ class ModelEvaluationOperator(EvaluationOperator):
         return self._planned(partial(model_evaluation_step_args, answers=earlier[0] if earlier else None))
 
     def data_changed_since(self, earlier: list[Job]) -> bool:
-        """A label is a digest of the request and the data. Without one on both sides, the answers are kept."""
+        """Compares the labels, which are digests of the request and the data. If one is missing, assume no change."""
         then = label_of(earlier[0])
         return bool(then) and self.build(self._run_context, []).label not in ("", then)

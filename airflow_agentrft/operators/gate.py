@@ -35,23 +35,25 @@ _RULES = (*_BY_METRIC, "confidence", "slices")
 class QualityGateOperator(AwsOperator, SkipMixin):
     """Let the tasks downstream run only if the scores meet every rule. A NaN score meets none.
 
-    Returns the verdict, `{"passed": bool, "failures": [sentence, ...]}`, which is in XCom whatever the outcome. In a
-    loop it also has `model`, the model that was scored, and a rejection skips only the rest of the round.
+    Returns `{"passed": bool, "failures": [sentence, ...]}`, and pushes that to XCom after a rejection too. In a loop
+    the result also names the `model` that was scored, and a rejection skips only the rest of the round.
 
-    It reads both evaluations' scored rows, and notes a rejection on the candidate's package. It uses the evaluations'
-    AWS connection for that, unless you give it one.
+    The gate reads both evaluations' rows, and records a rejection on the candidate's package. It uses the evaluations'
+    AWS connection for that, unless you set its own connection arguments.
 
-    :param scores: `{metric: number}`, usually an evaluation task's output.
-    :param baseline: The scores of the model in use. With `min_gain`, it may be None only while nothing is in use.
-    :param floors: The lowest acceptable value of each metric.
-    :param ceilings: The highest acceptable value of each metric.
-    :param min_gain: How much better than the baseline each metric must be. Less than 0 is a margin to stay within.
-    :param modes: "max" or "min" for the metrics in `min_gain` whose names do not say which way is better.
-    :param confidence: How sure the gate must be that a gain is not noise. It is 0.95 for scores that come with rows or
-        standard errors. False turns the test off.
-    :param slices: Fields of the test rows, such as "language". No value of one may get worse by more than noise.
-    :param fail_on_reject: Fail the task, instead of skipping everything downstream except teardowns. In a
-        loop, only in the last round.
+    :param scores: The candidate's `{metric: number}`, usually an evaluation task's output.
+    :param baseline: The scores to beat. With `min_gain`, it may be empty only while no model is in use.
+    :param floors: `{metric: lowest acceptable value}`.
+    :param ceilings: `{metric: highest acceptable value}`.
+    :param min_gain: `{metric: gain over the baseline}`. 0 accepts any gain that is more than noise. -0.02 accepts a
+        candidate that is shown to lose less than 0.02.
+    :param modes: `{metric: "max" or "min"}`, for metrics whose names do not say whether higher is better.
+    :param confidence: How sure the gate must be that a gain is not noise. The default is 0.95 for scores that come with
+        rows or standard errors. False turns that test off, but not the test of `slices`.
+    :param slices: Fields of the test rows, such as ``["language"]``. The candidate is rejected if it is worse by more
+        than noise for any value of one. If a field holds a list, the row counts for each item.
+    :param fail_on_reject: Fail the task on a rejection, instead of skipping the tasks downstream. In a loop, this
+        applies only to the last round.
     """
 
     task_kind = TaskKind.GATE
@@ -115,7 +117,7 @@ class QualityGateOperator(AwsOperator, SkipMixin):
             self.log.info("To read the answers that changed: %s", command)
         for warning in verdict.warnings:
             self.log.warning("%s", warning)
-        fails = not verdict.passed and bool(self._fails_on_reject(context) or self._lenient_siblings())
+        fails = not verdict.passed and bool(self._fails_on_reject(context) or self._siblings_that_ignore_a_skip())
         context["ti"].xcom_push(GATE_KEY, replace(verdict, failed_task=fails).to_json())
         if not verdict.passed:
             if inputs:
@@ -146,7 +148,7 @@ class QualityGateOperator(AwsOperator, SkipMixin):
     def _reject(self, context: Context, why: str) -> None:
         if self._fails_on_reject(context):
             raise QualityGateError(why)
-        if lenient := self._lenient_siblings():
+        if lenient := self._siblings_that_ignore_a_skip():
             raise QualityGateError(f"{why} The gate fails, since a skip would not hold back {', '.join(lenient)}.")
         then = "This round ends here." if loops.has_next_round(context) else "Skipping what is downstream."
         self.log.info("%s %s", why, then)
@@ -155,8 +157,8 @@ class QualityGateOperator(AwsOperator, SkipMixin):
         if context["ti"].map_index not in (None, -1):
             raise AirflowSkipException(why)
 
-    def _lenient_siblings(self) -> list[str]:
-        """In a mapped task group a gate can skip only itself, which stops only tasks that need it to succeed."""
+    def _siblings_that_ignore_a_skip(self) -> list[str]:
+        """In a mapped task group a gate can skip only itself. Tasks with another trigger rule would still run."""
         group = self.get_closest_mapped_task_group()
         siblings = {task.task_id for task in group.iter_tasks()} if group else set()
         return sorted(

@@ -32,11 +32,11 @@ _TO_GO_BACK = "To go back, use RollbackModelOperator."
 
 
 class LatestModelOperator(AwsOperator):
-    """Return the ARN of the model in use: a group's newest approved package that has not failed a smoke test.
+    """Return the ARN of the model in use: a group's highest approved version that has not failed a smoke test.
 
-    :param model_package_group: The group's name or ARN. It must exist.
-    :param fallback: What to return while nothing is approved, such as a base model's id. Without it the task skips,
-        or fails if it feeds a deployment and a rejected package of the group still serves.
+    :param model_package_group: The group's name or ARN. The task fails if the group does not exist.
+    :param fallback: What to return while no model is in use, such as a base model's id. Without it the task skips. But
+        it fails if it feeds a deploying task and a rejected package of the group is still being served.
     """
 
     task_kind = TaskKind.LOOKUP
@@ -93,19 +93,19 @@ class LatestModelOperator(AwsOperator):
 
 
 class PromoteModelOperator(SkipsInPlan):
-    """Set a package's approval status, record its scores and this run on it, and return its ARN.
+    """Set a package's approval status, and record its scores and this run on it. Returns the package's ARN.
 
-    It fails if a gate upstream compared the package with a model that is no longer in use. It skips if the package was
-    rejected upstream, if someone has changed the status since an earlier try, or if the package is approved already
-    and a later one is in use. Each outlet asset's event carries the ARN, the status, the scores and `model_in_use` in
-    its `extra`.
+    The task fails if a gate upstream compared the package with a model that is no longer in use. It skips if the
+    package was rejected, or if someone has changed its status since an earlier try. Each outlet's event has
+    `model_package_arn`, `approval_status`, `scores` and `model_in_use` in its `extra`.
 
-    :param model: The package's ARN, usually a trainer's output.
-    :param scores: `{metric: number}`, kept as `score:<metric>` in the package's custom metadata. Or a list of them,
-        from several evaluations.
+    :param model: The package's ARN, usually a training task's output.
+    :param scores: `{metric: number}`, saved as `score:<metric>` in the package's custom metadata. You can pass a list,
+        such as ``[after.output, safety.output]``. If both have a `reward` and the values differ, the second is saved as
+        `2/reward`.
     :param approval_status: "Approved", "Rejected" or "PendingManualApproval".
-    :param description: A note on the decision, of up to 1024 characters.
-    :param metadata: `{key: text}` to keep in the package's custom metadata, such as a ticket or a commit.
+    :param description: A note on the decision, of up to 1,024 characters.
+    :param metadata: `{key: text}` to add to the package's custom metadata, such as a ticket or a commit.
     """
 
     task_kind = TaskKind.PROMOTION
@@ -170,7 +170,7 @@ class PromoteModelOperator(SkipsInPlan):
         return model
 
     def _scores(self) -> Any:
-        """If two evaluations give one name different values, the later is kept under its place, as in `2/reward`."""
+        """Merges a list of scores. If a name repeats with another value, its position is added: `2/reward`."""
         given = None if is_empty(self.scores) else literal(self.scores)
         if not isinstance(given, list | tuple):
             return given

@@ -29,25 +29,36 @@ _HOURS_A_MONTH = 730
 
 
 class DeployEndpointOperator(DeployOperator):
-    """Make a SageMaker endpoint serve a package: create it, update it in place, or find that it does already.
+    """Serve a package on a SageMaker endpoint, which the task creates or updates in place.
 
-    The smoke test runs on a private trial, so callers get the package only once it has passed. Each setting that is
-    None keeps what the endpoint has. Returns `model_package_arn`, `endpoint_name` and `inference_component_name`, which
-    is None for Nova.
+    The smoke test runs on a trial endpoint, so callers get the package only after it has passed. Each argument that is
+    None keeps the endpoint's current setting.
 
-    :param model: A package's ARN, or the hub's id of a base model.
+    Returns `model_package_arn`, `endpoint_name` and `inference_component_name`, which is None for Nova. Each key is
+    also an XCom, and goes into the outlets' events.
+
+    The XCom `agentrft_deployment` is pushed after a failure too. It has `model_package_arn`, `serving_package_arn`, a
+    `note` and a `state`: `planned`, `deploying`, `serving`, `going_back`, `failed`, `smoke_test_failed`, `deleting`,
+    `deleted`, or `unfinished` if the task ended before it had restored the earlier model.
+
+    :param model: A package's ARN, or a base model's id.
     :param endpoint_name: The name that callers use.
-    :param adapter_name: Serve the package as one of many adapters on the endpoint's base model.
-    :param instance_type: One of those in the hub's hosting configs, or a list for AWS to try in order. A new endpoint
-        gets the hub's default.
-    :param copies: How many copies of the model run. Each takes an instance.
+    :param adapter_name: Serve the package as one of many LoRA adapters on the endpoint's base model.
+    :param instance_type: A type for which SageMaker's hub has a hosting config of this model, or a list of up to five
+        for AWS to try in order. A new endpoint gets the hub's default, which is often large.
+    :param copies: How many copies of the model run, each on its own instance. A new endpoint has one. If
+        ``MaxInstanceCount`` would leave no room for an update, it is raised to twice this number.
     :param networking: ``{"security_group_ids": [...], "subnets": [...]}``.
-    :param kms_key_id: Encrypts the instances' volumes.
-    :param tags: Added to the endpoint, or to the adapter.
-    :param environment: Set in the model's container. None removes a variable.
-    :param request_overrides: Merged into CreateEndpointConfig. Its key ``Specification`` goes to the component.
-    :param alarms: CloudWatch alarms on which AWS rolls an update back.
-    :param allow_downtime: Replace the inference component when AWS cannot update it in place.
+    :param kms_key_id: The key that encrypts the instances' volumes.
+    :param tags: Up to 20 tags to add to the endpoint, or to the adapter. No tag is ever removed.
+    :param environment: Variables for the model's container. A value of None removes the variable.
+    :param request_overrides: Merged into the CreateEndpointConfig request, as in ``{"DataCaptureConfig": {...}}`` or
+        ``{"ProductionVariants": [{...}]}``. The key ``Specification`` goes to the inference component instead. A value
+        of None removes the setting.
+    :param alarms: The names of up to ten CloudWatch alarms. AWS rolls an update back if one goes off during it, or
+        within five minutes after a batch of copies is replaced.
+    :param allow_downtime: Delete and recreate the inference component if AWS cannot update it in place. This also
+        allows an update when the earlier model's weights are gone.
     """
 
     template_fields: Sequence[str] = (
@@ -176,12 +187,13 @@ class DeployEndpointOperator(DeployOperator):
 
 
 class DeleteEndpointOperator(DeploymentOperator, SkipsInPlan):
-    """Delete an endpoint that `DeployEndpointOperator` made, with its components, trial, configs and models.
+    """Delete an endpoint that `DeployEndpointOperator` created, and wait until it is gone. Returns nothing.
 
-    It waits until the endpoint is gone, and succeeds if it is gone already.
+    This also deletes its components, trial endpoint, configs, models and autoscaling targets. The task succeeds if the
+    endpoint is gone already, and fails if the endpoint has a component that something else created.
 
     :param endpoint_name: The endpoint's name.
-    :param adapter_name: Delete only this adapter. The endpoint stays, and bills.
+    :param adapter_name: Delete only this adapter. The endpoint stays, and keeps billing.
     """
 
     template_fields: Sequence[str] = (*DeploymentOperator.template_fields, "endpoint_name", "adapter_name")

@@ -42,13 +42,15 @@ class _LastSeen(Stored):
 
 
 class ModelInUseTrigger(BaseEventTrigger):
-    """For an `AssetWatcher`. Fires `{"model_package_group", "model_in_use", "previous"}` on each change.
+    """For an `AssetWatcher`: fires when a group's model in use changes, whoever changed it.
 
-    The first look only notes what is in use. The asset's state store keeps that, so a change made while no triggerer
-    ran is still seen. The arguments after `poll_interval` mean what they do on the operators.
+    The event's payload has `model_package_group`, `model_in_use` and `previous`. The first check fires no event. The
+    trigger saves what it last saw in the asset's state store, so it also reports a change made while no triggerer ran.
 
-    :param model_package_group: The group's name or ARN. A watcher has no run, so it is not templated.
-    :param poll_interval: Seconds between looks.
+    `aws_conn_id`, `region_name`, `verify` and `botocore_config` work as on the operators.
+
+    :param model_package_group: The group's name or ARN. It is not templated, since a watcher has no DAG run.
+    :param poll_interval: Seconds between checks.
     """
 
     def __init__(

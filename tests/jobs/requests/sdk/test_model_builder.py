@@ -1,6 +1,13 @@
 """For the same package, `DeployEndpointOperator` and the SDK's `ModelBuilder` put the same requests on the wire.
 
-Both really deploy to the local service. Only the differences listed in docs/guides/serving.md are taken out first.
+Both really deploy to the local service. Only these intended differences are taken out first:
+
+- Our names are derived from the content, so that a repeat finds its resource. The tags differ too.
+- We set `ManagedInstanceScaling` to 1 to 2 instances. A component fills its instance, so an update needs another.
+- For merged weights we drop the hub's LoRA variables, and allow 30 minutes each to download and to start, since they
+  have been reported to start slowly.
+- We name the adapter's folder that holds `adapter_config.json`. The SDK's has `model/` twice, and does not exist.
+- We send `AcceptEula` only for a gated base model, whose licence the package's job has accepted.
 """
 
 import json
