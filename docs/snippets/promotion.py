@@ -47,7 +47,7 @@ with DAG("retrain", schedule="@weekly", max_active_runs=1, default_args=shared):
     # [START tell]
     @task
     def tell(**context):
-        print(run_summary(context)["markdown"])  # Or hand it to a notifier.
+        return run_summary(context)["markdown"]  # Hand this to a notifier.
 
     promote >> tell().as_teardown()
     # [END tell]
