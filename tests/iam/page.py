@@ -1,13 +1,22 @@
-"""Writes the tables of docs/reference/permissions.md from permissions.toml. Run it with `python tests/iam/page.py`."""
+"""Writes the lists of docs/reference/permissions.md from permissions.toml. Run it with `python tests/iam/page.py`."""
 
 import re
+from collections import defaultdict
 from itertools import groupby
 from pathlib import Path
 
 from airflow_agentrft.aws.permissions import permissions
 
 PAGE = Path(__file__).parents[2] / "docs/reference/permissions.md"
-TABLE = re.compile(r"(<!-- Generated for (\w+) -->\n).*?(<!-- End -->)", re.S)
+SECTION = re.compile(r"(<!-- Generated for (\w+) -->\n).*?(<!-- End -->)", re.S)
+ROLES = {
+    "airflow": "Airflow",
+    "api_server": "API server",
+    "job": "Jobs",
+    "serving": "Serving",
+    "agent": "Agent",
+    "mlflow": "MLflow",
+}
 
 
 def actions(names):
@@ -16,27 +25,37 @@ def actions(names):
 
 
 def resource(arn):
-    short = re.sub(r"^arn:\{partition\}:([\w-]+):(\{here\}|[^:]*:[^:]*):", r"\1 ", arn)
+    short = re.sub(r"^arn:\{partition\}:[\w-]+:(\{here\}|[^:]*:[^:]*):", "", arn)
     return f"`{re.sub(r'{([a-z_]+)}', lambda field: field[1].upper(), short)}`"
 
 
-def table(role):
-    data = permissions()
-    rows = [
-        f"| {', '.join(grant.features)} | {actions(grant.actions)} | {', '.join(map(resource, grant.resources))} |"
-        for grant in data.allow.values()
-        if role in grant.roles
-    ]
-    rows += [
-        f"| {feature} | Trusts `{service}` for {actions(names)} | |"
-        for feature, services in data.trust.get(role, {}).items()
-        for service, names in services.items()
-    ]
-    return "\n".join(["| For | Actions | On |", "|---|---|---|", *rows])
+def statement(grant):
+    return f"**{', '.join(grant.features)}**: {actions(grant.actions)} on {', '.join(map(resource, grant.resources))}"
+
+
+def lines_of(role):
+    """The statements that only this role has, and then the services that it trusts."""
+    yield from (f"- {statement(grant)}" for grant in permissions().allow.values() if grant.roles == [role])
+    for feature, services in permissions().trust.get(role, {}).items():
+        yield from (f"- **{feature}**: trusts `{service}` for {actions(names)}" for service, names in services.items())
+
+
+def shared_lines():
+    by_roles = defaultdict(list)
+    for grant in permissions().allow.values():
+        if len(grant.roles) > 1:
+            by_roles[", ".join(ROLES[role] for role in grant.roles)].append(grant)
+    for roles, grants in by_roles.items():
+        yield f"- {roles}"
+        yield from (f"  - {statement(grant)}" for grant in grants)
+
+
+def generated(name):
+    return "\n".join(shared_lines() if name == "shared" else lines_of(name))
 
 
 def current():
-    return TABLE.sub(lambda found: f"{found[1]}\n{table(found[2])}\n\n{found[3]}", PAGE.read_text())
+    return SECTION.sub(lambda found: f"{found[1]}\n{generated(found[2])}\n\n{found[3]}", PAGE.read_text())
 
 
 if __name__ == "__main__":

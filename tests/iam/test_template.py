@@ -159,7 +159,7 @@ def test_the_page_on_permissions_is_current():
 
 
 def test_the_docs_name_only_actions_that_exist():
-    text = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    text = "".join(path.read_text() for path in (ROOT / "docs").rglob("*.md"))
     named = set(re.findall(r"`([a-z3-]+:[A-Z]\w+)`", text))
 
     assert named
