@@ -1,11 +1,11 @@
-"""`agentrft doctor DAG_FILE`: asks each task of the file what it needs, as a plan asks the tasks of its run."""
+"""`agentrft doctor DAG_FILE`: checks the account against what each task in the file needs."""
 
 from __future__ import annotations
 
 import logging
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from logging.handlers import BufferingHandler
@@ -31,18 +31,20 @@ from airflow_agentrft.runtime.upstream import Task
 
 @dataclass(frozen=True)
 class TaskFinding(Finding):
-    #: Those that have the need, each as `dag_id.task_id`.
+    #: The tasks that have this need, each as `dag_id.task_id`.
     tasks: list[str] = field(default_factory=list)
 
 
 class _Variables:
-    """`var.value` or `var.json` in a template."""
+    """`var.value` or `var.json` in a template. It adds each name that it cannot find to `unset`."""
 
-    def __init__(self, *, as_json: bool) -> None:
+    def __init__(self, unset: list[str], *, as_json: bool) -> None:
+        self._unset = unset
         self.get = partial(Variable.get, deserialize_json=as_json)
 
     def __getattr__(self, name: str) -> Any:
         if (value := self.get(name, None)) is None:
+            self._unset.append(name)
             raise AttributeError(name)
         return value
 
@@ -52,11 +54,13 @@ class _UnstartedTask(LaterTask):
 
     def __init__(self, task: Task, cache: dict[Hashable, Any], profile: str | None, region: str | None) -> None:
         params = {name: task.params.get_param(name).value for name in task.params}
+        self._unset: list[str] = []
+        variables = partial(_Variables, self._unset)
         context: Any = {
-            # In place of a run's running task.
+            # `LaterTask` renders templates through the running task, and here no task is running.
             "task": SimpleNamespace(task_id=None, render_template=task.render_template),
             "params": {name: value for name, value in params.items() if type(value).__module__ == "builtins"},
-            "var": SimpleNamespace(value=_Variables(as_json=False), json=_Variables(as_json=True)),
+            "var": SimpleNamespace(value=variables(as_json=False), json=variables(as_json=True)),
         }
         super().__init__(context, task, cache)
         self._profile, self._region = profile, region
@@ -83,6 +87,17 @@ class _UnstartedTask(LaterTask):
             return super().value(name, default)
         except (TemplateError, KeyError, AttributeError) as error:
             raise NotKnownYet(name) from error
+
+    def unset_variables(self) -> dict[str, str]:
+        """Each argument whose template names a Variable that is not set, with that Variable."""
+        found = {}
+        for argument in self.task.template_fields:
+            self._unset.clear()
+            with suppress(Exception):  # The check that needs the argument reports any other error.
+                self.value(argument)
+            if self._unset:
+                found[argument] = self._unset[0]
+        return found
 
     @cached_property
     def aws(self) -> AwsClients:
@@ -130,12 +145,18 @@ def check_file(path: Path, profile: str | None, region: str | None) -> list[Find
 def _findings(
     later: _UnstartedTask, beside: list[_UnstartedTask], warnings: list[logging.LogRecord]
 ) -> Iterator[Finding]:
+    unset = later.unset_variables()
+    for name in unset.values():
+        fix = f"Run `airflow variables set {name} VALUE`, or export AIRFLOW_VAR_{name.upper()} for this command."
+        yield Finding(f"Variable {name}", "fail", f"It is not set in the Airflow on this machine. {fix}")
     yield (connection := checks.run_check("connection", later.connection))
     if connection.status != "ok":
         yield Finding("other needs", "unchecked", "They can be checked only with a working connection.")
         return
-    failed = False
+    failed, reported = bool(unset), {f"{argument} of {later.task.task_id}" for argument in unset}
     for need in (needs := TaskNeeds(later, beside)):
+        if need.name in reported:
+            continue
         yield (finding := checks.run_check(need.name, partial(needs.verdict, need)))
         failed |= finding.status == "fail"
     # A request that is built on a failed need would only repeat the failure.
@@ -149,7 +170,7 @@ def _findings(
 def _preflight(
     later: LaterTask, preflights: list[Callable[[LaterTask], list[str]]], warnings: list[logging.LogRecord]
 ) -> Verdict:
-    """What a job task asks of the tasks after it: a trainer, for one, builds its request and checks its rows."""
+    """Run the checks that an upstream job would run before it pays. A trainer, for example, checks its rows."""
     problems = []
     for preflight in preflights:
         try:
@@ -164,7 +185,7 @@ def _preflight(
 
 @contextmanager
 def _logged_warnings() -> Iterator[list[logging.LogRecord]]:
-    """The provider's warnings, which then go nowhere else."""
+    """Collect the provider's warnings instead of printing them."""
     logger, handler = logging.getLogger("airflow_agentrft"), BufferingHandler(sys.maxsize)
     level = logger.level
     logger.setLevel(logging.WARNING)

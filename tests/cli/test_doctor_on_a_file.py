@@ -136,6 +136,15 @@ def test_templates_are_rendered_as_far_as_they_can_be(doctor, service, monkeypat
     assert having("unchecked", found) == {"training_dataset of sft"}
 
 
+def test_each_variable_that_is_not_set_is_named(doctor, service):
+    templates = {"role": "{{ var.value.trainer }}", "hyperparameters": {"max_epochs": "{{ var.json.sizes.epochs }}"}}
+
+    found = doctor(sft(service, **templates, model_package_group="{{ var.value.get('group', 'local-models') }}"))
+
+    assert having("fail", found) == {"Variable trainer", "Variable sizes"}
+    assert "role of sft" not in having("unchecked", found)
+
+
 @pytest.mark.parametrize(
     ("changes", "need", "words"),
     [
