@@ -7,6 +7,7 @@ import pytest
 import urllib3
 
 from airflow_agentrft.agents.serving import JsonServer
+from airflow_agentrft.local.rollouts import driver
 from airflow_agentrft.local.rollouts.completions import chat_completion
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}}]
@@ -93,8 +94,16 @@ def test_any_openai_compatible_model_can_play(agentrft, serve):
         ("own sampling", 0, "does not pass the request's inferenceParams"),
     ],
 )
-def test_what_a_job_would_stumble_on_is_named(agentrft, serve, fault, code, finding):
-    timeout = 1 if fault in ("no reward", "no completion", "no calls", "text reward", "slow") else 30
+def test_what_a_job_would_stumble_on_is_named(agentrft, serve, monkeypatch, fault, code, finding):
+    wait_until_settled = driver._wait_until_settled
+
+    def time_out_once_the_agent_has_answered(trajectory, call, timeout, stopping):
+        call.join()
+        wait_until_settled(trajectory, call, 0, stopping)
+
+    if fault != "slow":
+        monkeypatch.setattr(driver, "_wait_until_settled", time_out_once_the_agent_has_answered)
+    timeout = 1 if fault == "slow" else 60
     agent = serve(Agent(fault))
     try:
         result = agentrft("agent", "test", agent.url, "--prompt", "1", "--timeout", timeout)
