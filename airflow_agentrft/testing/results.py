@@ -11,7 +11,10 @@ from airflow_agentrft.jobs.task_instance import TaskInstanceId
 
 @dataclass
 class TaskResult:
-    """One task instance. `errors`, `deferrals` and `log` cover all of its tries."""
+    """One task instance, with its `state`, `tries`, `xcom`, `store` (its task state), `asset_events` and `error`.
+
+    `errors`, `deferrals` and `log` cover all of its tries.
+    """
 
     state: str | None = None
     tries: int = 0
@@ -45,7 +48,11 @@ class Clear:
 
 @dataclass
 class DagResult:
-    """A finished run. Index it by task id, or by task id and map index. In a loop, that gives the last iteration."""
+    """A finished run, with its `state` and `run_id`.
+
+    `run["sft"]` is a task's `TaskResult`, and `run["sft", 2]` is one instance of a mapped task. For a task in a loop,
+    both give the last iteration.
+    """
 
     state: str
     run_id: str
@@ -80,7 +87,7 @@ class DagResult:
         return replace(self, tasks=tasks, _iteration=number)
 
     def check(self) -> DagResult:
-        """Raise the first failed task's exception, if the run or any task failed."""
+        """Return this result if the run succeeded. Otherwise raise the exception of the first failed task, by id."""
         for task in self.tasks.values():
             if task.state == "failed" and task.error:
                 raise task.error
@@ -89,8 +96,8 @@ class DagResult:
         return self
 
     def clear(self, *task_ids: str, keep_task_state: bool = False) -> DagResult:
-        """Clear these tasks, as the UI does, and run the same DAG run to its end again.
+        """Clear these tasks, but none downstream of them. Runs the same DAG run to its end again, and returns that.
 
-        :param keep_task_state: Airflow 3.4 empties a cleared task's state store unless told to keep it. 3.3 keeps it.
+        :param keep_task_state: Keep the tasks' state store, which Airflow 3.4 otherwise empties. 3.3 always keeps it.
         """
         return self._rerun(Clear(self.run_id, task_ids, self._iteration, keep_task_state))

@@ -7,9 +7,12 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections import UserDict
+from collections.abc import Callable, Collection, Mapping, MutableMapping
 from typing import Any, Generic, TypeVar
 
+from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.local.service.http.validation import job_categories
 from airflow_agentrft.local.service.jobs.outcomes import Outcome
 from airflow_agentrft.local.service.mlflow_server import MlflowServer
 from airflow_agentrft.local.service.serving.outcomes import DeploymentOutcome, PendingChange
@@ -36,6 +39,19 @@ class Script(Generic[Scripted]):
                 del self._queued[position]
                 return outcome
         return self.default
+
+
+class _Limits(UserDict[str, int]):
+    """Quotas by name. A misspelt name raises, since it would otherwise limit nothing."""
+
+    def __init__(self, known: Collection[str], limits: Mapping[str, int]) -> None:
+        self._known = known
+        super().__init__(limits)
+
+    def __setitem__(self, name: str, limit: int) -> None:
+        if name not in self._known and name not in job_categories():
+            raise InvalidInputError(f"There is no quota {name!r}. Choose from {', '.join(self._known)}.")
+        self.data[name] = limit
 
 
 class Timers:
@@ -87,14 +103,13 @@ class Cloud:
     storage: Storage
     # A `Backend`. That type depends on jobs, which depend on this class, so `LocalService` declares it.
     backend: Any
-    quotas: dict[str, int]
-    #: The name of each quota by its code in Service Quotas.
-    quota_names: dict[str, str]
     step_seconds: float
     phase_seconds: float
     clock_skew: float
 
-    def __init__(self) -> None:
+    def __init__(self, quota_codes: Mapping[str, str | None]) -> None:
+        #: Each quota's code in Service Quotas, by the quota's name.
+        self.quota_codes = quota_codes
         self.changed = threading.Condition()
         self.secret_key = secrets.token_hex(20)
         self.timers = Timers()
@@ -105,7 +120,21 @@ class Cloud:
         self.pending_changes: list[PendingChange] = []
 
     @property
+    def quotas(self) -> MutableMapping[str, int]:
+        """Limits by name, such as `service.quotas["customization"] = 1`. Jobs and instances are unlimited by default.
+
+        For concurrent jobs, the names are `customization`, `evaluation`, `AgentRFT`, `AgentRFTEvaluation` and
+        `training`. For serving, they are `endpoint instances`, `imported models` and `import jobs`.
+        """
+        return self._quotas_set
+
+    @quotas.setter
+    def quotas(self, limits: Mapping[str, int]) -> None:
+        self._quotas_set = _Limits(self.quota_codes, limits)
+
+    @property
     def default_outcome(self) -> Outcome:
+        """The outcome of every job that `script` does not cover."""
         return self.job_script.default
 
     @default_outcome.setter

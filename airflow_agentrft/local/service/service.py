@@ -1,4 +1,4 @@
-"""The service as its user holds it: start it, script it, and look at what it was asked to do."""
+"""The class that a test uses to start the service, script it, and inspect what it was asked to do."""
 
 import json
 import time
@@ -20,7 +20,6 @@ from airflow_agentrft.local.service.cloud import Cloud, Script
 from airflow_agentrft.local.service.errors import LocalServiceError
 from airflow_agentrft.local.service.http.faults import Call, Fault, FaultKind, RateLimiter
 from airflow_agentrft.local.service.http.gateway import MLFLOW_PATH, Gateway, Route
-from airflow_agentrft.local.service.http.validation import job_categories
 from airflow_agentrft.local.service.http.wire import Json, Server
 from airflow_agentrft.local.service.jobs.backend import Backend
 from airflow_agentrft.local.service.jobs.job import LocalJob
@@ -40,16 +39,16 @@ _JOIN_SECONDS = 30
 class LocalService(Cloud, Samples, Apis):
     """SageMaker, Lambda, S3, STS, IAM, CloudWatch Logs and MLflow behind one loopback address. Use it with `with`.
 
-    All arguments but the first three are also attributes, which can be changed at any time until the next `reset`.
+    `backend` and the arguments after it are also attributes. A change to one lasts until the next `reset`.
 
     :param port: 0 picks a free one.
-    :param region: where the sample resources are. Other regions answer too, and start empty.
-    :param mlflow: also start a real MLflow server, which takes several seconds.
-    :param backend: what does the jobs' work; by default a simulation.
-    :param step_seconds: the length of a simulated step.
-    :param phase_seconds: the length of each other phase, such as `Pending` or `Stopping`.
-    :param quotas: concurrent jobs by kind: customization, evaluation, AgentRFT, AgentRFTEvaluation, training.
-    :param rate_limits: throttle at AWS's request rates.
+    :param region: Where the sample resources are. Other regions answer too, and start empty.
+    :param mlflow: Also start a real MLflow server, which takes several seconds.
+    :param backend: The object that runs each job. By default it simulates.
+    :param step_seconds: The length of a simulated step.
+    :param phase_seconds: The length of each other phase, such as `Pending` or `Stopping`.
+    :param quotas: The limits to start with. See the attribute `quotas`.
+    :param rate_limits: Throttle at AWS's request rates.
     """
 
     backend: Backend
@@ -66,11 +65,7 @@ class LocalService(Cloud, Samples, Apis):
         quotas: Mapping[str, int] | None = None,
         rate_limits: bool = False,
     ) -> None:
-        codes = {name: code for kind in REGISTERED for name, code in kind.quota_codes.items()}
-        if unknown := [name for name in quotas or {} if name not in codes and name not in job_categories()]:
-            raise InvalidInputError(f"There is no quota {unknown[0]!r}. Choose from {', '.join(codes)}.")
-        Cloud.__init__(self)
-        self.quota_names = {code: name for name, code in codes.items() if code}
+        Cloud.__init__(self, {name: code for kind in REGISTERED for name, code in kind.quota_codes.items()})
         Samples.__init__(self, region)
         self._port, self._with_mlflow = port, mlflow
         self._initial = backend or SimulatedBackend(), step_seconds, phase_seconds, dict(quotas or {}), rate_limits
@@ -108,7 +103,7 @@ class LocalService(Cloud, Samples, Apis):
         self.mlflow.stop()
 
     def reset(self) -> None:
-        """Go back to how it started. This also empties moto, whose state the whole process shares."""
+        """Restore the initial state. This also empties moto's S3, IAM and logs, which the whole process shares."""
         self._drop_state()
         self._restore_settings()
         self.storage.reset()
@@ -130,7 +125,7 @@ class LocalService(Cloud, Samples, Apis):
         }
 
     def client(self, service: str = "sagemaker", *, access_key: str = "testing", region: str | None = None) -> Any:
-        """A boto3 client for this service. It does not retry, so faults show."""
+        """A boto3 client for this service. It does not retry, so that a test sees each fault."""
         return self._session.create_client(
             service,
             region or self.region,
@@ -141,7 +136,7 @@ class LocalService(Cloud, Samples, Apis):
         )
 
     def mount(self, route: Route) -> Callable[[], None]:
-        """Offer `route` each request that the service has no handler for. Returns what takes it off again."""
+        """Offer `route` each request that the service has no handler for. Returns a function that removes the route."""
         self._gateway.routes.append(route)
         return lambda: self._gateway.routes.remove(route)
 
@@ -165,15 +160,18 @@ class LocalService(Cloud, Samples, Apis):
         return uri
 
     def read(self, uri: str) -> bytes:
+        """The content of an S3 object."""
         content = self.storage.get(uri)
         if content is None:
             raise LocalServiceError(f"There is no object {uri}. Under that prefix: {self.storage.under(uri)[:10]}")
         return content
 
     def create_role(self, name: str, trusts: Iterable[str] = ("sagemaker", "job.sagemaker")) -> str:
+        """Create an IAM role that these services may assume, such as `lambda`. Returns its ARN."""
         return self.storage.create_role(name, [f"{service}.amazonaws.com" for service in trusts])
 
     def create_group(self, name: str, *, restricted: bool = False) -> str:
+        """Create a model package group. Returns its ARN. With `restricted`, AWS manages its storage, as for Nova."""
         managed = {"ManagedConfiguration": {"ManagedStorageType": "Restricted"}} if restricted else {}
         with self.changed:
             reply = self.registry.create_model_package_group({"ModelPackageGroupName": name, **managed})
@@ -189,9 +187,9 @@ class LocalService(Cloud, Samples, Apis):
         answers: Answers | None = None,
         merged: bool = True,
     ) -> str:
-        """A package as an earlier job would have left it. Returns its ARN.
+        """Add a model package, as if an earlier job had trained it. Returns its ARN.
 
-        `Outcome` explains `quality` and `answers`. Unless it is `merged`, it holds only a LoRA adapter.
+        `Outcome` explains `quality` and `answers`. With `merged=False`, the package holds only a LoRA adapter.
         """
         check_quality(quality)
         with self.changed:
@@ -215,13 +213,17 @@ class LocalService(Cloud, Samples, Apis):
         return self._register("JsonDoc", name, {"SubType": "AWS/Evaluator", "JsonContent": json.dumps(content)})
 
     def packages(self, group: str | None = None) -> list[Package]:
+        """The packages of a group, oldest first. The default is the sample `group`."""
         with self.changed:
             return list(self.registry.group(group or self.group).packages.values())
 
     # Jobs
 
     def script(self, *outcomes: Outcome, name: str = "", kind: str | None = None) -> None:
-        """Give one outcome each, in order, to the next jobs of this kind whose names contain `name`."""
+        """Give one outcome each, in order, to the next jobs of this kind whose names contain `name`.
+
+        `kind` is `SFT`, `DPO`, `RLVR`, `RLAIF`, `AgentRFT`, `Evaluation`, `AgentRFTEvaluation` or `Training`.
+        """
         if kind is not None:
             check_kind(kind)
         with self.changed:
@@ -236,9 +238,11 @@ class LocalService(Cloud, Samples, Apis):
 
     @property
     def running(self) -> list[LocalJob]:
+        """The jobs that have not ended."""
         return [job for job in self.jobs if job.running]
 
     def job(self, name_or_arn: str) -> LocalJob:
+        """The job with this name or ARN."""
         name = name_or_arn.rpartition("/")[2]
         with self.changed:
             for account in self._accounts.values():
@@ -263,7 +267,7 @@ class LocalService(Cloud, Samples, Apis):
     def add_jobs(
         self, count: int, kind: str = "SFT", *, prefix: str = "job", finished: bool = False, age: float = 0
     ) -> list[LocalJob]:
-        """Add held or completed jobs, made `age` seconds ago, past all checks. They write no logs or files."""
+        """Add held or completed jobs in bulk, created `age` seconds ago. They are not checked, and write no files."""
         request, held, jobs = self.sample_request(kind, prefix), Outcome(hold=True), []
         document = json.loads(request.get("JobConfigDocument", "{}"))
         name_field = "JobName" if "JobName" in request else "TrainingJobName"
@@ -286,7 +290,10 @@ class LocalService(Cloud, Samples, Apis):
         return jobs
 
     def script_deployment(self, *outcomes: DeploymentOutcome, name: str = "", kind: str | None = None) -> None:
-        """Give one outcome each, in order, to the next creates or updates of this kind whose names contain `name`."""
+        """Give one outcome each, in order, to the next creates or updates of this kind whose names contain `name`.
+
+        `kind` is `endpoint`, `component`, `import`, `custom model` or `deployment`.
+        """
         check_deployment_kind(kind)
         with self.changed:
             self.deployment_script.add(*outcomes, name=name, kind=kind)
@@ -300,6 +307,7 @@ class LocalService(Cloud, Samples, Apis):
 
     def calls_to(self, operation: str, *, service: str = "*") -> list[Call]:
         """The calls whose operation matches a pattern such as `Describe*Job`."""
+        self._gateway.check_pattern(operation, service)
         calls = list(self.calls)
         return [call for call in calls if fnmatchcase(call.operation, operation) and fnmatchcase(call.service, service)]
 
@@ -322,25 +330,35 @@ class LocalService(Cloud, Samples, Apis):
         times: int | None = None,
         seconds: float = float("inf"),
     ) -> Fault:
-        """Break matching calls: `times` of them, for `seconds`, or until the result's `clear()`.
+        """Make matching calls fail, until the result's `clear()` is called.
 
-        An `operation` with a wildcard covers only SageMaker unless `service` is given. `job` is part of a job's name.
+        :param fault: `throttle`, `expired_token`, `invalid_key` and `access_denied` return those errors.
+            `server_error` returns a 500, `unavailable` a 503, and `malformed` a truncated body. `drop` closes the
+            connection before the call takes effect, and `lost_reply` closes it afterwards.
+        :param operation: AWS's name, or a pattern such as `Describe*`. A pattern covers only SageMaker by default.
+        :param service: Another service, such as `s3`, `logs` or `mlflow`.
+        :param job: Only calls about a job whose name contains this.
+        :param access_key: Only calls that are signed with this key.
+        :param times: End the fault after this many calls.
+        :param seconds: End the fault after this long.
         """
         if fault not in get_args(FaultKind):
             raise InvalidInputError(f"There is no fault {fault!r}. Choose one of {', '.join(get_args(FaultKind))}.")
         injected = Fault(fault, operation, service, job, access_key, times, time.monotonic() + seconds)
-        self._gateway.faults.append(injected)
-        return injected
+        return self._arm(self._gateway.faults, injected)
 
     def before(self, operation: str, callback: Callable[[Call], object], *, times: int | None = None) -> Fault:
         """Call back before a matching call has any effect. The caller waits meanwhile; other calls do not."""
-        self._gateway.before.append(hook := Fault(callback, operation, times=times))
-        return hook
+        return self._arm(self._gateway.before, Fault(callback, operation, times=times))
 
     def after(self, operation: str, callback: Callable[[Call], object], *, times: int | None = None) -> Fault:
         """Call back once a matching call has had its effect, but before its reply is sent."""
-        self._gateway.after.append(hook := Fault(callback, operation, times=times))
-        return hook
+        return self._arm(self._gateway.after, Fault(callback, operation, times=times))
+
+    def _arm(self, faults: list[Fault], fault: Fault) -> Fault:
+        self._gateway.check_pattern(fault.operation, fault.services)
+        faults.append(fault)
+        return fault
 
     def _register(self, content_type: str, name: str, document: Json) -> str:
         with self.changed:
@@ -354,7 +372,7 @@ class LocalService(Cloud, Samples, Apis):
         self.job_script, self.deployment_script = Script(Outcome()), Script(DeploymentOutcome())
         Samples.__init__(self, self.region)
         self.backend, self.step_seconds, self.phase_seconds, quotas, self.rate_limits = self._initial
-        self.quotas, self.clock_skew = dict(quotas), 0
+        self.quotas, self.clock_skew = quotas, 0
 
     def _seed(self) -> None:
         for uri, content in recipe_files().items():

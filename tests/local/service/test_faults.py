@@ -141,6 +141,14 @@ def test_clock_skew_shows_in_times_and_in_the_date_header(service, api):
     "mistake",
     [
         lambda service: service.inject("timeout"),
+        lambda service: service.inject("throttle", "DescribeTraningJob"),
+        lambda service: service.inject("throttle", "create_training_job"),
+        lambda service: service.inject("throttle", "*Object"),  # A wildcard covers only SageMaker.
+        lambda service: service.inject("throttle", service="S3"),
+        lambda service: service.before("CreateJobs", print),
+        lambda service: service.calls_to("CreateJob", service="s3"),
+        lambda service: service.quotas.update(customisation=1),
+        lambda service: setattr(service, "quotas", {"SFT": 1}),
         lambda service: service.script(Outcome(), kind="sft"),
         lambda _: Outcome(hold=True, failure="no"),
         lambda _: Outcome(metrics={"loss": []}),

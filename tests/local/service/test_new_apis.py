@@ -69,7 +69,7 @@ def test_values_travel_in_the_path_the_query_the_headers_and_the_body(service, c
     assert [call.operation for call in gateway.calls] == ["PublishLayerVersion", "ListLayers", "Invoke"]
 
 
-def test_a_new_api_is_checked_limited_timed_and_reset(service, api, client):
+def test_a_new_api_is_checked_limited_timed_and_reset(service, api, client, monkeypatch):
     with api.refuses("ValidationException", "MaxItems"):
         client.list_layers(MaxItems=5000)
     with api.refuses("UnknownOperationException", "GetAccountSettings"):
@@ -78,6 +78,7 @@ def test_a_new_api_is_checked_limited_timed_and_reset(service, api, client):
     client.publish_layer_version(LayerName="a", Content={"ZipFile": b"late"})
     layers = service.api(Layers)
     assert layers.zips == []
+    monkeypatch.setitem(service.quota_codes, "layers", None)
     service.quotas["layers"] = 0
     with pytest.raises(client.exceptions.TooManyRequestsException) as caught:
         client.publish_layer_version(LayerName="a", Content={"ZipFile": b"x"})

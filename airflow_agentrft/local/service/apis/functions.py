@@ -53,7 +53,7 @@ class Functions(Api):
                 variables = self._environment(settings)
                 function.processes = LambdaProcesses(function.code, settings["Handler"], settings["Timeout"], variables)
                 self._started.append(function.processes)
-            processes = function.processes  # An update may replace them once the lock is gone.
+            processes = function.processes  # An update may replace them once the lock is released.
         invocation = processes.invoke(event, settings["FunctionArn"])
         if invocation.output:
             group = f"/aws/lambda/{settings['FunctionName']}"

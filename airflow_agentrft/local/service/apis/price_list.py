@@ -22,7 +22,7 @@ _FINE_TUNING = {
     "RLVR": (_HOURS, 80, 100, _RECORDED),
     "RLAIF": (_HOURS, 80, 100, _RECORDED),
 }
-#: Recorded for this model, and lent to the others.
+#: Recorded for this model. The other models use the same rates.
 _AGENT_MODEL, _AGENT_TOKENS = "openai-reasoning-gpt-oss-20b", {"Prefill": 0.12, "Sample": 0.30, "Train": 0.36}
 _RECORDED_HOSTING = {"ml.g6e.12xlarge": 13.1158}
 _INSTANCES = {

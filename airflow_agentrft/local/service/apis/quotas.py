@@ -53,7 +53,7 @@ class Quotas(Api):
     @operation("service-quotas")
     def get_service_quota(self, params: Json) -> Json:
         code = params["QuotaCode"]
-        name = self.account.cloud.quota_names.get(code)
+        name = next((name for name, known in self.account.cloud.quota_codes.items() if known == code), None)
         if params["ServiceCode"] != "sagemaker" or name is None:
             raise ApiError("NoSuchResourceException", f"The local service has no quota {code}.")
         value = float(self.limit(name))

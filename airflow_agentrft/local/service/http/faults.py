@@ -24,7 +24,10 @@ FaultKind = Literal[
 
 @dataclass(slots=True)
 class Call:
-    """One request. `time` is this machine's, without skew. `code` is "OK", an error code, or a fault's name."""
+    """One request to the service, with its `time`, `service`, `operation`, `access_key`, `region` and `params`.
+
+    `code` is "OK", an error code, or a fault's name. `time` ignores `clock_skew`.
+    """
 
     time: float
     service: str
@@ -42,7 +45,7 @@ class Call:
 
 @dataclass(eq=False)
 class Fault:
-    """A fault or a callback that is waiting for calls. `hits` counts those it has met."""
+    """An injected fault or a callback. `hits` counts the calls that it has affected."""
 
     action: FaultKind | Callable[[Call], object]
     operation: str = "*"
@@ -54,13 +57,17 @@ class Fault:
     hits: int = 0
     _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
 
+    @property
+    def services(self) -> str:
+        # A bare wildcard means SageMaker, so that an outage does not also take away the test's own S3.
+        return self.service or ("sagemaker" if "*" in self.operation else "*")
+
     def clear(self) -> None:
+        """End the fault, or remove the callback."""
         self.until = 0
 
     def claims(self, call: Call) -> bool:
-        # A bare wildcard means SageMaker, so that an outage does not also take away the test's own S3.
-        service = self.service or ("sagemaker" if "*" in self.operation else "*")
-        if not (fnmatchcase(call.operation, self.operation) and fnmatchcase(call.service, service)):
+        if not (fnmatchcase(call.operation, self.operation) and fnmatchcase(call.service, self.services)):
             return False
         if (self.job and self.job not in call.job_name) or self.access_key not in (None, call.access_key):
             return False

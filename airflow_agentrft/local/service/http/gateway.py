@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from email.utils import formatdate
+from fnmatch import fnmatchcase
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 from xml.sax.saxutils import escape
@@ -15,6 +16,7 @@ from xml.sax.saxutils import escape
 from botocore import xform_name
 from botocore.model import OperationNotFoundError
 
+from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.local.service.account import Account, Api, Operation
 from airflow_agentrft.local.service.apis.mlflow_apps import MlflowApps
 from airflow_agentrft.local.service.cloud import Cloud
@@ -28,6 +30,7 @@ from airflow_agentrft.local.service.http.protocols import (
     write_reply,
 )
 from airflow_agentrft.local.service.http.signatures import require_signature
+from airflow_agentrft.local.service.http.validation import service_model
 from airflow_agentrft.local.service.http.wire import Json, Request, Response
 from airflow_agentrft.local.service.storage import ACCOUNT
 
@@ -38,6 +41,17 @@ Route = Callable[[Request], Response | None]
 # No bucket's name starts with an underscore, so this hides none.
 MLFLOW_PATH = "/_mlflow"
 
+#: These services have no model in botocore. A call's operation is its path, such as `runs/get`.
+_NAMED_BY_PATH = ("mlflow", "runtime")
+#: moto answers these, and S3.
+_MOTO_SERVICES = ("sts", "logs", "iam", "cloudformation")
+#: The names that `_s3_operation` gives.
+_S3_OPERATIONS = [
+    "ListObjectsV2",
+    "ListObjectVersions",
+    "GetBucketPolicy",
+    *(method + target for method in ("Get", "Put", "Post", "Head", "Delete") for target in ("Object", "Bucket")),
+]
 _ERROR_CODE = re.compile(rb'<Code>([\w.]+)</Code>|"(?:__type|error_code)": ?"([\w.#]+)"')
 _UNAVAILABLE = b"<html><body><h1>503 Service Unavailable</h1></body></html>"
 
@@ -62,6 +76,18 @@ class Gateway:
         self.before: list[Fault] = []
         self.after: list[Fault] = []
         self.limiter: RateLimiter | None = None
+
+    def check_pattern(self, operation: str, service: str) -> None:
+        """Raise if no call could match. Otherwise a typo would let a test pass without testing anything."""
+        known = [*self._services, "s3", *_MOTO_SERVICES, *_NAMED_BY_PATH]
+        services = [name for name in known if fnmatchcase(name, service)]
+        if not services:
+            raise InvalidInputError(f"The local service has no service {service!r}. Choose from {', '.join(known)}.")
+        if not any(_has_operation(name, operation) for name in services):
+            raise InvalidInputError(
+                f"No operation of {'any service' if service == '*' else service} matches {operation!r}. "
+                "Spell it as AWS does, such as 'CreateTrainingJob', and check `service`."
+            )
 
     def answer(self, request: Request) -> Response | None:
         call = _identify(request, self._services)
@@ -135,6 +161,13 @@ class Gateway:
         if request.service != (signer := "sagemaker" if ":mlflow-app/" in arn else "sagemaker-mlflow"):
             raise ApiError("PERMISSION_DENIED", f"Requests to {arn} must be signed for the service {signer}.", 403)
         return self._cloud.mlflow.forward(workspace, request, request.path.removeprefix(MLFLOW_PATH))
+
+
+def _has_operation(service: str, pattern: str) -> bool:
+    if service in _NAMED_BY_PATH:
+        return not re.search("[A-Z_]", pattern)
+    names = _S3_OPERATIONS if service == "s3" else service_model(service).operation_names
+    return any(fnmatchcase(name, pattern) for name in names)
 
 
 def _notify(callbacks: list[Fault], call: Call) -> None:

@@ -1,4 +1,4 @@
-"""The seam between the service and whatever does a job's work."""
+"""The interface between the service and the back end that runs its jobs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -82,10 +82,12 @@ class JobContext:
 
     @property
     def step_seconds(self) -> float:
+        """How long the test wants a step to take."""
         return self._cloud.step_seconds if self.outcome.step_seconds is None else self.outcome.step_seconds
 
     @property
     def stop_requested(self) -> bool:
+        """Whether the back end should return soon."""
         return self._job.status != "InProgress"
 
     def wait(self, seconds: float) -> bool:
@@ -95,6 +97,7 @@ class JobContext:
         return self.stop_requested
 
     def read(self, uri: str) -> bytes:
+        """The content of an S3 object. A missing object fails the job."""
         content = self._cloud.storage.get(uri)
         if content is None:
             raise JobFailed(f"ClientError: Data download failed: {uri} does not exist")
@@ -106,6 +109,7 @@ class JobContext:
         return {uri: self.read(uri) for uri in self._cloud.storage.under(prefix)} if prefix else {}
 
     def rows(self, channel: str | None = None) -> list[Json]:
+        """A channel's rows, by default the main channel's."""
         any_format = self._job.spec.in_job_api
         files = self.files(channel)
         return [row for uri, content in files.items() for row in read_rows(uri, content, any_format=any_format)]
@@ -130,10 +134,12 @@ class JobContext:
             raise JobFailed(self.outcome.failure)
 
     def log(self, line: str) -> None:
+        """Add a line to the job's CloudWatch log."""
         if self._job.running and not self._job.bare:
             self._job.log(line)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
+        """Record one step's metrics, in MLflow too if it is on."""
         job = self._job
         if job.running:
             for name, value in metrics.items():

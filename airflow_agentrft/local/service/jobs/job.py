@@ -33,7 +33,11 @@ _MESSAGES = {
 
 
 class LocalJob(JobWithArtifacts):
-    """A job as the service holds it. Each control has taken effect when it returns."""
+    """A job in the local service. Each method has taken effect by the time it returns.
+
+    Tests can read `name`, `arn`, `kind`, `status`, `package_arn`, `metrics` and `stop_calls`. `request` is the create
+    call's arguments, and `document` is an agent job's parsed `JobConfigDocument`.
+    """
 
     def __init__(
         self, account: Account, spec: JobSpec, outcome: Outcome, *, bare: bool = False, age: float = 0
@@ -49,7 +53,7 @@ class LocalJob(JobWithArtifacts):
         self._stop_is_due = self._working = False
 
     def step(self, count: int = 1, metrics: Mapping[str, float] | None = None) -> None:
-        """Take a held job through steps, each with its progress, metrics and checkpoint. It does not end by this."""
+        """Advance a held job by `count` steps, each with progress, metrics and a checkpoint. The job keeps running."""
         self._require_running("step")
         if not self.outcome.hold:
             raise LocalServiceError(f"Job {self.name} steps by itself. Script it with Outcome(hold=True).")
@@ -57,6 +61,7 @@ class LocalJob(JobWithArtifacts):
             SimulatedBackend().step_held(JobContext(self), metrics or {})
 
     def complete(self, *, package: bool | None = None) -> None:
+        """End the job successfully. With `package=False`, it leaves no model package."""
         self._require_running("complete")
         if self.outcome.hold and self.kind in EVALUATIONS and not self.bare:
             SimulatedBackend().report_evaluation(JobContext(self))
@@ -65,6 +70,7 @@ class LocalJob(JobWithArtifacts):
             self._end("Completed", "Completed", package)
 
     def fail(self, reason: str = "AlgorithmError: The job failed.", *, package: bool | None = None) -> None:
+        """Fail the job. With `package=True`, it still leaves a model package, as jobs on AWS can."""
         self._require_running("fail")
         self._fail(reason, package)
 
@@ -74,16 +80,18 @@ class LocalJob(JobWithArtifacts):
         self._begin_stop("Stopped")
 
     def exceed_runtime(self) -> None:
+        """Stop the job as if it had reached its runtime limit."""
         self._require_running("time out")
         self._begin_stop("MaxRuntimeExceeded")
 
     def finish_stopping(self) -> None:
+        """Move a job from `Stopping` to `Stopped`."""
         if self.status != "Stopping":
             raise LocalServiceError(f"Job {self.name} is {self.status}, not Stopping. Stop it first.")
         self._end("Stopped", self._stop_as)
 
     def wait(self, status: str | None = None, *, step: int | None = None, timeout: float = 60) -> "LocalJob":
-        """Wait for a status or secondary status, or for a step; with neither, for the end."""
+        """Wait for a status, a secondary status or a step. Without either argument, wait until the job ends."""
 
         def reached() -> bool:
             if step is not None:

@@ -32,22 +32,24 @@ def check_quality(quality: float | None) -> None:
 class Outcome:
     """What one job does. The default runs the back end to its end.
 
-    :param hold: run nothing; the job stays `InProgress` until it is stopped or the test steps or ends it.
-    :param failure: fail with this reason.
-    :param at_step: with `failure`, how many steps the job takes first.
-    :param package: whether the job leaves an output package. By default a completed job does, and a stopped or
+    :param hold: Keep the job `InProgress` until it is stopped or the test ends it. The test can step it.
+    :param failure: Fail with this reason. `Outcome.CAPACITY` and `Outcome.INTERNAL` are failures that deserve a retry.
+    :param at_step: With `failure`, how many steps the job takes first.
+    :param package: Whether the job leaves an output package. By default a completed job does, and a stopped or
         failed AgentRFT job does if it has a checkpoint.
-    :param steps: the number of steps. By default the longest curve, or what the data and hyperparameters give.
-    :param metrics: a curve for each metric, one value a step. None logs nothing; the last value repeats.
-    :param scores: an evaluation's scores. An empty mapping reports none.
-    :param quality: from 0 to 1, how well the trained model will score in later evaluations.
-    :param answers: what the model says to each row when a deployed reward scores it, in this job and as the package
-        that the job leaves. By default it gives the ground truth for a share `quality` of the rows.
-    :param step_seconds: the length of a step, in place of the service's. A held job given one keeps stepping.
-    :param stop_seconds: how long `Stopping` lasts. With `math.inf`, until `finish_stopping()`.
-    :param checkpoints: whether an AgentRFT job saves checkpoints.
-    :param report_checkpoints: whether `DescribeJob` names them.
-    :param omit: fields to leave out of replies about the job, such as `ProgressInfo`; AWS may omit any optional one.
+    :param steps: The number of steps. By default the longest curve, or what the data and hyperparameters give.
+    :param metrics: A curve for each metric, one value a step. None logs nothing; the last value repeats.
+    :param scores: An evaluation's scores, which every row then gets. With a `_stderr` among them, the job leaves no
+        rows. An empty mapping reports no scores.
+    :param quality: From 0 to 1, how well the trained model will score in later evaluations. It does not change the
+        training curve, so use `metrics` to rank a sweep by a training metric.
+    :param answers: A function from a row to the model's answer, which a deployed reward then scores. The job's package
+        answers in the same way. By default a model of quality 0.6 gives the ground truth for 60% of the rows.
+    :param step_seconds: The length of a step, in place of the service's. With this, a held job steps by itself.
+    :param stop_seconds: How long `Stopping` lasts. With `math.inf`, until `finish_stopping()`.
+    :param checkpoints: Whether an AgentRFT job saves checkpoints.
+    :param report_checkpoints: Whether `DescribeJob` names them.
+    :param omit: Fields to leave out of replies about the job, such as `ProgressInfo`; AWS may omit any optional one.
     """
 
     # Guess: the wording is that of ordinary training jobs.

@@ -69,7 +69,7 @@ def reference_text(row: Json) -> str:
 
 
 def plain_text(content: Any) -> str:
-    """Of text, of a list of content blocks, or of a list of messages."""
+    """The plain text of a string, a list of content blocks, or a list of messages."""
     if not isinstance(content, list):
         return "" if content is None else str(content)
     parts = [part.get("text", part.get("content")) if isinstance(part, dict) else part for part in content]

@@ -145,7 +145,7 @@ class SimulatedBackend:
 
 
 def _even_rows(job: JobContext, rows: Sequence[Json], scores: Mapping[str, float]) -> list[Scored]:
-    """Rows for scripted totals, each of which scores just the total. A script that gives their spread gets none."""
+    """Rows that each score exactly the scripted total. There are none if the script gives a standard error."""
     if any(name.endswith(("_stderr", "/reward/std")) for name in scores):
         return []
     settings, each = job.hyperparameters, {name: scores[name] for name in scores if name != "byoc_failure_count"}

@@ -62,6 +62,7 @@ class JobState:
 
     @property
     def tags(self) -> dict[str, str]:
+        """The job's tags."""
         return dict(self.account.tags.get(self.arn, {}))
 
     def log(self, line: str) -> None:

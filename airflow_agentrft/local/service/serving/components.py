@@ -154,7 +154,7 @@ class Components(HostingApi):
         self.begin("component", component.name, status, end)
 
     def _model(self, endpoint: Endpoint, specifications: list[Json]) -> HostedModel:
-        """The one for the instance that the endpoint has."""
+        """The model that is specified for the endpoint's instance type."""
         if not all(each.keys() >= {"ModelName", "ComputeResourceRequirements"} for each in specifications):
             raise invalid("A specification needs a ModelName and ComputeResourceRequirements.")
         models = {

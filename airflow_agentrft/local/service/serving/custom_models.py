@@ -136,7 +136,7 @@ def _created(description: Json, status_field: str, outcome: DeploymentOutcome) -
 
 
 def _models_of(deployment: BedrockResource) -> list[str]:
-    """The one that it serves, and the one that it is changing to."""
+    """The model that it serves, and the model that it is changing to."""
     update = deployment.description.get("updateDetails", {})
     return [
         deployment.description["modelArn"],

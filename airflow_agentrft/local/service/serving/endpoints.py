@@ -40,7 +40,7 @@ class Hosted:
 
     @property
     def answers(self) -> bool:
-        """During an update the old model does."""
+        """During an update, the old model keeps answering."""
         return self.status in ("InService", "Updating")
 
 
@@ -86,7 +86,7 @@ class Endpoint(Hosted):
         return int(scaling.get("MaxInstanceCount", initial) if scaling.get("Status") == "ENABLED" else initial)
 
     def instances_for(self, more_gpus: float = 0) -> int:
-        """How many the running copies fill, with this many GPUs more."""
+        """How many instances the running copies need, after adding this many GPUs."""
         running = [each for each in self.components.values() if each.model]
         gpus = sum((gpus_of(each.specifications, self.instance_type) or 0) * (each.copies or 0) for each in running)
         return math.ceil((gpus + more_gpus) / INSTANCES.get(self.instance_type, (1, 0))[0])
@@ -143,7 +143,7 @@ class Endpoints(HostingApi):
         return self.by_name[name.lower()]
 
     def check_spare_instances(self, more: int) -> None:
-        """An update needs them too, since the new instances start before the old ones end."""
+        """An update also needs spare quota, since the new instances start before the old ones end."""
         limit = self.account.api(Quotas).limit("endpoint instances")
         used = sum(each.instances for each in self.by_name.values() if each.status != "Failed")
         if more > 0 and used + more > limit:

@@ -18,10 +18,10 @@ def check_deployment_kind(kind: str | None) -> None:
 class DeploymentOutcome:
     """What one create or update does. The default succeeds after `phase_seconds`.
 
-    :param hold: stay `Creating` or `Updating` until the test finishes the change.
-    :param failure: the reason with which a create fails, or an update is rolled back.
-    :param alarm: the alarms go off, so an update that names any is rolled back.
-    :param cold_start: how many calls an imported model refuses before it is loaded.
+    :param hold: Stay `Creating` or `Updating` until the test finishes the change.
+    :param failure: The reason with which a create fails, or an update is rolled back.
+    :param alarm: The alarms go off, so an update that names any is rolled back.
+    :param cold_start: How many calls an imported model refuses before it is loaded.
     """
 
     NO_CAPACITY: ClassVar[str] = (
