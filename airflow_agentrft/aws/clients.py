@@ -38,7 +38,7 @@ class AwsClients:
         return str(self.client("sts").get_caller_identity()["Account"])
 
     def client(self, service: str, *, single_try: bool = False, region: str | None = None) -> Any:
-        """With `single_try`, botocore neither retries nor waits long: the caller paces itself."""
+        """With `single_try`, botocore neither retries nor waits long: the caller does its own retrying."""
         from botocore.config import Config
 
         key = (service, single_try, region)

@@ -1,4 +1,4 @@
-"""The one retry helper."""
+"""Retries a call while its errors are transient."""
 
 from collections.abc import Callable
 from typing import TypeVar

@@ -15,7 +15,7 @@ CHECKPOINTS_SUFFIX = "-checkpoints"
 
 _SERVING = frozenset({"endpoints", "bedrock"})
 _AGENT_TRAINING = frozenset({"agents", "verl"})
-# With "Retain", a first deployment that fails would leave names behind that block the second.
+# With plain "Retain", a failed first deployment would keep resources whose names block the next attempt.
 _KEPT = {"DeletionPolicy": "RetainExceptOnCreate", "UpdateReplacePolicy": "Retain"}
 
 
@@ -40,7 +40,7 @@ class Stack:
 
     @property
     def names(self) -> Names:
-        # Not GetAtt: the jobs' role names itself, which CloudFormation would refuse as a circle.
+        # Not GetAtt: the jobs' role names itself, which CloudFormation would refuse as a circular dependency.
         role = "arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${AWS::StackName}-"
         return Names(
             partition="${AWS::Partition}",

@@ -51,7 +51,7 @@ def build_app(only: str | None = None) -> typer.Typer:
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Run one command line and return its exit code. Only a bug of ours gets past this with a traceback."""
+    """Run one command line and return its exit code. Only a bug in the provider shows a traceback."""
     try:
         code = _invoke(list(arguments))
         sys.stdout.flush()

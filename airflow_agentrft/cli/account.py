@@ -37,5 +37,5 @@ def connect(profile: str | None, region: str | None, job: str = "") -> AwsClient
     logging.getLogger("airflow_agentrft").addHandler(_WARNINGS)
     in_arn = parse_arn(job.strip())
     session = boto3.Session(profile_name=profile, region_name=region or (in_arn and in_arn.region) or None)
-    # Three tries in place of five: someone is waiting.
+    # Three tries instead of botocore's five, because a person is waiting for the answer.
     return AwsClients(session, config=Config(retries={"mode": "standard"}))

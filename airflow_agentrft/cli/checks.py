@@ -49,7 +49,7 @@ class Checkup:
 
     def findings(self) -> Iterator[Finding]:
         for each in self._findings():
-            # Scripts rely on this form's four statuses.
+            # Without a DAG file, scripts expect only ok, warn, fail and skip.
             yield Finding(each.check, "warn", f"Not checked: {each.message}") if each.status == "unchecked" else each
 
     def _findings(self) -> Iterator[Finding]:
@@ -109,7 +109,7 @@ class Checkup:
 
     def _trust(self) -> Verdict:
         if not self._given["--role"]:
-            return "skip", "Pass --role to check whom it trusts."
+            return "skip", "Pass --role to check its trust policy."
         needed = {"sagemaker.amazonaws.com": ["sts:AssumeRole"]} if TRAINING_JOBS.kind in self._kinds else {}
         needed |= {"job.sagemaker.amazonaws.com": ["sts:AssumeRole", "sts:TagSession"]} if self._agents else {}
         needed |= {service: ["sts:AssumeRole"] for service in self._serving.principals}
@@ -163,14 +163,14 @@ class Checkup:
 def libraries() -> Verdict:
     if missing := internals.missing_in_this_installation():
         return "fail", (
-            f"The provider needs what the installed versions lack: {'; '.join(missing)}. "
+            f"The installed libraries lack internals that the provider uses: {'; '.join(missing)}. "
             "Upgrade airflow-agentrft, or go back to the versions that it was released with."
         )
     return "ok", "Airflow and the AWS libraries have every private name that the provider uses."
 
 
 def run_check(name: str, check: Check) -> Finding:
-    """An outage fails the check: the account may not be ready, and another try can tell."""
+    """An outage counts as a failure, because `doctor` must not pass an account that it could not check."""
     try:
         return Finding(name, *verdict_of(check))
     except Exception as error:

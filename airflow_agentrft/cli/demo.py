@@ -36,7 +36,7 @@ def demo(
     if train:
         from airflow_agentrft.local.rehearsal.download import DEFAULT_MODEL, fetch_model
 
-        # Now, while the user's proxy settings still apply.
+        # Download now, while the user's proxy settings still apply.
         model = fetch_model(DEFAULT_MODEL if model is None else model)
     _isolate()
 
@@ -46,7 +46,7 @@ def demo(
     try:
         if run_demo(keep=keep, train_model=model):
             return
-    except StackError as error:  # No mistake of the user's, unlike our other errors.
+    except StackError as error:  # Exit with 1 and not 2, since the user made no mistake.
         note(f"error: {error}")
     raise typer.Exit(1)
 

@@ -25,7 +25,7 @@ Json = dict[str, Any]
 def list_endpoints(
     prices: Prices = None, as_json: AsJson = False, profile: Profile = None, region: Region = None
 ) -> None:
-    """List each endpoint, adapter and name in Bedrock that the provider has deployed, and any trial."""
+    """List the endpoints, adapters and Bedrock models that the provider has deployed, and any private test copies."""
     from airflow_agentrft.serving.inventory import deployments
 
     aws, found = connect(profile, region), []
@@ -53,7 +53,7 @@ def show(
     profile: Profile = None,
     region: Region = None,
 ) -> None:
-    """Show one endpoint, with its adapters and trials."""
+    """Show one endpoint, with its adapters and private test copies."""
     from airflow_agentrft.serving import inventory, names
 
     aws = connect(profile, region)

@@ -168,13 +168,13 @@ def metrics(
     metric: Annotated[
         list[str] | None, typer.Option("--metric", "-m", help="A metric to show. Can be repeated.")
     ] = None,
-    every: Annotated[bool, typer.Option("--all", help="Every metric: its last value, or with --json all.")] = False,
+    every: Annotated[bool, typer.Option("--all", help="Each metric's last value; with --json, all values.")] = False,
     rows: Annotated[int, typer.Option(min=4, help="At most this many steps in the table. JSON holds them all.")] = 20,
     as_json: AsJson = False,
     profile: Profile = None,
     region: Region = None,
 ) -> None:
-    """Print a job's metrics from MLflow. By default, the few that tell most."""
+    """Print a job's metrics from MLflow. By default, only the main ones."""
     from airflow_agentrft.cli import views
     from airflow_agentrft.jobs.results.history import mlflow_run_of
     from airflow_agentrft.jobs.results.metrics import MetricsUnavailableError, headline
@@ -258,7 +258,7 @@ def sweep_by_database(aws: AwsClients) -> Sweep:
 def orphans(
     stop: Annotated[bool, typer.Option("--stop", help="Stop them. By default they are only listed.")] = False,
     grace: Annotated[
-        str, typer.Option(metavar="TIME", help="With --stop, wait this long and look again first. 0 does not wait.")
+        str, typer.Option(metavar="TIME", help="With --stop, first wait this long and check again. 0 does not wait.")
     ] = "10m",
     yes: Yes = False,
     as_json: AsJson = False,
@@ -273,7 +273,7 @@ def orphans(
     found = sweep.find()
     if stop and (certain := [orphan.job.name for orphan in found if orphan.is_certain]):
         confirm(f"Stop {', '.join(certain)}?", yes)
-        note(f"Stopping those that are older than {grace}, and still orphans after {grace}.")
+        note(f"Waiting {grace}, then stopping the jobs that are that old and are still orphans.")
         found = sweep.stop(found, wait)
     if as_json:
         print_json([views.listed(each.job) | each.findings() for each in found])

@@ -33,7 +33,7 @@ _SIGN_IN = "Run `aws configure` or `aws sso login`, or pass --profile."
 
 
 def explain(error: BaseException) -> tuple[ExitCode, str] | None:
-    """None for an error that is no mistake of the user's or AWS's."""
+    """Returns None for an unexpected error, which is a bug in the provider."""
     if isinstance(error, KeyboardInterrupt):
         return ExitCode.INTERRUPTED, "Interrupted."
     if isinstance(error, typer.Abort):

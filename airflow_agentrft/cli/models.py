@@ -96,7 +96,7 @@ def _serving(aws: AwsClients) -> dict[str, list[str]] | None:
     except Exception as error:
         if not is_denied(error):
             raise
-        note(f"warning: It is unknown what serves: {error_message(error)}")
+        note(f"warning: The deployments could not be listed: {error_message(error)}")
         return None
     return addresses
 

@@ -35,14 +35,14 @@ def prepare(
     split: Annotated[Pairs, typer.Option(metavar="NAME=SHARE", help="Such as train=0.9,test=0.1.")] = None,
     columns: Annotated[Pairs, typer.Option(metavar="OURS=YOURS", help="Such as prompt=Ticket. Repeat it.")] = None,
     transform: Annotated[
-        str | None, typer.Option(metavar="FILE.py:NAME", help="A function of a row. MODULE:NAME works too.")
+        str | None, typer.Option(metavar="FILE.py:NAME", help="Applied to each row. MODULE:NAME works too.")
     ] = None,
-    model: Annotated[str | None, typer.Option(help="A hub id or an ARN. Rows get its family's form.")] = None,
+    model: Annotated[str | None, typer.Option(help="A hub id or an ARN, to pick the rows' layout.")] = None,
     max_bad_share: Annotated[float, typer.Option(help="The share of rows that may be bad, such as 0.01.")] = 0,
-    since: Annotated[str | None, typer.Option(metavar="AGE", help="Skip older files. Such as 90d.")] = None,
-    split_by: Annotated[str | None, typer.Option(metavar="FIELD", help="Keeps its rows in one split.")] = None,
-    exclude: Annotated[list[str] | None, typer.Option(help="A golden set, whose questions are dropped.")] = None,
-    pairs_from: Annotated[str | None, typer.Option(metavar="FIELD", help="Makes DPO pairs from its votes.")] = None,
+    since: Annotated[str | None, typer.Option(metavar="AGE", help="Skip files older than this, such as 90d.")] = None,
+    split_by: Annotated[str | None, typer.Option(metavar="FIELD", help="Equal values share a split.")] = None,
+    exclude: Annotated[list[str] | None, typer.Option(help="Drop rows whose prompt is in this data.")] = None,
+    pairs_from: Annotated[str | None, typer.Option(metavar="FIELD", help="Make DPO pairs from votes.")] = None,
     encoding: Encoding = None,
     kms_key_id: Annotated[str | None, typer.Option(help="Encrypts what is written to S3.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,

@@ -16,7 +16,7 @@ def rollback(
     to: Annotated[
         str | None, typer.Option(metavar="VERSION", help="An approved version. By default the last that served well.")
     ] = None,
-    endpoint: Annotated[str | None, typer.Option(metavar="NAME", help="Then move this endpoint, and wait.")] = None,
+    endpoint: Annotated[str | None, typer.Option(metavar="NAME", help="Also roll back this endpoint.")] = None,
     adapter: Annotated[
         str | None, typer.Option(metavar="NAME", help="Which adapter of the endpoint, if several serve the group.")
     ] = None,
@@ -24,7 +24,7 @@ def rollback(
     profile: Profile = None,
     region: Region = None,
 ) -> None:
-    """Reject the model in use, and put the one before it back. A repeat goes back no further."""
+    """Reject the model in use, and put the one before it back. Running it twice goes back only once."""
     from airflow_agentrft.registry.endpoint_rollback import PROMPT, GroupRollback
     from airflow_agentrft.registry.markdown import short_name
     from airflow_agentrft.registry.packages import version_of

@@ -1,4 +1,4 @@
-"""Holds the documents that the operators send against a JSON Schema of the Job API."""
+"""Validates the documents that the operators send against a JSON Schema of the Job API."""
 
 import json
 import logging
@@ -66,7 +66,7 @@ class _NoAccount(AwsClients):
 
 
 def objections(kind: JobKind, schema_text: str) -> list[str] | None:
-    """What the schema has against our smallest and our fullest document. None if it cannot be applied."""
+    """The schema's errors for a minimal document and for one with every argument. None if the schema is unusable."""
     try:
         schema = json.loads(schema_text)
         if not isinstance(schema, dict):

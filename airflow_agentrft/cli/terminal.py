@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from rich.text import Text
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask. Only a terminal is ever asked.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation. Scripts are never asked.")]
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 # Control characters, the marks that reorder text, and lone surrogates, which no encoding can write.

@@ -21,7 +21,7 @@ def validate(
     technique: TechniqueName,
     validation_dataset: Annotated[str | None, typer.Option(help="A validation set to check and compare.")] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="Refuse fewer rows than this.")] = None,
-    model: Annotated[str | None, typer.Option(help="A hub model id. Only its family's rows then pass.")] = None,
+    model: Annotated[str | None, typer.Option(help="A hub model id, to check the rows for that model.")] = None,
     destination: Annotated[str | None, typer.Option(help="Folder or S3 prefix for a clean copy, if needed.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     profile: Profile = None,

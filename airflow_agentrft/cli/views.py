@@ -24,7 +24,7 @@ def described(job: Job) -> dict[str, Any]:
 
 
 def problem(job: Job) -> AgentRFTError | None:
-    """Why a finished job did not succeed. `failure_of` speaks of a stop as a task sees it, and here is no task."""
+    """Why a finished job did not succeed. `failure_of` would describe a stop in terms of an Airflow task."""
     if job.status == "Stopped" and not job.hit_runtime_cap:
         return JobStoppedError(state(job))
     return failure_of(job) if job.finished else None

@@ -42,7 +42,7 @@ def test_a_missing_private_name_fails_the_checkup(doctor, monkeypatch):
 def test_the_table_says_what_was_not_checked(agentrft):
     result = agentrft("doctor")
     assert (result.code, result.err) == (0, "")
-    assert "skip role Pass --role to check whom it trusts." in [
+    assert "skip role Pass --role to check its trust policy." in [
         " ".join(line.split()) for line in result.out.split("\n")
     ]
 

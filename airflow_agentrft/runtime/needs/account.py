@@ -14,7 +14,7 @@ from airflow_agentrft.jobs.submission import quota
 from airflow_agentrft.runtime.needs.findings import Verdict
 
 AGENT_KINDS: tuple[JobKind, ...] = ("AgentRFT", "AgentRFTEvaluation")
-#: The least request that each quota applies to.
+#: A minimal request for each quota, from which its name and code are looked up.
 WORK: dict[str, StepArgs] = {
     "customization": StepArgs.training_job({"ServerlessJobConfig": {"JobType": "FineTuning"}}),
     "evaluation": StepArgs.training_job({"ServerlessJobConfig": {"JobType": "Evaluation"}}),
@@ -40,7 +40,7 @@ def package_group(aws: AwsClients, argument: str, group: str | None) -> Verdict:
     arguments = Arguments({argument: group}, aws.region)
     arn = lookups.resolve_group(aws, arguments, argument)
     arguments.problems.raise_any()
-    # The lookup goes on when it is denied, and that must not pass for an answer.
+    # `resolve_group` ignores a denial, so ask again to report one.
     aws.client("sagemaker").describe_model_package_group(ModelPackageGroupName=arn)
     return "ok", str(arn)
 
@@ -49,7 +49,7 @@ def mlflow(aws: AwsClients, given_arn: str | None, *, agents: bool) -> Verdict:
     sagemaker, arguments = aws.client("sagemaker"), Arguments({"mlflow_resource_arn": given_arn}, aws.region)
     create = "aws sagemaker create-mlflow-app --name NAME --artifact-store-uri s3://BUCKET/mlflow --role-arn ROLE"
     if not arguments.text("mlflow_resource_arn"):
-        sagemaker.list_mlflow_apps()  # A denial must not pass for an empty list.
+        sagemaker.list_mlflow_apps()  # Raises on a denial, which `resolve_mlflow` would read as no app.
     config = lookups.resolve_mlflow(aws, arguments, apps_only=agents)
     arguments.problems.raise_any()
     if config is None:

@@ -20,7 +20,7 @@ class Finding:
 
 
 def verdict_of(check: Check) -> Verdict:
-    """A mistake fails the check, and a denial leaves it unchecked. Other errors, such as an outage, are raised."""
+    """Bad input gives `fail`, and an IAM denial gives `unchecked`. Other errors, such as an outage, are raised."""
     try:
         return check()
     except Exception as error:

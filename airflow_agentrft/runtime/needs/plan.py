@@ -1,4 +1,4 @@
-"""With `plan_only`, a task checks the account for itself and for the tasks that its skip keeps from running."""
+"""With `plan_only`, a task checks the account for itself and for the tasks downstream, which will be skipped."""
 
 from __future__ import annotations
 

@@ -57,7 +57,7 @@ class Role:
             granted = self._aws.client("s3").get_bucket_policy(Bucket=bucket)["Policy"]
         except Exception as error:
             if error_code(error) not in {"NoSuchBucketPolicy", "NoSuchBucket"}:
-                return "warn", f"Unless the bucket's policy, which could not be read, names the role: {missing}"
+                return "warn", f"The bucket's policy could not be read. If it does not grant this: {missing}"
             granted = ""
         if self.arn in granted:
             return "unchecked", f"The bucket's policy names the role, and is not evaluated. If a job fails: {missing}"

@@ -45,7 +45,7 @@ class ServingCheckup:
         if each := states.get("failed"):
             return "fail", f"{each.address} is out of service. {fix}"
         if each := states.get("trial"):
-            return "warn", f"The trial {each.name} was left behind, unless a run is still at work. {fix}"
+            return "warn", f"The trial {each.name} was left behind, unless a task is still using it. {fix}"
         if each := states.get("untested"):
             run = f"the run {each.pending_run}" if each.pending_run else "a run"
             return "warn", f"{each.address} is half-made or untested, unless {run} is still at work. {fix}"
@@ -73,7 +73,7 @@ class ServingCheckup:
             return "warn", f"Service Quotas has no value for {MODELS_QUOTA}, the number of imported models."
         room = f"{used} of {limit:,.0f} imported models are in use."
         if used >= limit:
-            return "warn", f"{room} A task can make room only among its own. Delete one, or raise {MODELS_QUOTA}."
+            return "warn", f"{room} A task deletes only its own older imports. Delete one, or raise {MODELS_QUOTA}."
         return "ok", room + ("" if self.aws.region == NOVA_REGION else f" Nova and GPT-OSS need {NOVA_REGION}.")
 
     @cached_property

@@ -36,7 +36,7 @@ _DATA = ("sources", "exclude", "training_dataset", "validation_dataset", "datase
 class Need:
     name: str
     check: Check
-    #: What else the verdict depends on. Tasks that agree in this and in the name share one check.
+    #: The verdict's other inputs. Needs with the same name and the same inputs are checked only once.
     depends_on: object = None
 
 
@@ -50,7 +50,7 @@ def not_known(argument: object) -> Verdict:
 
 
 class TaskNeeds:
-    """:param beside: All the tasks in view. A deployment may serve what one of them trains."""
+    """:param beside: All the tasks being checked. A deployment may serve the model that one of them trains."""
 
     def __init__(self, later: LaterTask, beside: Sequence[LaterTask]) -> None:
         self._later, self._task, self._beside = later, later.task, beside
@@ -63,7 +63,7 @@ class TaskNeeds:
         self._has_recipe = self._is_job and (self._evaluates or self._technique is not None)
 
     def __iter__(self) -> Iterator[Need]:
-        """An argument that is unknown or wrong costs only the needs that are read from it."""
+        """An unknown or invalid argument hides only the needs that depend on it. The others are still listed."""
         readers: list[Callable[[], Iterator[Need]]] = [
             self._role,
             *(partial(self._bucket, name) for name in ("s3_output_path", "destination")),
@@ -94,7 +94,7 @@ class TaskNeeds:
         return rendered.text(name, value_of(self._later, name))
 
     def _required(self, name: str) -> str:
-        """A form's empty default says nothing of what a run will be given."""
+        """An empty value counts as unknown: it may be a param that the user fills in when triggering the DAG."""
         if value := self._text(name):
             return value
         raise NotKnownYet(name)
@@ -123,7 +123,7 @@ class TaskNeeds:
         try:
             _ = role.described
         except Exception:
-            return  # The need above has said why.
+            return  # The trust check above reports this error.
         yield self._documented(role, kind, work)
         for action, uri in self._files_of_role():
             yield Need(f"{name} on {uri}", partial(role.may_use, action, uri), action)
@@ -139,7 +139,7 @@ class TaskNeeds:
         aws, group, mlflow = self._later.aws, self._text("model_package_group"), self._text("mlflow_resource_arn")
         scorers = (upstream.argument(self._task, name) for name in ("evaluator", "custom_reward_function"))
         uses = {
-            work: not self._agents,  # An agent's name need not be one of ours.
+            work: not self._agents,  # The user's agent may not have the stack's name prefix.
             "jobs": self._is_job,
             "registry": group,
             "mlflow": mlflow,
@@ -216,7 +216,7 @@ class TaskNeeds:
             )
 
     def _base_model(self) -> str:
-        """The model, or the one that stands for it until the tasks upstream have run."""
+        """The task's model. If an upstream task has yet to supply it, the model that task is expected to give."""
         try:
             return self._later.model_to_come()
         except NotKnownYet:
@@ -233,7 +233,7 @@ class TaskNeeds:
             raise
 
     def _trained(self, group: str) -> str | None:
-        """The model from which a task in view trains for the group."""
+        """The model that another task being checked fine-tunes into this group."""
         for other in self._beside:
             if getattr(other.task.operator_class, "technique", None):
                 with suppress(NotKnownYet):
@@ -285,7 +285,7 @@ class TaskNeeds:
             yield Need("Bedrock", serving.imports)
             return
         name = self._required("endpoint_name")
-        # The task itself is the remedy for a broken endpoint.
+        # A broken endpoint only warns, because this task will repair it.
         yield Need(f"endpoint {name}", partial(at_most_a_warning, partial(serving.endpoint, name)))
         types = rendered.names(value_of(self._later, "instance_type"))
         if not types and not any(on_endpoint(aws, name)):  # An endpoint that exists keeps its instances.
