@@ -324,7 +324,8 @@ def test_no_other_job_lets_a_hyperparameter_replace_an_argument(run_in_memory, s
 
     run = run_in_memory(dag)
 
-    words = {"preset": "has two", "path": "'data_path' comes from", "scorer": "no 'preset_reward_function'"}
+    words = {"preset": "is 'prime_math', but the hyperparameter preset_reward_function is 'gsm8k'. Remove one"}
+    words |= {"path": "'data_path' comes from", "scorer": "no 'preset_reward_function'"}
     words |= {"benchmark": "no 'task'", "judge": "no 'judge_model_id'"}
     assert {name: str(run[name].error) for name in words if words[name] not in str(run[name].error)} == {}
 
