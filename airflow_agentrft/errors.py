@@ -1,16 +1,16 @@
-"""Errors that the provider raises. Each message names the cause and the mend."""
+"""A task retries after one of these errors only if its description says so."""
 
 from collections.abc import Iterable
 
 
 class AgentRFTError(Exception):
-    """Base of all our errors. `retryable` says whether another try of the task could end differently."""
+    """The base of all the provider's errors. ``retryable`` says whether another try could end differently."""
 
     retryable = True
 
 
 class InvalidInputError(AgentRFTError, ValueError):
-    """Arguments or data that cannot work. Holds every problem found, so that one edit mends them all."""
+    """The arguments or the data cannot work. ``problems`` lists every mistake that was found."""
 
     retryable = False
 
@@ -31,7 +31,7 @@ class MissingExtraError(AgentRFTError, ImportError):
 
 
 class ConnectionMissingError(AgentRFTError):
-    """An Airflow connection could not be found. A secrets backend that is down looks the same."""
+    """An Airflow connection was not found. The task retries, because the secrets backend may be down."""
 
 
 class JobNotFoundError(AgentRFTError):
@@ -47,76 +47,76 @@ class RequestRefusedError(AgentRFTError):
 
 
 class JobFailedError(AgentRFTError):
-    """The job failed, or completed without the model it should have made."""
+    """The job failed, or completed without making a model."""
 
     retryable = False
 
 
 class JobInfrastructureError(JobFailedError):
-    """The job failed for lack of capacity or from an error inside AWS."""
+    """The job failed for lack of capacity, or from an error inside AWS. The task retries with a new job."""
 
     retryable = True
 
 
 class JobStoppedError(AgentRFTError):
-    """The job was stopped and there is no model to hand on."""
+    """The job was stopped, and left no model that the task can return."""
 
     retryable = False
 
 
 class JobTimeoutError(AgentRFTError):
-    """The time allowed for waiting ran out."""
+    """The hook's ``timeout`` passed, and the job is still running. The task retries."""
 
 
 class LostContactError(AgentRFTError):
-    """The job's status could not be read. It may still run, and the next try adopts it."""
+    """The job's status could not be read, so it may still be running. The task retries, and adopts it."""
 
 
 class QuotaTimeoutError(AgentRFTError):
-    """No slot of the concurrent-job quota came free in time."""
+    """No slot in the job quota became free within ``quota_timeout``. The task retries."""
 
 
 class NoQuotaError(AgentRFTError):
-    """The concurrent-job quota refuses although nothing runs."""
+    """The account's job quota is too small for this job, even with no other job running."""
 
     retryable = False
 
 
 class CostCapError(AgentRFTError):
-    """No job was created, since it does not fit `max_cost` or `max_run_cost`, or has no price."""
+    """No job was created, because it does not fit ``max_cost`` or ``max_run_cost``, or has no known price."""
 
     retryable = False
 
 
 class CostCapBusyError(CostCapError):
-    """The job may fit later: running jobs hold the run's budget, or the Price List is out of reach."""
+    """Running jobs have reserved the run's budget, or AWS's price list is unreachable. The task retries."""
 
     retryable = True
 
 
 class MissingScoresError(AgentRFTError):
-    """The job completed, but its scores cannot be found. A retry reads them again and a clear starts a new job."""
+    """The evaluation completed, but its scores were not found. The task retries, and reads them again."""
 
 
 class QualityGateError(AgentRFTError):
-    """The scores did not pass the gate."""
+    """A gate that is set to fail rejected the model, or a promotion found that its verdict is out of date."""
 
     retryable = False
 
 
 class DeploymentError(AgentRFTError):
-    """A deployment did not succeed, for a reason that may pass, such as a lack of GPU capacity."""
+    """A deployment failed for a reason that may be temporary, such as a lack of GPUs. The task retries."""
 
 
 class DeploymentFailedError(DeploymentError):
-    """AWS refused the deployment or rolled it back, or a later run took it over."""
+    """AWS refused the deployment or rolled it back, or a later run took over the endpoint."""
 
     retryable = False
 
 
 class SmokeTestError(DeploymentFailedError):
-    """The model was reached, and failed its smoke test."""
+    """The model answered, but failed its smoke test."""
 
 
 class NoAnswerError(AgentRFTError):
-    """A deployed model failed on a prompt, or replied with something other than a chat completion."""
+    """A deployed model returned an error, or something other than a chat completion. The task retries."""

@@ -54,7 +54,7 @@ settings.load_profile("seeded")
 
 # The environments of `make test-oldest` and `make test-newest` lack these packages, and the SDK needs Python 3.11.
 NEEDING = {
-    "sagemaker": ["jobs/requests/sdk", "local/service/test_sagemaker_sdk.py"],
+    "sagemaker": ["jobs/requests/sdk", "docs/test_sagemaker_sdk.py", "local/service/test_sagemaker_sdk.py"],
     "playwright": ["ui/browser"],
     "celery": ["chaos"],
 }

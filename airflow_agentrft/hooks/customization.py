@@ -36,10 +36,10 @@ DEFAULT_CONN_ID = "aws_default"
 
 
 class CustomizationHook(BaseHook):
-    """Reads, waits for, stops and deletes jobs of both SageMaker APIs.
+    """Reads, waits for and stops SageMaker jobs, and looks up the models that they made.
 
-    Wherever a method takes `job`, it accepts a `Job`, an ARN or a name. The arguments mean what they do on the
-    Amazon provider's operators.
+    Wherever a method takes ``job``, it accepts a `Job`, an ARN or a name. The hook's four arguments mean the same as on
+    the operators.
     """
 
     def __init__(
@@ -91,14 +91,15 @@ class CustomizationHook(BaseHook):
         )
 
     def client(self, service: str) -> Any:
-        """A boto3 client on this hook's connection."""
+        """Return a boto3 client for any service, on this hook's connection."""
         return self.aws.client(service)
 
     def get_conn(self) -> Any:
+        """Return a boto3 client for SageMaker."""
         return self.client("sagemaker")
 
     def settings(self) -> dict[str, Any]:
-        """Arguments, fit to store, that make a hook with this identity in another process."""
+        """Arguments that give another process a hook with the same identity. They hold no secret."""
         if any(
             "@" in urlsplit(f"//{url.split('//')[-1]}").netloc
             for url in self.botocore_config.get("proxies", {}).values()
@@ -138,10 +139,11 @@ class CustomizationHook(BaseHook):
         return self._jobs.now()
 
     def get_job(self, job: Job | str, kind: str | None = None) -> Job:
-        """The job as it is now. `kind` is needed only if jobs of different kinds share the name."""
+        """Return the job as it is now. ``kind`` is needed only if jobs of different kinds have the same name."""
         return self._jobs.attach(job.arn if isinstance(job, Job) else job, kind)
 
     def refresh(self, job: Job) -> Job:
+        """Return a newer and complete snapshot of a job."""
         return self.get_job(job)
 
     def list_jobs(
@@ -156,9 +158,10 @@ class CustomizationHook(BaseHook):
         modified_before: datetime | None = None,
         limit: int | None = None,
     ) -> Iterator[Job]:
-        """Jobs, newest first, fetched page by page. They hold names, statuses and times; `refresh` gets the rest.
+        """Yield jobs, newest first, with only their names, statuses and times. `refresh` gets the other fields.
 
-        A technique such as "DPO" costs one Describe call for each training job, since AWS cannot list by technique.
+        ``kind`` is ``"TrainingJob"``, ``"AgentRFT"``, ``"AgentRFTEvaluation"``, or a technique such as ``"DPO"``. AWS
+        cannot list by technique, so that costs one Describe call for each training job.
         """
         jobs = self._jobs.search(
             kind,
@@ -174,7 +177,10 @@ class CustomizationHook(BaseHook):
     def wait(
         self, job: Job | str, *, poll_interval: float = 5, timeout: float | timedelta | None = None, check: bool = True
     ) -> Job:
-        """Block until the job ends. With `check`, raise unless it succeeded. A timeout leaves the job running."""
+        """Block until the job ends, and return it. With ``check``, raise an error unless it succeeded.
+
+        After ``timeout``, this raises `JobTimeoutError` and leaves the job running.
+        """
         first = current = self.get_job(job)
         progress_log = ProgressLog(first)
         for current in until_finished(self._jobs, first, poll_interval, rendered.seconds("timeout", timeout)):
@@ -185,7 +191,7 @@ class CustomizationHook(BaseHook):
         return current
 
     def stop(self, job: Job | str, kind: str | None = None) -> Job:
-        """Ask for a stop and return at once. A job that has ended is left as it is."""
+        """Ask SageMaker to stop the job, and return at once. A job that has ended is left alone."""
         current = self.get_job(job, kind)
         if current.status != "InProgress":
             return current
@@ -206,7 +212,7 @@ class CustomizationHook(BaseHook):
                     raise JobFailedError(f"Job {known.name} could not be deleted: {current.failure_reason}")
 
     def get_metrics(self, job: Job | str, names: Iterable[str] | None = None) -> dict[str, list[Point]]:
-        """Each metric's value at every step, from MLflow. Empty until the job has a run there."""
+        """Return each metric's points from MLflow. The dict is empty until the job has a run there."""
         from airflow_agentrft.jobs.results.history import mlflow_run_of
 
         current = self.get_job(job)
@@ -218,10 +224,11 @@ class CustomizationHook(BaseHook):
     def compare(
         self, baseline: Job | str, candidate: Job | str, by: str | Sequence[str] | None = None
     ) -> dict[str, Any]:
-        """Two evaluations, row by row, as plain JSON. Each is a job, its output folder or its `rows_uri`.
+        """Compare two evaluations row by row. Name each by its job, its output folder or its ``rows_uri``.
 
-        Returns `rows`, and under `metrics` each one's `baseline`, `candidate`, `gain`, `stderr`, `better` and `worse`.
-        `slices` has the same for each value of the fields in `by`.
+        Returns a dict. ``rows`` is the number of rows compared. ``metrics`` gives each metric's ``baseline``,
+        ``candidate``, ``gain`` and ``stderr``, and how many rows got ``better`` and ``worse``. ``slices`` gives the
+        same for each value of the fields in ``by``.
         """
         from airflow_agentrft.registry.pairs import PairedRows
 
@@ -229,7 +236,7 @@ class CustomizationHook(BaseHook):
         return PairedRows.read(before, after, lambda: self.aws).summary(rendered.names(by))
 
     def lineage(self, package: str) -> dict[str, Any]:
-        """Which data, code and jobs made a package, and who approved it. Plain JSON, read from AWS alone."""
+        """Return a dict that says which data, code and jobs made a package, and who approved it."""
         from airflow_agentrft.registry.origin.lineage import lineage
 
         return lineage(self.aws, package, self.price_list)
@@ -243,9 +250,9 @@ class CustomizationHook(BaseHook):
         return PriceList(self.aws, conf.get("agentrft", "prices", fallback=None), cache)
 
     def run_cost(self, dag_id: str, run_id: str) -> dict[str, Any]:
-        """What a DAG run's jobs in this region have cost, over all tries. Plain JSON, read from AWS.
+        """Return what a DAG run's jobs in this region have cost, over all tries.
 
-        `usd` is None while the cost of any job is unknown. `jobs` has a row for each.
+        In the dict, ``jobs`` has a row for each job and ``usd`` is the total. It is None if any job's cost is unknown.
         """
         from airflow_agentrft.jobs.cost.report import cost_report
 
@@ -255,7 +262,7 @@ class CustomizationHook(BaseHook):
         return cost_report(self.aws, self.price_list, dag_id=dag_id, run_id=run_id, installations=names)
 
     def get_mlflow_url(self, job: Job | str) -> str:
-        """A fresh presigned link to the job's MLflow run. It is a credential: keep it out of logs and XCom."""
+        """Return a presigned link to the job's MLflow run. It is a credential, so keep it out of logs and XComs."""
         from airflow_agentrft.jobs.results.metrics import presigned_url
 
         current = self.get_job(job)
@@ -269,12 +276,12 @@ class CustomizationHook(BaseHook):
         messages: str | Sequence[Mapping[str, Any]],
         **options: Any,
     ) -> Any:
-        """A deployed model's answer to text or to chat messages. Waits through a cold start.
+        """Send text or chat messages to a deployed model, and return its answer. This waits through a cold start.
 
-        `options` are those of OpenAI's chat API, such as `max_tokens`, `temperature` and `tools`. The answer is text,
-        or with `tools` the whole message: `role`, `content` and `tool_calls`.
+        ``deployment`` is the output of a deploying task, an endpoint's name, ``"endpoint/adapter"``, or a Bedrock ARN.
 
-        `deployment` is what a deploying task returned, an endpoint's name, "endpoint/adapter", or an ARN in Bedrock.
+        ``options`` are those of OpenAI's chat API, such as ``max_tokens``, ``temperature`` and ``tools``. The answer is
+        text. With ``tools`` it is the whole message, with ``role``, ``content`` and ``tool_calls``.
         """
         from airflow_agentrft.serving.chat import chat
 

@@ -104,9 +104,25 @@ class MlflowRun:
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """What SageMaker said about a job at one moment. `CustomizationHook.refresh` gets a newer one.
+    """An immutable snapshot of a job. Any field but the first four may be empty.
 
-    Only `status` says whether the job succeeded: a failed job can have an `output_model_package_arn`.
+    :ivar name: The job's name.
+    :ivar kind: The AWS API that it belongs to, such as ``"TrainingJob"`` or ``"AgentRFT"``.
+    :ivar arn: Its ARN.
+    :ivar status: Only ``"Completed"`` means success. A failed job can have a package too.
+    :ivar secondary_status: SageMaker's finer status. ``transitions`` lists the earlier ones.
+    :ivar failure_reason: SageMaker's reason, if the job failed.
+    :ivar created_at: A time in UTC, like ``modified_at`` and ``ended_at``.
+    :ivar progress: Has ``step``, ``total_steps``, ``epoch``, ``total_epochs`` and ``fraction``.
+    :ivar technique: Such as ``"SFT"`` or ``"Evaluation"``. None for a job on your own image.
+    :ivar base_model_arn: The base model. If the job started from a package, that is ``source_model_package_arn``.
+    :ivar hyperparameters: Its settings. An agent job also has ``training_config`` and ``agent_config``.
+    :ivar output_model_package_arn: The package that it made.
+    :ivar resumable_checkpoint_arn: The checkpoint from which another AgentRFT job can continue.
+    :ivar output_path: The S3 folder that it writes to. The model's files are at ``artifact_uri``.
+    :ivar mlflow: Its MLflow run, with ``resource_arn``, ``experiment_id`` and ``run_id``.
+    :ivar billed_tokens: The tokens that AWS bills. ``billed_token_counts`` splits an agent job's tokens by type.
+    :ivar billed_seconds: The time that AWS bills.
     """
 
     name: str
@@ -150,7 +166,7 @@ class Job:
 
     @property
     def finished(self) -> bool:
-        """Whether the job has stopped running, for better or worse. Only a finished job can be deleted."""
+        """Whether the job has ended, successfully or not."""
         return self.status in ENDED_STATUSES
 
     @property

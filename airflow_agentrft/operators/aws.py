@@ -19,12 +19,14 @@ if TYPE_CHECKING:
 
 
 class AwsOperator(ReportsLineage, ProviderOperator):
-    """Takes the four arguments that the Amazon provider's operators take.
+    """Takes the same four connection arguments as the Amazon provider's operators.
 
-    :param aws_conn_id: The Airflow connection. None, or an absent ``aws_default``, means boto3's credential chain.
-    :param region_name: Overrides the connection's region.
+    :param aws_conn_id: The Airflow connection. With None, or if ``aws_default`` does not exist, boto3 finds its own
+        credentials. Any other missing connection is an error.
+    :param region_name: The AWS region, if it is not the connection's.
     :param verify: False to skip TLS verification, or the path of a CA bundle.
-    :param botocore_config: Keyword arguments for ``botocore.config.Config``.
+    :param botocore_config: Keyword arguments for ``botocore.config.Config``. Put a proxy's password in the connection
+        instead, because Airflow stores this argument as plain text.
     """
 
     template_fields: Sequence[str] = ("aws_conn_id", "region_name", "verify")

@@ -54,16 +54,20 @@ _WAIT_TO_BE_KILLED = 30.0
 
 
 class JobOperator(DeferringOperator):
-    """Base of the operators that run a SageMaker job. A subclass says what to run: `arguments` and `build`.
+    """Base of the operators that run a SageMaker job. A subclass says what to run, in `arguments` and `build`.
 
-    :param wait_for_completion: If False, the task ends once the job exists. `JobSensor` can wait for it later.
-    :param stop_when: Stops the job early. The task then succeeds if the job left a model.
-    :param quota_timeout: How long to wait for a slot of the account's quota, or for money that other jobs hold.
-    :param base_job_name: The start of the job's name. The default is the DAG and task ids.
-    :param plan_only: Push the request as the XCom ``step_args``, create nothing, and skip.
-    :param max_cost: The US dollars that all jobs of the task may cost, over all its tries.
-    :param max_run_cost: The same for all jobs of the DAG run. Put it in ``default_args``.
-    :param on_stop: ``"skip"`` skips the task, in place of failing it, if ``stop_when`` ends its job with no model.
+    :param wait_for_completion: With False, the task ends as soon as the job exists, and `JobSensor` can wait for it.
+        The task then returns the job's ARN if another task is mapped over it, and otherwise nothing.
+    :param stop_when: A stop condition that ends the job early. The task then succeeds if the job left a model.
+    :param on_stop: What the task does if ``stop_when`` ends its job without a model: ``"fail"`` or ``"skip"``.
+    :param max_cost: The most that this task's jobs may cost over all its tries, in US dollars.
+    :param max_run_cost: The most that all jobs of the DAG run may cost, in US dollars. Put it in ``default_args``.
+    :param quota_timeout: How long to wait for a slot in the account's job quota, or for budget that the run's other
+        jobs have reserved. Seconds or a timedelta; None waits for ever.
+    :param base_job_name: The start of the job's name, to which a random part is added. By default, the DAG and task
+        ids.
+    :param plan_only: Check the request, push it as the XCom ``step_args`` with an estimate in ``cost``, and skip. No
+        job is created.
     """
 
     task_kind = TaskKind.JOB

@@ -27,8 +27,8 @@ _WORKER_RETRY_SECONDS = 120.0
 class DeferringOperator(AwsOperator):
     """Every way in which Airflow enters the task ends in `_run`, and every wait goes through `_wait_on`.
 
-    :param deferrable: Wait in the triggerer, holding no worker slot.
-    :param poll_interval: Seconds between looks at what the task waits for.
+    :param deferrable: Wait in the triggerer. With False, the task holds a worker slot for as long as it waits.
+    :param poll_interval: Seconds between two status checks.
     """
 
     def __init__(self, *, deferrable: bool = True, poll_interval: float = 5, **kwargs: Any) -> None:

@@ -22,13 +22,17 @@ Dict = dict[str, Any] | Text
 class ModelJobOperator(JobOperator):
     """Base of the operators that build their request from arguments. One ``default_args`` serves them all.
 
-    :param role: ARN of the IAM role that the job runs as.
-    :param s3_output_path: Where the job writes.
-    :param mlflow_resource_arn: Where metrics go. The default is the account's MLflow app, if it has one.
-    :param kms_key_id: Encrypts the output.
-    :param networking: ``{"security_group_ids": [...], "subnets": [...]}``.
-    :param tags: A dict, or a list of Key/Value pairs.
-    :param request_overrides: Merged into the wire request last.
+    :param role: The ARN of the IAM role that the job runs as.
+    :param s3_output_path: The S3 folder to which the job writes. Its bucket must exist.
+    :param mlflow_resource_arn: The MLflow app or tracking server that receives the job's metrics. By default, the
+        account's MLflow app, if it has one.
+    :param mlflow_experiment_name: The MLflow experiment that holds the job's run.
+    :param mlflow_run_name: The name of the job's MLflow run.
+    :param kms_key_id: The id, alias or ARN of the KMS key that encrypts the output.
+    :param networking: Runs the job in your VPC: ``{"security_group_ids": [...], "subnets": [...]}``.
+    :param tags: The job's tags, as a dict or as a list of ``{"Key": ..., "Value": ...}``.
+    :param request_overrides: Fields of AWS's create request. They are merged in last, dict by dict, also inside
+        ``JobConfigDocument``. None in a nested dict removes that key.
     """
 
     #: The arguments that the request is built from. Each class lists only its own, and a subclass cannot drop one.

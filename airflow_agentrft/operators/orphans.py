@@ -19,13 +19,13 @@ if TYPE_CHECKING:
 
 
 class StopOrphanedJobsOperator(SkipsInPlan):
-    """Find this Airflow's running jobs whose task has ended or is gone. Returns their ARNs.
+    """Find this Airflow's running jobs that no task waits for any more. Returns their ARNs.
 
-    It waits on a worker, since a missing triggerer is one cause of orphans, and only if there is a job to stop.
+    It never defers, because a missing triggerer is one cause of orphans.
 
-    :param stop: Stop them. By default they are only reported.
-    :param grace: How long to wait between finding an orphan and the second look, after which it is stopped. A job
-        younger than this is only reported.
+    :param stop: Stop the orphans. With False, the task only logs them.
+    :param grace: Seconds or a timedelta to wait before checking each orphan again and stopping it. A job younger than
+        this is only logged.
     """
 
     template_fields: Sequence[str] = (*AwsOperator.template_fields, "stop", "grace")

@@ -17,10 +17,13 @@ RETRY_SECONDS = 120.0
 
 
 class StopJobOperator(SkipsInPlan):
-    """Ask SageMaker to stop a job. Fit for a teardown: it succeeds if the job has ended or was never made.
+    """Ask SageMaker to stop a job, without waiting for it to end. Returns nothing.
 
-    :param job: The job's ARN or name. Empty means that there is nothing to stop.
-    :param kind: Needed only if jobs of different kinds share the name.
+    It also succeeds if the job has ended or does not exist, so it suits a teardown.
+
+    :param job: The job's ARN or name. If it is empty, the task does nothing.
+    :param kind: ``"TrainingJob"``, ``"AgentRFT"`` or ``"AgentRFTEvaluation"``. Needed only if jobs of different kinds
+        have the same name.
     """
 
     template_fields: Sequence[str] = (*AwsOperator.template_fields, "job", "kind")

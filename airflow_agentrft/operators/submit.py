@@ -17,10 +17,14 @@ if TYPE_CHECKING:
 
 
 class SubmitJobOperator(JobOperator):
-    """Run any SageMaker job with the guarantees of the trainers. Returns its package ARN, if it makes one.
+    """Run a job from a ready request, with the trainers' handling of retries, clears and caps.
 
-    :param step_args: ``{"operation": "CreateTrainingJob" | "CreateJob", "request": {...}}``, or a function that
-        takes a ``PipelineSession`` and returns ``trainer.train()``. The function is called on the worker.
+    Returns the model package's ARN if the job makes one, and pushes :ref:`the XComs of a job task <job-xcoms>`.
+
+    :param step_args: ``{"operation": "CreateTrainingJob" or "CreateJob", "request": {...}}``, whose job name is
+        ignored. Or a function that takes the SageMaker SDK's ``PipelineSession`` and returns ``trainer.train()``. If
+        the request comes from a task with ``plan_only``, put back the hidden values of ``Environment``, and plan on the
+        output of `ValidateDatasetOperator`, because a plan writes no clean copy of its data.
     """
 
     template_fields: Sequence[str] = (*JobOperator.template_fields, "step_args")

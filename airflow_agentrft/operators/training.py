@@ -25,15 +25,15 @@ if TYPE_CHECKING:
 class TrainingOperator(ModelJobOperator):
     """Base of the five trainers. Each returns the ARN of the model package that its job made.
 
-    :param model: A hub id, a hub ARN, or an earlier stage's package ARN such as ``sft.output``.
-    :param training_dataset: An S3 URI or a registered dataset's ARN.
-    :param model_package_group: Name or ARN of the existing group that receives the model.
-    :param validation_dataset: An S3 URI or a registered dataset's ARN.
-    :param hyperparameters: Checked against the recipe, whose defaults fill the rest.
-    :param accept_eula: Accept a gated model's licence.
-    :param hub_name: The hub that holds the model. The default is SageMaker's public hub.
-    :param check_dataset: Check the data before paying for a job.
-    :param reuse: Return the package of an earlier job with the same request and data, if there is one.
+    :param model: A base model's id or ARN in SageMaker's hub, or a package's ARN such as ``sft.output``.
+    :param training_dataset: The training rows: an S3 URI, or the ARN of a registered dataset.
+    :param model_package_group: The name or ARN of the group that receives the model. The group must exist.
+    :param validation_dataset: The validation rows: an S3 URI, or the ARN of a registered dataset.
+    :param hyperparameters: Values that replace the recipe's defaults, such as ``{"max_epochs": 2}``.
+    :param accept_eula: Accept the licence of a gated base model. Not needed if ``model`` is a package.
+    :param hub_name: The private hub that holds the model. By default, SageMaker's public hub.
+    :param check_dataset: Check every row before paying for a job.
+    :param reuse: If a completed job had the same request and the same data, return its package and start no job.
     """
 
     technique: ClassVar[str]
@@ -103,9 +103,9 @@ class TrainingOperator(ModelJobOperator):
 class SingleTurnOperator(TrainingOperator):
     """Base of the trainers that run as serverless training jobs.
 
-    :param training_type: ``LORA`` or ``FULL``.
-    :param sequence_length: Chooses among a model's recipes, such as ``"8K"``.
-    :param max_runtime: SageMaker stops the job after this long. Its default is one day.
+    :param training_type: ``"LORA"`` trains an adapter, and ``"FULL"`` trains all weights.
+    :param sequence_length: Chooses among a model's recipes by their length in tokens, such as ``"8K"``.
+    :param max_runtime: Seconds or a timedelta after which SageMaker stops the job. By default, one day.
     """
 
     request_fields: ClassVar[Sequence[str]] = ("training_type", "sequence_length", "max_runtime")
@@ -126,22 +126,31 @@ class SingleTurnOperator(TrainingOperator):
 
 
 class SFTOperator(SingleTurnOperator):
-    """Supervised fine-tuning on prompts and their completions."""
+    """Fine-tune a model on prompts with good answers (supervised fine-tuning).
+
+    Returns the new model package's ARN, and pushes :ref:`the XComs of a job task <job-xcoms>`.
+    """
 
     technique = "SFT"
 
 
 class DPOOperator(SingleTurnOperator):
-    """Direct preference optimisation on chosen and rejected answers."""
+    """Train a model on prompts with a better and a worse answer (direct preference optimisation).
+
+    Returns the new model package's ARN, and pushes :ref:`the XComs of a job task <job-xcoms>`.
+    """
 
     technique = "DPO"
 
 
 class RLVROperator(SingleTurnOperator):
-    """Reinforcement learning from a reward that a program computes. Give exactly one of the two.
+    """Train a model by reinforcement learning, with a function that scores its answers.
 
-    :param preset_reward_function: ``gsm8k``, ``prime_code`` or ``prime_math``.
-    :param custom_reward_function: A registered evaluator's ARN, as `RegisterEvaluatorOperator` returns it.
+    Returns the new model package's ARN, and pushes :ref:`the XComs of a job task <job-xcoms>`.
+
+    :param preset_reward_function: One of AWS's rewards: ``"gsm8k"``, ``"prime_code"`` or ``"prime_math"``. Give either
+        this or ``custom_reward_function``.
+    :param custom_reward_function: The ARN of your own reward, as `RegisterEvaluatorOperator` returns it.
     """
 
     technique = "RLVR"
@@ -157,10 +166,13 @@ class RLVROperator(SingleTurnOperator):
 
 
 class RLAIFOperator(SingleTurnOperator):
-    """Reinforcement learning from a judge model's scores.
+    """Train a model by reinforcement learning, with a judge model that scores its answers.
 
-    :param reward_model_id: The judge's Bedrock model id.
-    :param reward_prompt: A preset of the recipe, such as ``summarize``, or a registered evaluator's ARN.
+    Returns the new model package's ARN, and pushes :ref:`the XComs of a job task <job-xcoms>`.
+
+    :param reward_model_id: The judge's model id in Bedrock, such as ``"openai.gpt-oss-120b-1:0"``.
+    :param reward_prompt: The judge's instructions: a preset such as ``"summarize"``, or the ARN that
+        `RegisterEvaluatorOperator` returns for your own prompt.
     """
 
     technique = "RLAIF"
@@ -176,12 +188,16 @@ class RLAIFOperator(SingleTurnOperator):
 
 
 class AgentRFTOperator(TrainingOperator):
-    """Multi-turn reinforcement learning on episodes that your agent plays.
+    """Train a model by reinforcement learning on tasks that your agent attempts over several turns.
 
-    :param agent_env: An AgentCore runtime's ARN or id, or a Lambda function's ARN.
-    :param checkpoint_package_group: An existing group, other than ``model_package_group``, for each step's checkpoint.
-    :param bedrock_agentcore_qualifier: The AgentCore runtime's endpoint.
-    :param resume: When the task is cleared after its job failed, go on from that job's last checkpoint.
+    Returns the new model package's ARN, and pushes :ref:`the XComs of a job task <job-xcoms>`. Each job writes to its
+    own folder under ``s3_output_path``.
+
+    :param agent_env: Your agent: the ARN or id of an AgentCore runtime, or the ARN of a Lambda function.
+    :param checkpoint_package_group: The group that receives each step's checkpoint. It must exist, and differ from
+        ``model_package_group``.
+    :param bedrock_agentcore_qualifier: The endpoint of the AgentCore runtime.
+    :param resume: If you clear the task after its job failed, continue from that job's last checkpoint.
     """
 
     technique = "AgentRFT"

@@ -28,24 +28,29 @@ if TYPE_CHECKING:
 
 
 class VERLOperator(ModelJobOperator):
-    """Run verl's PPO trainer as a SageMaker training job. Returns the S3 URI of the merged model.
+    """Run verl's PPO trainer as a SageMaker training job, on your own image and instances.
 
-    :param model: A Hugging Face id, the S3 folder of a model such as ``earlier.output``, or a path in the image.
-    :param training_dataset: The S3 URI of a Parquet or JSON file in verl's format, or of a folder of them.
-    :param training_image: An image in ECR that has verl.
-    :param instance_type: Such as ``ml.p4d.24xlarge``.
-    :param s3_output_path: Where the launch script, the checkpoints and the model go.
-    :param validation_dataset: As ``training_dataset``.
-    :param instance_count: Several instances form a Ray cluster.
-    :param config: verl's settings, with nested or dotted keys. A key that starts with ``+`` is one that verl lacks.
-    :param verl_config_dir: A copy of the image's ``verl/trainer/config``, absolute or relative to the DAG's file.
-        ``config`` is checked against it. Needs the ``verl`` extra.
-    :param channels: More S3 files or folders by name. Each appears under ``/opt/ml/input/data/<name>/``.
-    :param environment: Variables for the container. Airflow stores and shows their names only.
-    :param model_package_group: If given, the model is registered there. The package's ARN is the XCom
-        ``output_model_package_arn``.
-    :param max_runtime: SageMaker stops the job after this long. The default is one day.
-    :param check_dataset: Check the rows before paying for a job.
+    Returns the S3 folder of the trained model, and pushes :ref:`the XComs of a job task <job-xcoms>`.
+
+    :param model: A Hugging Face id, an S3 folder such as an earlier task's output, or an absolute path in the image.
+        With an id, the job needs access to the internet.
+    :param training_dataset: The S3 URI of a Parquet or JSON file in verl's format, or of a folder of such files.
+    :param training_image: The URI of an image in ECR that has verl.
+    :param instance_type: Such as ``"ml.p4d.24xlarge"``.
+    :param s3_output_path: The S3 folder for the launch script, the checkpoints and the model.
+    :param validation_dataset: The validation rows, in the same form as ``training_dataset``.
+    :param instance_count: The number of instances. Several form a Ray cluster.
+    :param config: verl's settings, with nested or dotted keys. Put ``+`` before a key that verl lacks. The model's
+        path, the data files, ``trainer.nnodes`` and ``trainer.default_local_dir`` come from the other arguments.
+    :param verl_config_dir: A copy of the image's ``verl/trainer/config``, against which the task checks ``config``. The
+        path is absolute, or relative to the DAG's file. Needs the ``verl`` extra.
+    :param channels: More S3 files or folders, by name. Each appears under ``/opt/ml/input/data/<name>/``.
+    :param environment: The container's environment variables. Airflow shows only their names. Changing them does not
+        replace a running job.
+    :param model_package_group: A group in which to register the model, as ``PendingManualApproval``. The package's ARN
+        is then the XCom ``output_model_package_arn``.
+    :param max_runtime: Seconds or a timedelta after which SageMaker stops the job. By default, one day.
+    :param check_dataset: Check every row before paying for a job. The check is skipped if ``data.custom_cls`` is set.
     """
 
     request_fields: ClassVar[Sequence[str]] = (

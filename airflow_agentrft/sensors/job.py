@@ -39,14 +39,19 @@ RETRY_SECONDS = 60.0
 
 
 class JobSensor(AwsOperator, BaseSensorOperator):
-    """Wait for a job and return what the operator that made it would have. It never stops the job.
+    """Wait for a job that something else started. The sensor never stops the job.
 
-    A job that did not succeed fails the sensor without retries, or skips it with ``soft_fail``.
+    Returns what the job's own operator would: a package's ARN, or scores. Pushes the XComs ``job_arn`` and ``job``, and
+    ``output_model_package_arn`` if the job made a model.
+
+    If the job does not succeed, the sensor fails without retries, or skips with ``soft_fail``. It waits through an
+    outage. But if it loses access to AWS, it fails with `LostContactError`, even with ``soft_fail``.
 
     :param job: The job's ARN or name.
-    :param kind: Needed only if jobs of different kinds share the name.
+    :param kind: ``"TrainingJob"``, ``"AgentRFT"`` or ``"AgentRFTEvaluation"``. Needed only if jobs of different kinds
+        have the same name.
     :param deferrable: Wait in the triggerer. ``mode="reschedule"`` takes precedence.
-    :param poke_interval: Seconds between looks at the job, deferred or not.
+    :param poke_interval: Seconds between two status checks, whether the sensor is deferred or not.
     """
 
     task_kind = TaskKind.WAIT

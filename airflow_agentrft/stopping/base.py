@@ -18,10 +18,10 @@ RUNS = {
 
 
 class StopCondition(ABC):
-    """Says whether a run should stop, given its history. Join conditions with `|` and `&`.
+    """The base class of stop conditions. Join conditions with ``|`` and ``&``.
 
-    A condition of your own is a dataclass whose fields hold JSON values, in a module that the triggerer can import.
-    It is rebuilt from those fields after every restart, so it must keep no state between calls.
+    Write your own as a dataclass whose fields hold JSON values, in a module that the triggerer can import. The
+    triggerer rebuilds it from those fields after a restart, so it must keep no state between calls.
     """
 
     #: The kinds of run that report what this condition reads.
@@ -29,11 +29,11 @@ class StopCondition(ABC):
 
     @abstractmethod
     def reason(self, history: History) -> str | None:
-        """Why the run should stop now, or None to let it go on."""
+        """Return why the job should stop now, or None to let it run."""
 
     @property
     def metrics(self) -> frozenset[str]:
-        """The metrics to fetch into the history."""
+        """The names of the metrics that `reason` reads. Only these are fetched from MLflow."""
         return frozenset()
 
     @property

@@ -35,7 +35,10 @@ def _count_problems(what: str, value: object) -> list[str]:
 
 @dataclass(frozen=True)
 class Timeout(StopCondition):
-    """Stop once the job is this old. Retries and restarts do not reset the clock."""
+    """Stop a job once it is this old. Neither a retry nor a restart of the triggerer resets the clock.
+
+    :param seconds: A number of seconds, or a timedelta.
+    """
 
     seconds: float | timedelta | str
 
@@ -51,7 +54,11 @@ class Timeout(StopCondition):
 
 @dataclass(frozen=True)
 class StopFile(StopCondition):
-    """Stop once an S3 object, or a file on the machine that watches the run, exists."""
+    """Stop a job once a file exists.
+
+    :param uri: An S3 URI, or an absolute path on the triggerer. For S3, the task's connection needs ``s3:GetObject``
+        and ``s3:ListBucket``.
+    """
 
     uri: str | os.PathLike[str]
 
@@ -105,9 +112,11 @@ def direction_notes(condition: StopCondition | None) -> list[str]:
 
 @dataclass(frozen=True)
 class ScoreThreshold(_OnMetric):
-    """Stop once any measurement is as good as `threshold`.
+    """Stop training once any measurement of a metric reaches a value. It does not apply to evaluations.
 
-    :param mode: "max" if higher is better, "min" if lower is. Not needed for names like a reward or a loss.
+    :param metric: The metric's name in MLflow.
+    :param threshold: The value to reach. NaN and infinity never reach it.
+    :param mode: ``"max"`` if higher is better, or ``"min"`` if lower is. By default, the metric's name decides.
     """
 
     threshold: float | str
@@ -128,11 +137,13 @@ class ScoreThreshold(_OnMetric):
 
 @dataclass(frozen=True)
 class NoImprovement(_OnMetric):
-    """Stop while none of the last `patience` measurements has beaten the best before it by more than `min_delta`.
+    """Stop training once a metric has stopped improving. It does not apply to evaluations.
 
-    Small gains add up until together they pass `min_delta`. NaN and infinity are measurements that did not improve.
-
-    :param mode: "max" if higher is better, "min" if lower is. Not needed for names like a reward or a loss.
+    :param metric: The metric's name in MLflow.
+    :param patience: How many measurements in a row may fail to beat the best one.
+    :param min_delta: By how much a measurement must beat the best one. Small gains add up: with 0.01, the values 0.500,
+        0.506 and 0.512 count as one improvement.
+    :param mode: ``"max"`` if higher is better, or ``"min"`` if lower is. By default, the metric's name decides.
     """
 
     patience: int | str = 3
@@ -181,7 +192,10 @@ class _Budget(StopCondition):
 
 
 class MaxSteps(_Budget):
-    """Stop after `n` training steps, counted across epochs, or `n` iterations of a prompt search."""
+    """Stop after `n` training steps, counted across epochs, or `n` iterations of a prompt search.
+
+    It does not apply to evaluations or verl jobs.
+    """
 
     runs = ("training", "agent", "prompt_search")
     unit = "steps"
@@ -191,7 +205,10 @@ class MaxSteps(_Budget):
 
 
 class MaxTokens(_Budget):
-    """Stop an AgentRFT job after `n` tokens: those billed so far or those logged per step, whichever is more."""
+    """Stop an AgentRFT job after `n` tokens.
+
+    Until AWS reports billed tokens, it adds up ``training/total_tokens``, so the job may be billed for twice `n`.
+    """
 
     runs = ("agent",)
     unit = "tokens"
@@ -206,7 +223,7 @@ class MaxTokens(_Budget):
 
 
 class MaxCandidates(_Budget):
-    """Stop a prompt search once it holds `n` candidates, the starting one included."""
+    """Stop a prompt search once it has `n` candidates, including the one that it started from."""
 
     runs = ("prompt_search",)
     unit = "candidates"

@@ -38,12 +38,16 @@ def measurements(points: Iterable[Point]) -> list[Point]:
 
 @dataclass(frozen=True)
 class History:
-    """The input of every stop condition. A count that the run does not report is None.
+    """What a stop condition knows about a job. A count that the job does not report is None.
 
     :param elapsed: Seconds since the job was created.
-    :param metrics: The points logged so far, for the metrics that the condition asked for.
+    :param metrics: The points logged so far, for the metrics that the condition lists. Read them with `series`.
+    :param step: The job's current step.
+    :param tokens: The tokens that AWS has billed so far.
+    :param candidates: The number of candidates that a prompt search has.
+    :param metric_calls: The number of examples that a prompt search has scored.
     :param files: Those of the condition's stop files that exist.
-    :param peers: The other instances of a mapped task. They are read only for `WorseThanPeers`.
+    :param peers: The curves of the other instances of a mapped task. They are read only for `WorseThanPeers`.
     """
 
     elapsed: float
@@ -56,5 +60,8 @@ class History:
     peers: Peers = field(default_factory=dict)
 
     def series(self, metric: str) -> list[Point]:
-        """The metric's measurements: one a step, in step order. Empty if it has not been logged."""
+        """A metric's points in step order, each with a ``step``, a ``value`` and a ``timestamp``.
+
+        A step that was logged twice keeps its newer value. The list is empty until the metric is logged.
+        """
         return measurements(self.metrics.get(metric, ()))

@@ -18,12 +18,11 @@ _NOISE_MARGIN = 2
 
 @dataclass(frozen=True)
 class WorseThanPeers(_OnMetric):
-    """Stop a mapped trial that is clearly behind another instance of its task, at the same step.
+    """Stop a trial of a mapped training task that is clearly behind another trial at the same step.
 
-    The peer's lead must be more than noise, and more than the trial would make up in as many steps again.
-
-    :param after_steps: No trial is judged before this step. Set it to where the curves usually stop crossing.
-    :param mode: "max" if higher is better, "min" if lower is. Not needed for names like a reward or a loss.
+    :param metric: The metric's name in MLflow.
+    :param after_steps: No trial is stopped before this step. Choose one after which the curves rarely cross.
+    :param mode: ``"max"`` if higher is better, or ``"min"`` if lower is. By default, the metric's name decides.
     """
 
     after_steps: int | str

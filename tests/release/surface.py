@@ -27,7 +27,21 @@ ROOT = Path(__file__).parents[2]
 PACKAGE = "airflow_agentrft"
 PAGES = [ROOT / "README.md", *(page for page in (ROOT / "docs").rglob("*.md") if page.parent.name != "contributing")]
 SNIPPETS = [path.read_text() for path in (ROOT / "docs/snippets").glob("*.py")]
-DOCS = "\n".join([*(page.read_text() for page in PAGES), *SNIPPETS])
+
+
+def api_text(page):
+    """What autodoc adds to a page: each object's docstring, and the names of the members that it shows."""
+    for path, options in re.findall(r"^\.\. auto\w+:: ([\w.]+).*((?:\n +:.*)*)", page, re.M):
+        value = pkgutil.resolve_name(path)
+        yield re.sub(r":ivar (\w+):", r"`\1`", value.__doc__ or "")
+        for names in re.findall(r":members: (.+)", options):
+            yield from (f"`{name}`" for name in names.split(", "))
+        if inspect.ismodule(value):
+            yield from (name for name, each in vars(value).items() if getattr(each, "__module__", None) == path)
+
+
+TEXTS = [page.read_text() for page in PAGES]
+DOCS = "\n".join([*TEXTS, *SNIPPETS, *(text for page in TEXTS for text in api_text(page))])
 EXAMPLES = [*(path.read_text() for path in (ROOT / "dags").glob("*.py")), *SNIPPETS]
 WORDS = set(re.findall(r"\w+", "\n".join([DOCS, *EXAMPLES])))
 #: Users get these and do not construct them.
