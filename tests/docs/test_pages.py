@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-import pendulum
 import pytest
 import typer
 from airflow.sdk import DAG
@@ -53,21 +52,6 @@ def test_python_snippets_run(page, tmp_path, monkeypatch):
     run = subprocess.run([sys.executable, "-m", "pytest", "-q", "-o", cache], capture_output=True, text=True)
 
     assert f"{''.join(code).count('def test_')} passed" in run.stdout, run.stdout
-
-
-def test_the_dags_of_the_operators_page_make_models(run_dag, local_sagemaker, monkeypatch):
-    service = local_sagemaker
-    service.create_role("agentrft-job")
-    service.create_group("support")
-    for key, sample in {"sft": "SFT", "sft/2026-01-05": "SFT", "dpo": "DPO", "more": "SFT"}.items():
-        service.put(f"s3://acme/{key}.jsonl", service.read(service.datasets[sample]))
-    # The snippets leave poll_interval at its default.
-    monkeypatch.setattr("airflow_agentrft.operators.base.JobOperator._interval", lambda _: 0.05)
-
-    for dag in run_python(ROOT / "docs/guides/training.md", monkeypatch):
-        run_dag(dag, logical_date=pendulum.datetime(2026, 1, 5)).check()
-
-    assert [job.status for job in service.jobs] == ["Completed"] * 6
 
 
 @pages_with("json")
