@@ -21,7 +21,7 @@ class _Call:
 class ModelPolicy:
     """Gathers the calls of concurrent rollouts into batches.
 
-    If the worker dies or is stopped, each call gets empty text, so that the agent ends its episodes instead of retrying.
+    If the worker has ended, each call gets empty text, so that the agent ends its episodes and does not retry.
     `check` then raises the cause, and those episodes must not be used.
     """
 

@@ -13,7 +13,7 @@ import pytest
 
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.local.airflow.processes import ProcessGroup
-from airflow_agentrft.local.demo.examples import script_own_agent, seed_examples
+from airflow_agentrft.local.demo.examples import script_jobs, seed_examples
 from airflow_agentrft.local.demo.order_agent import OrderAgent
 from airflow_agentrft.testing import tool_call
 from tests.docs.pages import blocks
@@ -45,7 +45,7 @@ def mean_reward(job):
 def test_the_example_goes_from_tasks_to_a_gated_model(run_dag, local_sagemaker_with_mlflow, attach_agent):
     service = local_sagemaker_with_mlflow
     variables = seed_examples(service)
-    script_own_agent(service)
+    script_jobs(service)
     with ProcessGroup() as processes:
         rollouts = attach_agent(OrderAgent(service, processes), arn=variables["agentrft_order_agent"], timeout=120)
         run = run_dag(ROOT / "dags/own_agent.py", variables=variables).check()
