@@ -164,6 +164,10 @@ SCORED = {
 )
 def test_an_evaluations_rows_are_a_source(check, rows_of, technique, row):
     assert rows_of(check([SCORED], technique).usable_uri) == [row | {"id": 1}]
+    prepared_for_sft = rows_of(check([SCORED], "SFT").usable_uri)
+    assert check(prepared_for_sft, "SFT", convert=False).errors == []
+    if technique != "SFT":
+        assert rows_of(check(prepared_for_sft, technique).usable_uri) == [row | {"id": 1}]
 
 
 def otel_ending(reasons):

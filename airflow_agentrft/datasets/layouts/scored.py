@@ -19,6 +19,11 @@ def read(row: Row, schema: Schema) -> Chat | None:
         return None
     chat = Chat(row, {name: value for name, value in row.items() if name not in _REPEATS}, layout=NAME)
     chat.turns = read_turns(parse_if_json(required(row, "messages", schema.name)), "messages", chat)
+    # A row that was prepared for SFT keeps its scores, and has its answer in the chat.
+    if "answer" not in row and chat.turns and chat.turns[-1].role == "assistant":
+        if schema.rule == "demonstration":
+            return None
+        chat.fields["answer"] = chat.turns.pop()
     del chat.fields["messages"]
     take_tools(chat.fields, chat)
     if schema.rule == "demonstration":

@@ -120,7 +120,7 @@ class _Findings:
     def __init__(self, chunk: Chunk, judge: "Judge") -> None:
         self._chunk = chunk
         self._judge = judge
-        #: By `id`. A thumbs-down row is reported as bad, and still passed on, since it counts against its copies.
+        #: By `id`. A thumbs-down row is reported here, and still passed on, since it counts against its copies.
         self.voted_down: set[int] = set()
 
     @property
@@ -135,7 +135,11 @@ class _Findings:
         unfit = [doubt for doubt in doubts if doubt.unfit]
         voted_down = bool(unfit) and all(doubt.field in marks.VOTES for doubt in unfit)
         if unfit and not (voted_down and self._judge.pairs_from):
-            self.add_bad_row(place, RowError(unfit[0].field, unfit[0].reason), line)
+            # A thumbs down is normal in a log. A `label` of false may mean that the file is meant for something else.
+            if all(doubt.field in marks.SURELY_VOTES for doubt in unfit):
+                self._chunk.dropped["voted_down"] += 1
+            else:
+                self.add_bad_row(place, RowError(unfit[0].field, unfit[0].reason), line)
             if voted_down:
                 self.voted_down.add(id(example))
             return voted_down

@@ -17,7 +17,7 @@ class Copies:
     """Gives each row a fate.
 
     :param votes: each row's vote. The copy that is kept gets the verdict on all copies.
-    :param keeps_bad_answers: whether a thumbs-down answer is kept, for a pair. Otherwise it was reported as bad.
+    :param keeps_bad_answers: whether a thumbs-down answer is kept, for a pair. Otherwise it is already counted.
     """
 
     def __init__(self, votes: bytearray, *, keeps_bad_answers: bool) -> None:

@@ -10,7 +10,7 @@ from airflow_agentrft.formats import Json, Stored
 DROPPED = LEFT_OUT | {
     "excluded": "that ask a question of `exclude`",
     "edited": "that a later row with the same id replaces",
-    "voted_down": "whose answer is voted down in another copy",
+    "voted_down": "whose answer is voted down, in this row or in another copy",
     "continued": "that a longer call of the same chat repeats",
     "unpaired": "that found no partner for a pair",
     "in_train": "that would be held out, though `train` has the same chat under another system prompt",

@@ -47,7 +47,7 @@ def test_a_vote_counts_against_every_copy_until_it_is_changed(kept, technique):
         *(answered("A week", id=n, vote=vote) for n, vote in [(3, "up"), (4, "up"), (5, "down")]),
     ]
     written, dropped = kept(rows, technique=technique)
-    assert ([row["id"] for row in written], dropped) == ([2, 3], {"bad": 3, "voted_down": 2, "duplicates": 1})
+    assert ([row["id"] for row in written], dropped) == ([2, 3], {"voted_down": 5, "duplicates": 1})
 
 
 def test_an_edit_replaces_the_row_with_its_id_and_prompt(kept):
@@ -59,9 +59,9 @@ def test_only_the_longest_good_call_of_a_chat_is_learned(kept):
     chat = [say(role, f"{role} {n}") for n in range(4) for role in ("user", "assistant")]
     calls = [{"messages": chat[:end]} for end in (2, 4, 6, 8)]
     assert kept(calls[::-1]) == ([calls[3]], {"continued": 3})
-    assert kept([*calls[:3], calls[3] | {"vote": "down"}]) == ([calls[2]], {"continued": 2, "bad": 1})
+    assert kept([*calls[:3], calls[3] | {"vote": "down"}]) == ([calls[2]], {"continued": 2, "voted_down": 1})
     # The longer calls would teach the bad answer.
-    assert kept([calls[0], calls[1] | {"vote": "down"}, *calls[2:]]) == ([calls[0]], {"bad": 1, "voted_down": 2})
+    assert kept([calls[0], calls[1] | {"vote": "down"}, *calls[2:]]) == ([calls[0]], {"voted_down": 3})
     assert kept(calls, technique="evaluation") == (calls, {})
 
 
