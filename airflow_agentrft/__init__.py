@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from airflow_agentrft.operators.serving import DeleteEndpointOperator, DeployEndpointOperator
     from airflow_agentrft.operators.stop import StopJobOperator
     from airflow_agentrft.operators.submit import SubmitJobOperator
+    from airflow_agentrft.operators.summary import RunSummaryOperator
     from airflow_agentrft.operators.training import (
         AgentRFTOperator,
         DPOOperator,
@@ -82,6 +83,7 @@ _MODULES = {
     "RLVROperator": "operators.training",
     "RegisterEvaluatorOperator": "operators.evaluator",
     "ReviewModelOperator": "operators.review",
+    "RunSummaryOperator": "operators.summary",
     "RollbackModelOperator": "operators.registry",
     "SFTOperator": "operators.training",
     "SandboxDatasetOperator": "operators.sandbox",
@@ -131,6 +133,7 @@ __all__ = [
     "RegisterEvaluatorOperator",
     "ReviewModelOperator",
     "RollbackModelOperator",
+    "RunSummaryOperator",
     "SFTOperator",
     "SandboxDatasetOperator",
     "SandboxHook",

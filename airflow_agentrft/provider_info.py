@@ -33,6 +33,7 @@ def get_provider_info() -> dict[str, Any]:
                 "serving",
                 "stop",
                 "submit",
+                "summary",
                 "training",
                 "verl",
             ),

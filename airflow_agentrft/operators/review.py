@@ -17,6 +17,7 @@ from airflow_agentrft.registry import packages, review
 from airflow_agentrft.registry.pairs import PairedRows
 from airflow_agentrft.registry.review import QUESTION_KEY, Question
 from airflow_agentrft.registry.verdict import REVIEW_KEY, Review, RowFiles
+from airflow_agentrft.rendered import flag
 from airflow_agentrft.runtime import compat, upstream
 from airflow_agentrft.runtime.compat.task_sdk import identify
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
@@ -39,16 +40,23 @@ class ReviewModelOperator(SkipsInPlan, ApprovalOperator):
     :param model: The candidate package's ARN.
     :param subject: The question. The default names the package.
     :param body: Markdown to show below the deciding scores.
+    :param ask: Whether to ask. If false, the task succeeds at once, and the gate's verdict alone decides. Template it,
+        as in ``"{{ params.review }}"``, to have only some runs reviewed.
     """
 
     task_kind = TaskKind.REVIEW
-    template_fields: Sequence[str] = (*AwsOperator.template_fields, *ApprovalOperator.template_fields, "model")
+    template_fields: Sequence[str] = (*AwsOperator.template_fields, *ApprovalOperator.template_fields, "model", "ask")
 
-    def __init__(self, *, model: Any, subject: str = "", **kwargs: Any) -> None:
+    def __init__(self, *, model: Any, subject: str = "", ask: bool | str = True, **kwargs: Any) -> None:
         super().__init__(subject=subject, **kwargs)
         self.model = model
+        self.ask = ask
 
     def execute(self, context: Context) -> Any:
+        if not flag("ask", self.ask, default=True):
+            hold_back_if_rejected(context, self.model)
+            self.log.info("Nobody is asked, since `ask` is false.")
+            return None
         self._prepare_question(context)
         return ApprovalOperator.execute(self, context)
 

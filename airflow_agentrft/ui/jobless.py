@@ -109,6 +109,10 @@ def _found_orphans(xcoms: Json) -> Work:
     return Work(f"Found {count(len(arns), 'running job')} without a task.{which}", lines=arns)
 
 
+def _summarised(xcoms: Json) -> Work:
+    return Work(f"The run's outcome: {_result(xcoms, dict[str, object])['outcome']}. The log has the whole message.")
+
+
 DEPLOYERS = ("DeleteBedrockOperator", "DeleteEndpointOperator", "DeployBedrockOperator", "DeployEndpointOperator")
 #: By operator. Those without a reader store no result, or have a card of their own.
 OPERATORS: dict[str | None, Callable[[Json], Work] | None] = {
@@ -122,6 +126,7 @@ OPERATORS: dict[str | None, Callable[[Json], Work] | None] = {
     "RegisterEvaluatorOperator": _registered,
     "ReviewModelOperator": None,
     "RollbackModelOperator": None,
+    "RunSummaryOperator": _summarised,
     "SandboxDatasetOperator": _wrote_tasks,
     "SandboxRolloutOperator": _played,
     "SandboxSensor": None,
