@@ -31,7 +31,7 @@ def run_example(run_dag, variables, tmp_path):
 
     def run(name, **options):
         source = (DAGS / name).read_text()
-        (tmp_path / name).write_text(source.replace("default_args={", 'default_args={"poll_interval": 0.1,'))
+        (tmp_path / name).write_text(source.replace('"retries": 2', '"poll_interval": 0.1, "retries": 2'))
         return run_dag(tmp_path / name, variables=variables, **options)
 
     return run

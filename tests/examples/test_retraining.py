@@ -1,9 +1,13 @@
 """The whole loop: `weekly_retraining` fills the registry, and `on_new_model` serves what it says."""
 
+import re
+from unittest.mock import ANY
+
 import pytest
 from airflow.sdk import DAG, Asset
 
 from airflow_agentrft import CustomizationHook, RollbackModelOperator
+from airflow_agentrft.local.demo.examples import script_jobs
 from airflow_agentrft.local.demo.weekly import add_day_of_chats
 from airflow_agentrft.local.service import Outcome
 from tests.support.registry import answering, statuses
@@ -17,7 +21,7 @@ def week(run_example, service):
     def run(quality, **conf):
         if quality is not None:
             add_day_of_chats(service, next(days))
-            service.script(Outcome(quality=quality), kind="SFT")
+            service.script(Outcome(quality=quality), kind="DPO")
         return run_example("weekly_retraining.py", conf=conf).check()
 
     return run
@@ -25,6 +29,10 @@ def week(run_example, service):
 
 def skipped(run):
     return {name for name, state in run.states.items() if state == "skipped"}
+
+
+def questions_in(service, uri):
+    return set(re.findall(rb"[Oo]rder (\d+)", service.read(uri)))
 
 
 def test_five_weeks(week, run_example, run_dag, service):
@@ -35,35 +43,41 @@ def test_five_weeks(week, run_example, run_dag, service):
         return CustomizationHook().chat("approved-model", "Where is my order?")
 
     def from_model_of(run):
-        return f"A simulated answer from {run['sft'].output}."
+        return f"A simulated answer from {run['dpo'].output}."
 
-    first = week(0.5)
-    assert skipped(first) == {"review"}
+    first = week(0.6)
+    assert skipped(first) == set()
     assert answer_after(first["promote"]) == from_model_of(first)
 
-    better = week(0.9)
-    assert skipped(better) == {"review"}
-    assert better["before"].output["reward"] == pytest.approx(0.5, abs=0.05)
-    assert better["after"].output["reward"] == pytest.approx(0.9, abs=0.05)
+    better = week(0.95)
+    assert skipped(better) == set()
+    assert better["before"].output["reward"] == pytest.approx(0.6, abs=0.05)
+    assert better["after"].output["reward"] == pytest.approx(0.95, abs=0.05)
     assert answer_after(better["promote"]) == from_model_of(better)
-    assert "weekly_retraining: promoted" in better["message"].log
+    assert "weekly_retraining: promoted" in better["summary"].log
+
+    test, pairs = (
+        questions_in(service, uri) for uri in (better["data"].output["test"], better["votes"].output["train"])
+    )
+    assert (len(test) > 30, len(pairs) > 100, test & pairs) == (True, True, set())
+    assert b"cannot find" not in service.read(better["data"].output["train"])
 
     jobs_so_far = len(service.jobs)
     quiet = week(None)
-    assert (skipped(quiet), len(service.jobs)) == (quiet.states.keys() - {"in_use", "message"}, jobs_so_far)
+    assert (skipped(quiet), len(service.jobs)) == (quiet.states.keys() - {"in_use", "summary"}, jobs_so_far)
     assert answer_after(quiet["promote"]) == from_model_of(better)
-    assert "weekly_retraining: unchanged" in quiet["message"].log
+    assert "weekly_retraining: unchanged" in quiet["summary"].log
 
     worse = week(0.6)
     assert skipped(worse) == {"review", "promote"}
     assert answer_after(worse["promote"]) == from_model_of(better)
-    assert "weekly_retraining: rejected" in worse["message"].log
+    assert "weekly_retraining: rejected" in worse["summary"].log
 
     with DAG("roll_back") as dag:
         RollbackModelOperator(task_id="back", model_package_group=service.group, outlets=[Asset("approved_model")])
     assert answer_after(run_dag(dag).check()["back"]) == from_model_of(first)
 
-    assert (len(service.jobs), service.running) == (3 + 3 + 3, [])
+    assert (len(service.jobs), service.running) == (4 + 4 + 4, [])
 
 
 def test_a_person_who_is_asked_has_the_last_word(week, service, monkeypatch):
@@ -73,12 +87,12 @@ def test_a_person_who_is_asked_has_the_last_word(week, service, monkeypatch):
 
     assert "| reward |" in questions[0]
     assert (run["gate"].output["passed"], run["promote"].state, statuses(service)) == (True, "skipped", ["Rejected"])
-    assert "reviewer rejected" in run["message"].log
+    assert "reviewer rejected" in run["summary"].log
 
     questions = answering(monkeypatch, "Approve")
     run = run.clear("review", "promote").check()
 
-    assert (run["promote"].output, statuses(service)) == (run["sft"].output, ["Approved"])
+    assert (run["promote"].output, statuses(service)) == (run["dpo"].output, ["Approved"])
 
 
 def test_a_failed_job_fails_the_run_and_still_sends_the_message(run_example, service):
@@ -87,4 +101,20 @@ def test_a_failed_job_fails_the_run_and_still_sends_the_message(run_example, ser
     run = run_example("weekly_retraining.py")
 
     assert (run.state, run["promote"].state) == ("failed", "upstream_failed")
-    assert "weekly_retraining: failed" in run["message"].log
+    assert "weekly_retraining: failed" in run["summary"].log
+
+
+def test_the_demos_runs_are_a_promotion_a_rejection_and_a_review(run_example, service, monkeypatch):
+    script_jobs(service)
+    service.add_package(approval="Approved", quality=0.6)
+    questions = answering(monkeypatch, "Approve")
+
+    better = run_example("weekly_retraining.py").check()
+    with monkeypatch.context() as patch:
+        patch.setattr("airflow_agentrft.local.demo.weekly.WEAK_RUN", ANY)  # A test cannot choose its run's id.
+        weak = run_example("weekly_retraining.py").check()
+    assert (better["summary"].output["outcome"], weak["summary"].output["outcome"]) == ("promoted", "rejected")
+    assert questions == []
+
+    reviewed = run_example("weekly_retraining.py", conf={"review": True}).check()
+    assert (len(questions), reviewed["promote"].state) == (1, "success")

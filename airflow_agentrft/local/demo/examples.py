@@ -4,17 +4,23 @@ from pathlib import Path
 from typing import Any
 
 from airflow_agentrft.agents.tasks import Task
-from airflow_agentrft.local.demo.weekly import FIRST_DAYS, WeeklyModels, add_day_of_chats
+from airflow_agentrft.local.demo.tickets import add_tickets, teachers_answer
+from airflow_agentrft.local.demo.weekly import FIRST_DAYS, STEPS, WeeklyModels, add_day_of_chats
 from airflow_agentrft.local.sandbox import Boxes
 from airflow_agentrft.local.service import Call, LocalService, Outcome
 
 POOLS = [{"name": "agentrft_jobs", "slots": 2, "include_deferred": True}]
+_CUSTOMERS = ("acme", "globex")
 #: By the start of the job's name.
 _OUTCOMES = {
     # Four simulated steps fix three of the 16 tasks that the demo plays, too few for a gate to tell from luck.
     "own-agent-rft": Outcome(quality=0.9),
     # Trials are compared every 15 s, and the last 20 of their 50 steps must outlast that.
     "learning-rate-sweep-trial-sft": Outcome(step_seconds=1.25),
+    "many-customers-retrain-sft": Outcome(quality=0.9, steps=STEPS),
+    "smaller-model-answers": Outcome(answers=teachers_answer),
+    "smaller-model-teacher": Outcome(answers=teachers_answer),
+    "smaller-model-sft": Outcome(answers=teachers_answer, steps=STEPS),
 }
 
 
@@ -41,11 +47,17 @@ def seed_examples(service: LocalService) -> dict[str, str]:
         service.put(f"{root}/data/{name}.jsonl", rows)
     for day in range(FIRST_DAYS):
         add_day_of_chats(service, day)
+        for customer in _CUSTOMERS:
+            add_day_of_chats(service, day, f"customers/{customer}")
+    add_tickets(service)
+    for name in (*_CUSTOMERS, "small"):
+        service.create_group(f"{service.group}-{name}")
     return {
         "agentrft_role_arn": service.role_arn,
         "agentrft_lambda_role_arn": service.role_arn,
         "agentrft_s3_root": root,
         "agentrft_model": service.model,
+        "agentrft_small_model": "meta-textgeneration-llama-3-2-1b-instruct",
         "agentrft_model_package_group": service.group,
         "agentrft_checkpoint_package_group": service.checkpoint_group,
         "agentrft_mlflow_arn": service.mlflow_app_arn,

@@ -9,9 +9,11 @@ from airflow_agentrft.local.service.jobs.reward_calls import reference_text
 
 CHATS_A_DAY = 60
 FIRST_DAYS = 3
+#: The recipes train for the default number of epochs, which would make the demo slow.
+STEPS = 8
 #: The run of this id trains a model that the gate rejects.
 WEAK_RUN = "a_weak_model"
-_JOBS = "weekly-retraining-sft"
+_SFT_JOBS, _DPO_JOBS = "weekly-retraining-sft", "weekly-retraining-dpo"
 _EXCHANGES = (
     ("delivery", "Where is order {}?", "Order {} is on its way."),
     ("cancellation", "Please cancel order {}.", "Order {} is cancelled."),
@@ -23,12 +25,21 @@ _FRESH, _STALE, _WEAK = (0.92, 0.96, 0.94, 0.98), 0.55, 0.4
 _LUCK = 0.12
 
 
-def add_day_of_chats(service: LocalService, day: int) -> None:
-    rows = []
+def add_day_of_chats(service: LocalService, day: int, folder: str = "chats") -> None:
+    """A gateway's log. In every other chat the customer voted an answer down, and the next try up."""
+    calls = []
     for order in range(1000 + day * CHATS_A_DAY, 1000 + (day + 1) * CHATS_A_DAY):
         topic, question, answer = _EXCHANGES[order % len(_EXCHANGES)]
-        rows.append({"prompt": question.format(order), "completion": answer.format(order), "topic": topic})
-    service.put(f"s3://{service.bucket}/chats/day-{day:03}.jsonl", rows)
+        asked = {"messages": [{"role": "user", "content": question.format(order)}]}
+        call = {"session_id": f"chat-{order}", "topic": topic, "request": asked}
+        if order % 2:
+            calls.append(call | _reply(_WRONG_ANSWERS[order % len(_WRONG_ANSWERS)]) | {"vote": "down"})
+        calls.append(call | _reply(answer.format(order)) | ({"vote": "up"} if order % 2 else {}))
+    service.put(f"s3://{service.bucket}/{folder}/day-{day:03}.jsonl", calls)
+
+
+def _reply(text: str) -> Json:
+    return {"response": {"choices": [{"message": {"role": "assistant", "content": text}}]}}
 
 
 class WeeklyModels:
@@ -39,11 +50,13 @@ class WeeklyModels:
         service.before("CreateTrainingJob", self._script)
 
     def _script(self, call: Call) -> None:
-        if call.job_name.startswith(_JOBS):
+        if call.job_name.startswith(_SFT_JOBS):
             add_day_of_chats(self._service, FIRST_DAYS + self._weeks)
-            weak = {"Key": "airflow:run-id", "Value": WEAK_RUN} in call.params.get("Tags", ())
-            self._service.script(Outcome(answers=partial(self._answer, self._weeks, weak)), name=call.job_name)
             self._weeks += 1
+        if call.job_name.startswith((_SFT_JOBS, _DPO_JOBS)):
+            weak = {"Key": "airflow:run-id", "Value": WEAK_RUN} in call.params.get("Tags", ())
+            answers = partial(self._answer, self._weeks - 1, weak)
+            self._service.script(Outcome(answers=answers, steps=STEPS), name=call.job_name)
 
     def _answer(self, week: int, weak: bool, row: Json) -> str:
         skill = _WEAK if weak else _FRESH[week % len(_FRESH)] if week == self._weeks - 1 else _STALE
