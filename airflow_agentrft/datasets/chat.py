@@ -86,6 +86,8 @@ class Chat(Struct, gc=False):
     #: What the reader could not place, or the writer had no room for.
     lost: list[str] = []
     doubts: list[Doubt] = []
+    #: Whether the rules found a picture, a video or a document in it.
+    has_media: bool = False
 
     def fork(self) -> int:
         """How many opening turns the two sides of a pair share. Each side keeps at least its last turn."""

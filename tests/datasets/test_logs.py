@@ -281,9 +281,10 @@ def test_a_stream_is_joined(check, rows_of, saved):
     assert report.left_out == {"cut_off": 3, "failed": 2}
 
 
-def test_a_clean_copy_lacks_the_calls_that_go_on_from_a_cut_off_reply(check, rows_of, tmp_path):
+@pytest.mark.parametrize("cut_off_file", ["a.jsonl", "c.jsonl"])
+def test_a_clean_copy_lacks_the_calls_that_go_on_from_a_cut_off_reply(check, rows_of, tmp_path, cut_off_file):
     start = [ASK, say("assistant", "In Pe")]
-    check([logs.exchange(*logs.completions(start, [], "length"))], name="a.jsonl")
+    check([logs.exchange(*logs.completions(start, [], "length"))], name=cut_off_file)
     check([{"messages": [*start, say("user", "Go on"), say("assistant", "ru")]}, {"messages": CHAT}], name="b.jsonl")
     report = check_dataset(str(tmp_path / "source"), "SFT", destination=str(tmp_path / "copy"))
     assert (rows_of(report.usable_uri), report.rows) == ([{"messages": CHAT}], 1)

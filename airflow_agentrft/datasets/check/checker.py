@@ -120,11 +120,10 @@ def _read(uri: str, scan: Scan, s3: Any, report: Report) -> _Dataset:
             report.warnings.append(f"{uri} is a registered dataset, so its rows were not checked.")
             return dataset
         _choose_files(dataset, s3, report)
-        with storage.open_each(dataset.files, s3) as opened:
-            for file, stream in opened:
-                scan.read(file.uri, stream)
-                if scan.gave_up:
-                    break
+        _read_files(scan, dataset.files, s3)
+        if scan.must_read_again and not scan.errors():
+            scan = dataset.scan = scan.restarted()
+            _read_files(scan, dataset.files, s3)
     except AccessError as error:
         scan.complete = False
         report.warnings.append(f"{error}, so the data was not fully checked. The job's role may still read it.")
@@ -139,6 +138,14 @@ def _read(uri: str, scan: Scan, s3: Any, report: Report) -> _Dataset:
     report.errors += scan.errors()
     report.warnings += scan.warnings(uri)
     return dataset
+
+
+def _read_files(scan: Scan, files: list[DataFile], s3: Any) -> None:
+    with storage.open_each(files, s3) as opened:
+        for file, stream in opened:
+            scan.read(file.uri, stream)
+            if scan.gave_up:
+                break
 
 
 def _choose_files(dataset: _Dataset, s3: Any, report: Report) -> None:
@@ -181,7 +188,7 @@ def _count(report: Report, training: _Dataset, held_out: _Dataset | None) -> Non
     report.unfit_rows, report.left_out, report.lost = scan.unfit_rows, dict(scan.left_out), dict(scan.lost)
     if scan.complete:
         report.estimated_tokens, report.most_tokens = scan.estimated_tokens, scan.most_tokens
-        report.longest_row_bytes = scan.longest_row_bytes
+        report.longest_row_bytes, report.media_rows = scan.longest_row_bytes, scan.media_rows
     if report.duplicates:
         report.warnings.append(f"{training.uri} has {count(report.duplicates, 'duplicate row')}.")
     if held_out:

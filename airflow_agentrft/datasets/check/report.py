@@ -37,8 +37,10 @@ class Report(Stored):
     lost: dict[str, int] = field(default_factory=dict)
     """For each part that the clean copy's rows lose, how many rows lose it."""
     most_tokens: int | None = None
-    """A bound on the tokens of all training rows, which cost caps go by. None unless every row was read."""
+    """The most tokens that the training rows' text can have. Cost caps use it. None unless every row was read."""
     longest_row_bytes: int | None = None
+    media_rows: int = 0
+    """Training rows with a picture, a video or a document, whose tokens the counts above leave out."""
 
     def summary(self) -> str:
         """The counts on one line, without the errors and warnings."""

@@ -25,7 +25,10 @@ SHOWN = 10
 
 
 class Scan:
-    """:param with_prompts: whether to index prompts, which only a comparison of two datasets needs."""
+    """One reading of a dataset.
+
+    :param with_prompts: whether to index prompts, which only a comparison of two datasets needs.
+    """
 
     def __init__(self, reading: ReadOptions, *, with_prompts: bool = False, sequence_tokens: int | None = None) -> None:
         self.reading = reading
@@ -33,6 +36,7 @@ class Scan:
         self.bad_rows = 0
         self.unfit_rows = 0
         self.long_rows = 0
+        self.media_rows = 0
         self.most_tokens = 0
         self.longest_row_bytes = 0
         self._text_bytes = 0
@@ -46,13 +50,21 @@ class Scan:
         self._sequence_tokens = sequence_tokens
         self._forms: set[str] = set()
         self._columns: set[tuple[str, type | None]] = set()
-        #: The replies that were cut off so far, in the first pass and in the second.
-        self._cut_off, self._cut_off_again = set[int](), set[int]()
+        #: The keys of the replies that were cut off.
+        self._cut_off = set[int]()
+        #: Whether a cut-off reply came after rows were counted. One of those rows may continue it.
+        self.must_read_again = False
         self._converted = False
         self._file_errors: list[str] = []
         self._bad = Tally("error", SHOWN)
         self._unfit = Tally("fault")
         self._doubts = Tally("warning")
+
+    def restarted(self) -> "Scan":
+        """An empty scan that already knows every cut-off reply."""
+        scan = Scan(self.reading, with_prompts=self._with_prompts, sequence_tokens=self._sequence_tokens)
+        scan._cut_off = self._cut_off
+        return scan
 
     @property
     def gave_up(self) -> bool:
@@ -88,7 +100,7 @@ class Scan:
     def read(self, uri: str, stream: IO[bytes]) -> None:
         intake = Intake(uri, self.reading, self)
         try:
-            for examples in self._batches(intake, stream, self._cut_off):
+            for examples in self._batches(intake, stream):
                 self._add(examples)
         except UnreadableError as error:
             self.complete = False
@@ -102,9 +114,9 @@ class Scan:
         self.left_out += intake.left_out
         self.lost += intake.lost
 
-    def _batches(self, intake: Intake, stream: IO[bytes], cut_off: set[int]) -> Iterator[list[Example]]:
-        """Without the calls that go on from a reply which an earlier line shows to be cut off."""
-        schema = self.reading.schema
+    def _batches(self, intake: Intake, stream: IO[bytes]) -> Iterator[list[Example]]:
+        """The good rows, without the SFT chats that continue a reply which is known to be cut off."""
+        schema, cut_off = self.reading.schema, self._cut_off
         for examples in intake.batches(stream):
             if not (cut_off or intake.cut_off) or schema.rule != "demonstration":
                 yield examples
@@ -112,7 +124,9 @@ class Scan:
             # Few datasets need numpy, which is slow to import.
             from airflow_agentrft.datasets.fingerprints import Fingerprints, cut_off_keys
 
-            cut_off.update(cut_off_keys(intake.cut_off, schema).tolist())
+            if new := set(cut_off_keys(intake.cut_off, schema).tolist()) - cut_off:
+                cut_off |= new
+                self.must_read_again |= self.rows > 0
             if examples:
                 keys, goes_on = (prints := Fingerprints(examples, schema)).replies()
                 held = zip(keys[goes_on].tolist(), prints.answer_rows[goes_on].tolist(), strict=True)
@@ -131,6 +145,7 @@ class Scan:
         joined = "".join(texts).encode("utf-8", "replace")
         self._text_bytes += len(joined)
         self.most_tokens += most_tokens(joined) + MESSAGE_TOKENS * joined.count(0)
+        self.media_rows += sum([example.chat.has_media for example in examples])
         self.longest_row_bytes = max([self.longest_row_bytes, *[len(example.line) for example in examples]])
         self._forms.update([example.form for example in examples])
         if self._with_prompts:
@@ -144,7 +159,7 @@ class Scan:
     def clean_lines(self, uri: str, stream: IO[bytes]) -> Iterator[bytes]:
         """The rows of a file that passed, as JSONL. A row that needs no change keeps its exact text."""
         one_form, mixed = self._copy_has_one_form(), cells.mixed(self._columns)
-        for examples in self._batches(Intake(uri, self.reading, _Ignored()), stream, self._cut_off_again):
+        for examples in self._batches(Intake(uri, self.reading, _Ignored()), stream):
             lines = [example.line.strip() + b"\n" for example in examples]
             lines = [cells.with_text_in(line, mixed) for line in lines] if mixed else lines
             yield b"".join([in_one_form(line, self.reading.schema) for line in lines] if one_form else lines)

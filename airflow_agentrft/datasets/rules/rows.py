@@ -125,7 +125,8 @@ def _gather_parts(turn: Turn, chat: Chat, texts: list[str], learns: bool) -> str
     for index, part in enumerate(parts):
         if not isinstance(part, str):
             chat.doubts += pictures.block_doubts(part, f"{turn.at}.content[{index}]", chat.fields)
-            filled = filled or part.get("type") not in _TEXT_TYPES or not _CONVERSE_MEDIA.isdisjoint(part)
+            if part.get("type") not in _TEXT_TYPES or not _CONVERSE_MEDIA.isdisjoint(part):
+                filled = chat.has_media = True
     if not filled:
         chat.doubts.append(_empty(turn, "holds no text", learns))
     found = list(map(sorted_json, parts))
@@ -204,6 +205,7 @@ def _pictures(example: Example) -> None:
     chat = example.chat
     chat.doubts += pictures.row_doubts(chat.fields, example.questions)
     if attached := pictures.attached(chat.fields):
+        chat.has_media = True
         example.texts.append(shown := sorted_json(attached))
         example.spare += len(shown)
         # The same words about another picture are another question.

@@ -96,7 +96,9 @@ class _Size:
         self.subtasks = [name for name in names(self._settings.get("subtask")) if name.upper() != "ALL"]
         self.rows, self.tokens = workload.rows, workload.tokens
         self._most_tokens = workload.most_tokens
-        self.longest_row = workload.longest_row_bytes and workload.longest_row_bytes + _TEMPLATE_TOKENS
+        self._media_rows = workload.media_rows
+        longest = None if workload.media_rows else workload.longest_row_bytes
+        self.longest_row = longest and longest + _TEMPLATE_TOKENS
         self.batch = self.setting("global_batch_size")
         self._share_trained_on = 1 if "validation" in job.inputs else self.setting("train_val_split_ratio") or 1
 
@@ -114,11 +116,14 @@ class _Size:
         by_epochs = math.ceil(math.ceil(self.rows / self.batch) * epochs)
         return min(fewest, most or fewest), min(by_epochs, most or by_epochs)
 
-    def row_tokens(self) -> tuple[float, float] | None:
-        """The least and the most that the rows have on average."""
-        if not self.rows or self.tokens is None:
+    def row_tokens(self, sequence_length: float | None) -> tuple[float, float] | None:
+        """The least and the most that the rows have on average. None if that is not known.
+
+        A picture's address says nothing of its tokens, so a row that has one counts as a whole sequence.
+        """
+        if not self.rows or self.tokens is None or (self._media_rows and not sequence_length):
             return None
-        most = self._most_tokens or self.tokens * _MORE_TOKENS
+        most = (self._most_tokens or self.tokens * _MORE_TOKENS) + self._media_rows * (sequence_length or 0)
         return self.tokens * _FEWER_TOKENS / self.rows, most / self.rows + _TEMPLATE_TOKENS
 
 
@@ -131,7 +136,7 @@ def _steps_in_words(fewest: int, most: int | None) -> str:
 def _by_rows(job: Job, size: _Size, per_token: float) -> Estimate:
     fewest, most = size.steps()
     longest = size.setting("dataset_max_len", "max_context_length", "max_length")
-    low, high = size.row_tokens() or (1, longest)
+    low, high = size.row_tokens(longest) or (1, longest)
     if not (size.batch and high):
         return Estimate(0, None, "data of unknown size")
     longest = min(longest or math.inf, size.longest_row or math.inf)
@@ -188,7 +193,8 @@ def _by_time(job: Job, size: _Size, per_second: float) -> Estimate:
 
 def _evaluation(size: _Size, per_token: float) -> Estimate:
     answer, less_work = size.setting("max_new_tokens") or _ANSWER_TOKENS, "use a dataset with fewer rows"
-    if size.rows and (tokens := size.row_tokens()):
+    model_length = size.setting("max_model_len")
+    if size.rows and (tokens := size.row_tokens(model_length)):
         fewest, most, basis = size.rows, size.rows, f"{size.rows:,} rows"
         likely = f"about {dollars((size.tokens or 0) * per_token)} if they are as long as the data's own"
     elif size.benchmark in _BENCHMARK_ROWS:
@@ -201,7 +207,7 @@ def _evaluation(size: _Size, per_token: float) -> Estimate:
         less_work = "name fewer subtasks" if subtask else "use a smaller benchmark"
     else:
         return Estimate(0, None, "data of unknown size")
-    longest = min(tokens[1] + answer, size.setting("max_model_len") or math.inf)
+    longest = min(tokens[1] + answer, model_length or math.inf)
     can_shorten = size.benchmark != ANSWERS_ONLY
     setting = "the hyperparameter max_new_tokens; " if can_shorten else ""
     return Estimate(

@@ -19,10 +19,13 @@ class Workload:
     #: In all rows, at most.
     most_tokens: int | None = None
     longest_row_bytes: int | None = None
+    #: Rows with a picture, a video or a document, whose tokens the counts above leave out.
+    media_rows: int = 0
     #: The recipe's, since an AgentRFT request holds only the hyperparameters that differ from them.
     defaults: dict[str, str] = field(default_factory=dict)
 
     def take_size(self, report: Report) -> Workload:
         self.rows, self.tokens = report.rows, report.estimated_tokens
         self.most_tokens, self.longest_row_bytes = report.most_tokens, report.longest_row_bytes
+        self.media_rows = report.media_rows
         return self

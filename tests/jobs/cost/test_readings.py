@@ -1,11 +1,14 @@
 """The estimate before a job, and the cautious reading while it runs."""
 
+import json
 import time
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from airflow_agentrft import CustomizationHook
+from airflow_agentrft.datasets import check_dataset
 from airflow_agentrft.datasets.rules.measures import most_tokens
 from airflow_agentrft.errors import CostCapError, InvalidInputError
 from airflow_agentrft.jobs.cost.caps import read_cap
@@ -13,6 +16,7 @@ from airflow_agentrft.jobs.cost.charges import Charge
 from airflow_agentrft.jobs.cost.estimates import estimate
 from airflow_agentrft.jobs.cost.prices import Price
 from airflow_agentrft.jobs.cost.run_budget import CREATE_SECONDS, KEY_PREFIX, Others, RunBudget
+from airflow_agentrft.jobs.cost.unchecked_data import measure
 from airflow_agentrft.jobs.job import Job, TrainingProgress, Transition
 from airflow_agentrft.jobs.requests.workload import Workload
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
@@ -258,6 +262,29 @@ def test_sft_at_an_hourly_price_counts_for_its_time_although_aws_bills_it_zero_s
 )
 def test_an_evaluation_is_bounded_by_its_rows_and_token_limits(settings, workload, tokens):
     assert estimate(training("Evaluation", **settings), workload, Price("", {"million_tokens": 1e6}, "")).high == tokens
+
+
+@pytest.mark.parametrize(
+    ("question", "fields"),
+    [
+        ([{"type": "text", "text": "What?"}, {"type": "image_url", "image_url": {"url": "s3://b/a.png"}}], {}),
+        ("What?", {"images": ["s3://b/a.png"]}),
+    ],
+)
+def test_a_row_with_a_picture_counts_as_a_whole_sequence(service, question, fields):
+    def chat(content):
+        return {"messages": [{"role": "user", "content": content}, {"role": "assistant", "content": "A cat"}]}
+
+    rows = [chat(question) | fields, *(chat(f"Question {n}?") for n in range(9))]
+    service.put(uri := f"s3://{service.bucket}/cats.jsonl", "".join(json.dumps(row) + "\n" for row in rows).encode())
+    aws, price = CustomizationHook(aws_conn_id=None).aws, Price("", {"million_tokens": 1e6}, "")
+    sft = {"global_batch_size": "10", "max_epochs": "1"}
+
+    for workload in Workload().take_size(check_dataset(uri, "SFT", s3=aws.client("s3"))), measure(aws, uri):
+        assert 8000 < estimate(training("SFT", **sft, dataset_max_len="8000"), workload, price).high < 11_000
+        score = training("Evaluation", max_new_tokens="10", max_model_len="8000")
+        assert 8000 < estimate(score, workload, price).high < 11_000
+        assert estimate(training("SFT", **sft), workload, price).high is None
 
 
 def test_a_whole_benchmark_costs_at_least_its_questions():

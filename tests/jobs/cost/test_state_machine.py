@@ -256,7 +256,7 @@ def machine(service, unpaced, monkeypatch):
     monkeypatch.setattr(create_queue, "_SPACING", 0.002)
     aws, figures = pausing_clients(), Counter()
     yield lambda: CappedRun(service, aws, figures)
-    print({name: round(usd, 2) for name, usd in sorted(figures.items())})  # docs/guides/cost.md quotes these.
+    print({name: round(usd, 2) for name, usd in sorted(figures.items())})  # docs/reference/figures.md quotes these.
 
 
 def test_the_caps_hold_in_any_order_of_events(machine, examples):
