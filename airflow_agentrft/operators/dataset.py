@@ -20,17 +20,28 @@ if TYPE_CHECKING:
 
 
 class ValidateDatasetOperator(HeedsPlan):
-    """Runs the trainers' dataset check alone, and fails without retries if the data is unfit.
+    """Checks a dataset, and fails without retries if it has errors. See :doc:`/reference/datasets`.
 
-    Returns the URI to train on: ``dataset``, or its clean copy. The whole report is pushed to the XCom ``report``.
+    Returns the URI to train on: ``dataset``, or its clean copy. The XCom ``report`` has these keys:
+
+    - ``ok``, ``errors``, ``warnings``: the verdict. The first ten kinds of row error are listed, each with a count.
+    - ``files``, ``rows``, ``bad_rows``, ``unfit_rows``, ``duplicates``, ``validation_rows``: counts. If ``complete`` is
+      false, reading stopped early.
+    - ``overlap``: how many distinct validation rows have a prompt that is also in the training data.
+    - ``left_out``, ``lost``: the rows, and the parts of rows, that the clean copy lacks.
+    - ``estimated_tokens``: the likely size of the training rows. It is None unless ``complete``.
+    - ``most_tokens``, ``longest_row_bytes``, ``media_rows``: the upper bounds that cost caps use.
+    - ``usable_uri``, ``usable_validation_uri``: what a job should read.
+    - ``source``, ``technique``, and the report's ``version``, which is 1.
 
     :param dataset: An S3 object or prefix, a registered dataset's ARN, or a path on the worker.
-    :param technique: SFT, DPO, RLAIF, RLVR, AgentRFT or evaluation.
-    :param destination: The S3 prefix for a clean copy, written only if SageMaker needs one.
-    :param validation_dataset: Checked too, and compared with ``dataset``.
-    :param batch_size: Fewer rows than this are refused.
-    :param model: A hub id or hub ARN. Without it, the rows of Nova and of open-weight models both pass.
-    :param kms_key_id: Encrypts the clean copy.
+    :param technique: What the rows are for: ``SFT``, ``DPO``, ``RLVR``, ``RLAIF``, ``AgentRFT`` or ``evaluation``.
+    :param destination: The S3 prefix for a clean copy, which is written only if SageMaker needs one. The copy also
+        converts other layouts, and the other model family's form.
+    :param validation_dataset: A second dataset to check, and to compare with ``dataset`` for shared prompts.
+    :param batch_size: The job's batch size. A dataset with fewer rows is refused.
+    :param model: A hub id or hub ARN. Rows must then suit its family, Nova or open-weight. By default both forms pass.
+    :param kms_key_id: The KMS key that encrypts the clean copy.
     :param encoding: The code page of files that are not UTF-8, UTF-16 or UTF-32, such as ``"cp1252"``.
     """
 

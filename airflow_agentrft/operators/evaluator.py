@@ -37,29 +37,37 @@ _SOURCES = ("reward_function", "lambda_arn", "judge_prompt")
 
 
 class RegisterEvaluatorOperator(AwsOperator):
-    """Returns the ARN that ``custom_reward_function``, ``reward_prompt`` and ``evaluator`` take.
+    """Registers a reward function, a Lambda or a judge's prompt with SageMaker. See :doc:`/guides/rewards`.
 
-    Set one of ``reward_function``, ``lambda_arn`` and ``judge_prompt``. The same content gives the same ARN and creates
-    nothing. Relative paths start from the DAG file's folder.
+    Returns the evaluator's ARN, which ``custom_reward_function``, ``reward_prompt`` and ``evaluator`` take. The same
+    content always gives the same ARN.
+
+    Set one of ``reward_function``, ``lambda_arn`` and ``judge_prompt``. Relative paths start in the DAG file's folder.
 
     :param name: The evaluator's name in SageMaker: up to 63 letters, digits and hyphens.
-    :param reward_function: A function ``(row, answer)`` that returns a number or a dict of them, or a reward
-        written for verl or TRL.
+    :param reward_function: A function ``(row, answer)`` that returns a number or a dict of numbers.
+        ``row["ground_truth"]`` comes from ``reward_model.ground_truth``, ``reference_answer``, ``response``,
+        ``chosen``, ``completion`` or a chat's last assistant text. It may also be a reward for verl, with
+        ``solution_str``, ``model_output`` or ``predict_str``, their plurals, or ``completion, test_cases``. That
+        returns a number, a tuple that starts with one, or a dict with ``score``. Or it may be a reward for TRL, with
+        ``completions``. That gets lists of one item, and the truth as ``solution``, ``answer`` or ``ground_truth``.
     :param lambda_role: The role under which Lambda runs ``reward_function``.
-    :param source_folder: A folder of your own code and data to pack with it.
-    :param requirements: Packages to install with it: a list, or a requirements file.
+    :param source_folder: A folder of your own code and data to pack with the function, of up to 250 MiB.
+    :param requirements: Packages to install with the function: a list, or a requirements file.
     :param lambda_timeout: The seconds allowed for one call, which may score a batch of answers.
-    :param lambda_memory: Its memory in MB.
-    :param model: The base model whose training calls the reward, if no trainer downstream tells. Nova and open-weight
-        models need different replies.
+    :param lambda_memory: The Lambda function's memory, in MB.
+    :param model: The base model that will train on the reward, since Nova and open-weight models need different
+        replies. By default it is the model of the ``RLVROperator`` that uses this task, or else an open-weight one.
     :param repeatable: Whether the same answer always gets the same score. If so, the task fails unless Lambda and the
         worker give the same scores. Set it to False for a reward that is random or calls a model.
-    :param lambda_arn: A reward Lambda that you deployed yourself. Its current code is published as a version.
-    :param judge_prompt: Text, a file or an S3 URI. Airflow does not render it: its ``{{ }}`` belongs to the judge.
-    :param s3_output_path: The prompt is stored under this prefix.
-    :param kms_key_id: Encrypts the stored prompt.
-    :param dataset: Rows to try it on first: an S3 object or prefix, a registered dataset's ARN, or a path.
-    :param plan_only: Make the checks, create nothing, and return an ARN that only a plan accepts.
+    :param lambda_arn: A reward Lambda that you deployed yourself. The task publishes its current code as a version, or
+        takes the version that an alias points to.
+    :param judge_prompt: A judge's prompt: text, a file or an S3 URI. Airflow does not render it, because SageMaker
+        fills in its ``{{ }}``. It can still be another task's output.
+    :param s3_output_path: The S3 prefix under which the prompt is stored.
+    :param kms_key_id: The KMS key that encrypts the stored prompt.
+    :param dataset: Rows to try the evaluator on first: an S3 object or prefix, a registered dataset's ARN, or a path.
+    :param plan_only: Make the checks, but create nothing. Only other ``plan_only`` tasks accept the ARN it returns.
     """
 
     template_fields: Sequence[str] = (

@@ -42,25 +42,47 @@ _OPTIONS = (
 
 
 class PrepareDatasetOperator(HeedsPlan):
-    """Merges raw files, converts their layout, drops duplicates and bad rows, and splits the rest.
+    """Turns raw files and logs into training rows and test rows. See :doc:`/guides/preparing-data`.
 
-    Returns ``{split: URI}``. Each split is also an XCom, as is ``report``.
+    Returns ``{split: URI}``, and pushes each split as an XCom of that name. The XCom ``report`` has these keys:
 
-    :param sources: One or a list of files, folders and globs, in S3 or on the worker.
-    :param technique: SFT, DPO, RLAIF, RLVR, AgentRFT or evaluation.
-    :param destination: The S3 prefix or folder under which the splits get a folder named by their content.
-    :param split: Each split's share, such as ``{"train": 0.9, "test": 0.1}``. By default all rows go to ``train``.
-    :param split_by: The field, such as a session or a customer, whose rows stay in one split.
-    :param since: The age of the oldest file to read, such as ``"90d"``. With no such file, the task skips.
-    :param exclude: Files, folders and globs of a golden set. Rows that ask one of its questions are dropped.
-    :param pairs_from: For DPO, the field of votes. Good and bad answers to one prompt become pairs.
-    :param columns: ``{ours: theirs}``, such as ``{"prompt": "Ticket"}``. A dot reaches into an object.
-    :param transform: A function of a row that returns a row, or None to leave it out. It runs after ``columns``.
-    :param model: A hub id, or a hub or package ARN. Rows are converted to the form of its family.
-    :param max_bad_share: The share of rows that may be bad. They go to a file of their own. Beyond it, the task fails.
-    :param skip_if_unchanged: Skip if the last run that went ahead had the same rows and jobs, and has not failed.
+    - ``ok``, ``errors``, ``warnings``: the verdict.
+    - ``files``, ``rows_in``, ``rows_out``: counts. If ``complete`` is false, reading stopped early.
+    - ``no_files``: whether the task skipped because the period has no files.
+    - ``dropped``: rows by reason. It always has ``duplicates``, ``bad`` and ``filtered`` (by the transform). It may
+      have ``excluded``, ``edited``, ``voted_down``, ``continued`` (by a longer call), ``in_train`` (a test row that
+      ``train`` also has), ``votes`` (rows that are only a vote), ``unpaired``, and the keys for
+      :doc:`a log's failed calls </reference/layouts>`.
+    - ``bad_reasons``, ``converted``, ``lost``: rows by fault, by layout, and by the part that they lost.
+    - ``splits``: each split's ``uri``, ``rows_in``, ``duplicates``, ``rows_out``, ``estimated_tokens``, ``too_long``,
+      and ``lengths`` in tokens (``median``, ``p95`` and ``max``).
+    - ``manifest_uri``, ``bad_rows_uri``: where those files are.
+    - ``rows_digest``: a hash that stays the same while each split has the same rows.
+    - ``technique``, and the report's ``version``, which is 1.
+
+    :param sources: A file, a folder or a glob, or a list of them. Each is in S3 or on the worker.
+    :param technique: What the rows are for: ``SFT``, ``DPO``, ``RLVR``, ``RLAIF``, ``AgentRFT`` or ``evaluation``.
+    :param destination: The S3 prefix or folder to write under. It must be outside the sources. The task also lists and
+        reads it, and if it holds a date, the prefix above that date.
+    :param split: Each split's share, such as ``{"train": 0.9, "test": 0.1}``. The shares add up to 1. By default all
+        rows go to ``train``.
+    :param split_by: A field, such as ``session_id``. Rows with the same value go to the same split. A dot reaches into
+        an object, as in ``metadata.user``.
+    :param since: Read only the files written within this time: ``"90d"``, ``"12h"``, ``"2w"`` or a ``timedelta``. If
+        there are none, the task skips.
+    :param exclude: A test set of your own, given like ``sources``. A row is dropped if any of its turns asks one of
+        that set's questions.
+    :param pairs_from: For DPO, the field that holds votes. Good and bad answers to the same prompt become pairs.
+    :param columns: Maps the provider's field names to yours, as in ``{"prompt": "Ticket"}``. A dot reaches into an
+        object.
+    :param transform: A function that takes a row and returns a row, or None to leave it out. It runs after ``columns``,
+        and before the layout is converted.
+    :param model: The model to train: a hub id, or a hub or package ARN. Rows are written in its family's form, Nova or
+        open-weight, and compared with its recipe's sequence length.
+    :param max_bad_share: The share of rows that may be bad, such as 0.01. With more than that, the task fails.
+    :param skip_if_unchanged: Skip if the last run had the same rows and the same work downstream, and has not failed.
     :param encoding: The code page of files that are not UTF-8, UTF-16 or UTF-32, such as ``"cp1252"``.
-    :param kms_key_id: Encrypts what is written to S3.
+    :param kms_key_id: The KMS key that encrypts what is written to S3.
     """
 
     task_kind = TaskKind.DATA
