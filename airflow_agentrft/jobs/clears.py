@@ -8,7 +8,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class TryCounters:
     try_number: int
-    #: A clear sets it to the last try's number plus `retries`. A retry leaves it alone.
+    #: A clear sets `max_tries` to the last try's number plus `retries`. A retry leaves it alone.
     max_tries: int
     retries: int
     #: How often any task of the run has been cleared.

@@ -72,7 +72,7 @@ class JobClient:
                     raise
                 denials.append(error)
         if len(found) > 1:
-            raise InvalidInputError(f"{name} names a job of each kind {[j.kind for j in found]}. Give the kind.")
+            raise InvalidInputError(f"Jobs of the kinds {[j.kind for j in found]} are named {name}. Give the kind.")
         if not found:
             raise denials[0] if denials else self._not_found(name, "SageMaker")
         return found[0]

@@ -17,7 +17,7 @@ RETRY_SECONDS = 300.0
 
 
 def looks(client: JobClient, job: Job, interval: float, timeout: float | None = None) -> Iterator[Job]:
-    """A new snapshot after each pause, until the caller has seen enough or `timeout` seconds have passed."""
+    """Poll the job and yield each snapshot, until the caller stops or `timeout` seconds have passed."""
     deadline = time.monotonic() + (timeout or math.inf)
     while (left := deadline - time.monotonic()) > 0:
         time.sleep(min(interval, left))

@@ -1,4 +1,4 @@
-"""What a snapshot means. Operators, the sensor, the hook and the CLI all ask here."""
+"""Decides whether a finished job succeeded, and which error to raise if it did not."""
 
 from __future__ import annotations
 

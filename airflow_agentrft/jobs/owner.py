@@ -18,7 +18,7 @@ DETACHED_TAG = "airflow:detached"
 ITERATION_TAG = "airflow:iteration"
 TRAJECTORY_TAG = "airflow:trajectory"
 _LOOP_REGION_TAG = "airflow:loop-region"
-#: An id that a tag cannot hold as it is gets a second tag, with this after its key.
+#: If an id is too long or has characters that tags forbid, it gets a second tag whose key ends in this.
 _EXACT = "-base64"
 
 
@@ -31,7 +31,7 @@ class Owner:
     detached: bool = False
 
     def tags(self, beside: Collection[str] = ()) -> dict[str, str]:
-        """`beside` holds the keys of the user's tags, who may have left room for the ids alone."""
+        """`beside` holds the keys of the user's own tags. If there are too many, only the task's ids are added."""
         ids = id_tags(self.task)
         if self.task.in_loop and (excess := len({*beside, *ids}) - MAX_TAGS) > 0:
             raise InvalidInputError(

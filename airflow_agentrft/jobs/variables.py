@@ -40,7 +40,7 @@ def key_without_date(family: str, task: TaskInstanceId, name: str) -> str:
 
 
 def delete_expired(variables: Variables, family: str) -> None:
-    """Of every run. It never raises, since the next task will try again."""
+    """Delete the expired Variables of all runs. It never raises, since the next task will try again."""
     oldest = f"{datetime.now(UTC) - KEEP:%Y%m%d}"
     try:
         for key in variables.keys(family):

@@ -170,4 +170,4 @@ def _refuse_lost_baseline(context: Context, gate: Task, found: list[ExpectedInUs
         found = [looked_up(context, lookup) for lookup in upstream.ancestors(gate, TaskKind.LOOKUP)]
         fix = "Its template names no task of this DAG. Check the id, or pass the evaluation's .output."
     if found and all(each.package for each in found):
-        raise InvalidInputError(f"baseline is empty, but this is no first run: {found[0].package} is in use. {fix}")
+        raise InvalidInputError(f"baseline is empty, but this is not a first run: {found[0].package} is in use. {fix}")

@@ -1,4 +1,4 @@
-"""What lies behind a gate's numbers: which evaluations gave them, their rows, and how many models had a try."""
+"""Finds the evaluations that a gate's scores came from, their rows, and how many models competed on those rows."""
 
 from __future__ import annotations
 
@@ -155,11 +155,11 @@ class GateInputs:
         return pairs, RowFiles(name, lower, *uris, hook.settings(), pairs.digest)
 
     def _require_errors(self, metric: str, rules: Rules, why: str) -> None:
-        """An evaluation that has lost its rows must not pass for plain numbers, which are not tested."""
+        """Fail if an evaluation has lost its rows. Otherwise the gate would accept its gain without a test of noise."""
         if rules.tests_gains and UnpairedGain.of(metric, 0, self._scores, self._baseline or {}) is None:
             raise MissingScoresError(
                 f"A gain in {metric} cannot be told from noise without scored rows or {metric}_stderr. {why} "
-                "Clear the evaluation once that is mended, or set confidence=False to go by the measured gain."
+                "Fix that and clear the evaluation, or set confidence=False to go by the measured gain."
             )
 
     def _source(
@@ -193,7 +193,7 @@ class GateInputs:
         return loops.rounds(gate) * max(counts)
 
     def _trials_on_same_rows(self, choice: Task, setup: EvaluationSetup) -> int:
-        """A winner that was picked on other rows, or by a training metric, starts afresh on these."""
+        """A sweep's other trials count as tries only if its winner was picked on these same rows."""
         evaluators = [task for task in upstream.sources(choice, "trials") if is_kind(task, TaskKind.EVALUATION)]
         instances = RunReader(self._context).instances(*evaluators, all_iterations=True) if evaluators else []
         return sum(_same_rows(comparison.setup_of(each), setup) for each in instances if each.state == "success")

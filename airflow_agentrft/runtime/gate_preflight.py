@@ -1,4 +1,4 @@
-"""What can be told about a gate before its evaluations have run: whether their test can give it an answer."""
+"""Checks, before any job is paid for, that a gate's evaluations are comparable and have enough rows to pass."""
 
 from __future__ import annotations
 
@@ -205,8 +205,8 @@ def _trained_on_the_test(candidate: LaterTask, baseline: LaterTask, fewest: int)
                 mark_trained_rows(stage.aws, model, rows)
     if (left := len({row.cluster for row in rows if not row.trained_on})) < fewest:
         yield (
-            f"{sum(row.trained_on for row in rows):,} of the {len(rows):,} rows of {candidate.dataset()} ask what the "
-            f"training data asks, and the gate leaves those out. That leaves {left} of the {fewest} independent rows "
+            f"{sum(row.trained_on for row in rows):,} of the {len(rows):,} rows of {candidate.dataset()} repeat a "
+            f"training question, and the gate leaves those out. That leaves {left} of the {fewest} independent rows "
             "that a pass needs. Test on other questions. Without split_by, a preparation keeps a question in one split."
         )
 

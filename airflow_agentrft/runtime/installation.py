@@ -34,6 +34,8 @@ def name_for_new_jobs() -> str | None:
         key = KEY_PREFIX + secrets.token_hex(8)
         Variable.set(key, "", description="Marks SageMaker jobs as this Airflow's. Do not copy it to another.")
     except Exception as error:
-        log.warning("Could not read this Airflow's name (%r), so no sweep for orphans will stop this job.", error)
+        log.warning(
+            "Could not read this Airflow's name (%r), so this job will not be stopped if it becomes an orphan.", error
+        )
         return None
     return names_from([key])[0]

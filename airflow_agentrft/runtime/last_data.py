@@ -1,4 +1,4 @@
-"""Remembers which DAG run last went ahead with which data and work, for `skip_if_unchanged`.
+"""Remembers the data and the downstream tasks of the last run that did not skip, for `skip_if_unchanged`.
 
 It is kept in an Airflow Variable. A task's state store and XComs belong to one run, and Airflow finds earlier runs
 only by their logical dates, which manual and asset-triggered runs lack.

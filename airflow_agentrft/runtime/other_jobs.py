@@ -1,4 +1,4 @@
-"""The jobs that other tasks of the run will start: whether a cap is bound to refuse one, and what to leave for them."""
+"""Estimates the jobs that the run's later tasks will start, to reserve budget and to fail early if none is left."""
 
 from __future__ import annotations
 

@@ -162,7 +162,7 @@ def _facts(summary: Json) -> Iterator[str]:
 
 
 def _decision_facts(decision: Decision, deployments: list[Json]) -> Iterator[str]:
-    """The registry's model in use need not be what serves, so these never let one pass for the other."""
+    """These lines keep the registry's model in use apart from the model that serves, since the two can differ."""
     if decision.model_in_use is msgspec.UNSET:
         return
     package, in_use = decision.model_package_arn, short_name(decision.model_in_use or "nothing")

@@ -40,7 +40,7 @@ def read_state(task: TaskInstanceId) -> str | None:
 
 
 def given_up(task: TaskInstanceId) -> bool:
-    """Whether the task was marked, cleared or deleted. In doubt it was not: a healthy job must not be stopped."""
+    """Whether the task was marked, cleared or deleted. False if unknown, so that a healthy job is not stopped."""
     try:
         return read_state(task) in _GIVEN_UP
     except Exception as error:
@@ -49,7 +49,7 @@ def given_up(task: TaskInstanceId) -> bool:
 
 
 def dropped_job(xcoms: TaskXComs, job: Job, poll_interval: float) -> bool:
-    """Whether the task has let go of the job whose trigger was just cancelled. In doubt it has not.
+    """After a trigger was cancelled, whether its task no longer wants the job. False if that is unknown.
 
     Airflow cancels a trigger after a mark, a clear or a delete. Airflow 3.3 also does when another triggerer takes it.
     """

@@ -39,7 +39,7 @@ def counted_values(task: object, names: Iterable[str], omit_defaults_of: Collect
 
 
 def _defaults(operator: type) -> dict[str, Any]:
-    """From the class that first declared each argument: a subclass's other default asks for another job."""
+    """Each default as the argument's first class declared it, so that a subclass's own default counts as a value."""
     return {
         name: parameter.default
         for each in operator.__mro__[:-1]

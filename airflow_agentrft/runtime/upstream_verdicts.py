@@ -53,7 +53,7 @@ def read_verdicts(context: Context, gate: Task, model: str) -> list[Verdict]:
         state, stored = instance.state, instance.pull(GATE_KEY)
         verdict = Verdict.from_json(stored) if stored else _verdict_of_release_0_1(context, instance)
         if state == "success" and (verdict is None or verdict.failed_task):
-            log.warning("%s was marked as a success, which overrules it.", gate.task_id)
+            log.warning("%s was marked as a success, which overrules its verdict.", gate.task_id)
         elif state in ("failed", "upstream_failed") and (verdict is None or verdict.passed):
             verdicts.append(Verdict(False, [f"Its state is {state}."]))
         elif verdict:

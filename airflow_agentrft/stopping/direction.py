@@ -10,7 +10,7 @@ def _set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-# From the most telling to the least. In `toxicity_f1` the measure decides, and in `toxicity_score` the flaw.
+# In order of precedence: `f1` decides in `toxicity_f1`, and `toxicity` decides in `toxicity_score`.
 _FALLING_MEASURES = _set(
     "loss losses error errors err perplexity ppl failed failure failures broken latency cost regret nll xent "
     "crossentropy logloss mse rmse mae mape smape wer cer ter eer ece brier fid bpb bpc bits kl kld divergence fpr fnr"
@@ -25,11 +25,11 @@ _SCORES = _set("score scores")
 _FALLING = _FALLING_MEASURES | _FLAWS
 _TELLING = _FALLING | _RISING_MEASURES | _SUCCESSES | _SCORES
 
-# Names such as reward/std and rewards/rejected hold a telling word, yet neither direction is better for them.
+# Names such as reward/std and rewards/rejected contain `reward`, yet neither direction is better for them.
 _NEITHER = _set("std stderr var variance rejected")
 # Fewer failures are better, but reward/num_prompts is no reward.
 _COUNTS = _set("frac num count")
-# After a falling word these name a task or a cure: in `error_correction`, errors are the subject, not the measure.
+# After a word like `error`, these name a task: `error_correction` does not count errors.
 _TASKS = _set("correction detection recovery handling identification estimation analysis reduction savings free")
 _NEGATIONS = _set("no non not anti without")
 _PREPOSITIONS = _set("per on at of for with without after before vs")
@@ -69,7 +69,7 @@ def direction_note(metric: str, mode: str | None = None) -> str:
 
 
 def _words(part: str) -> list[str]:
-    """In lower case, without numbers, and without the falling words that are only the subject of a task."""
+    """The name's words in lower case, without numbers, and without the `error` of a task like `error_correction`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", part).lower()
     words = re.findall(r"f1|[a-z]+", re.sub(r"cross[\W_]entropy", "crossentropy", spaced))
     dropped = {at for at, (word, after) in enumerate(pairwise(words)) if word in _FALLING and after in _TASKS}

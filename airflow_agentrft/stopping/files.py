@@ -39,7 +39,7 @@ def existing_files(uris: Iterable[str], s3_client_factory: Callable[[], Any]) ->
             if status != 404:
                 # Without s3:ListBucket, S3 answers 403 for an object that does not exist.
                 fix = " Allow s3:GetObject and s3:ListBucket on it." if status == 403 else ""
-                log.warning("Could not look for the stop file %s, so the run goes on: %s.%s", uri, error, fix)
+                log.warning("Could not look for the stop file %s, so the job keeps running: %s.%s", uri, error, fix)
         else:
             found.add(uri)
     return frozenset(found)

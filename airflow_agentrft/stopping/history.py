@@ -14,7 +14,7 @@ class Point(NamedTuple):
     timestamp: float = 0
 
 
-#: By the name of each peer, its curves. A curve is in step order, and holds only finite values.
+#: Each peer's curves, by the peer's name and then by metric. A curve is in step order, and holds only finite values.
 Peers = Mapping[str, Mapping[str, Sequence[Point]]]
 
 

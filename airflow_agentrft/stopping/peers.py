@@ -10,7 +10,7 @@ from statistics import fmean, median
 from airflow_agentrft.stopping.conditions import _count_problems, _number, _OnMetric
 from airflow_agentrft.stopping.history import History, Point
 
-#: The lead is averaged over the last of this many equal parts of the trial's life.
+#: With 4, the lead is averaged over the last quarter of the trial's measurements.
 _PARTS = 4
 #: A lead must be this many times its usual change from one measurement to the next.
 _NOISE_MARGIN = 2
@@ -66,7 +66,7 @@ class WorseThanPeers(_OnMetric):
 
 
 def _value_at(curve: Sequence[Point], step: int) -> float:
-    """On the straight line between two points, since a peer's curve may be thinned or measured at other steps."""
+    """Interpolate linearly, since a peer's curve may be thinned or measured at other steps."""
     at = bisect_left(curve, step, key=lambda point: point.step)
     after, before = curve[at], curve[at - 1]
     if after.step == step:

@@ -18,7 +18,7 @@ from tests.support.variables import fake_variables
 pytestmark = pytest.mark.slow
 
 SEEDS, STEPS = 50, 75
-OUTCOMES = ("in use now", "but the model is now", "that stands", "did not pass", "no first run")
+OUTCOMES = ("in use now", "but the model is now", "that stands", "did not pass", "not a first run")
 
 
 class Team:

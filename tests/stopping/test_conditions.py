@@ -189,4 +189,4 @@ def test_a_stop_file_that_cannot_be_checked_only_warns(caplog):
         raise RuntimeError("no credentials")
 
     assert existing_files(["s3://b/stop"], no_client) == frozenset()
-    assert "s3://b/stop, so the run goes on: no credentials" in caplog.text
+    assert "s3://b/stop, so the job keeps running: no credentials" in caplog.text

@@ -53,11 +53,11 @@ def resolve_evaluator(aws: AwsClients, arguments: Arguments, name: str, wanted: 
             if arguments.flag("plan_only"):
                 return str(arn)
             raise InvalidInputError(
-                f"{name}: the evaluator {arn} was only planned. Register it first, in a run that does more than plan."
+                f"{name}: the evaluator {arn} was only planned. Register it first, in a run that is not a dry run."
             ) from None
         kind, reference = _content(reply["HubContentDocument"])
         if kind != wanted:
-            found = _IN_WORDS.get(kind, "a document that is no evaluator")
+            found = _IN_WORDS.get(kind, "not an evaluator")
             raise InvalidInputError(f"{name} must be {_IN_WORDS[wanted]}, but {arn} is {found}. Use another ARN.")
         if is_s3_uri(reference) and wanted == "RewardPrompt" and not read_file(aws, name, reference).strip():
             raise InvalidInputError(f"{name}: its prompt {reference} is empty. Register it again.")

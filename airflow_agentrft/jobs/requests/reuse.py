@@ -64,7 +64,7 @@ def _label(aws: AwsClients, work: dict[str, Any], datasets: list[str | None]) ->
     try:
         versions = [dataset_version(uri, aws.client("s3")) for uri in locations if uri]
     except AccessError as denied:
-        log.warning("%s, so reuse=True can match this job with no other.", denied)
+        log.warning("%s, so reuse=True cannot tell whether another job had the same data.", denied)
         return ""
     return digest([work, versions])[:_LABEL_LENGTH]
 

@@ -38,9 +38,7 @@ def rows_in_files(files: Sequence[DataFile], s3: Any) -> list[ScoredRow]:
             try:
                 rows += read(file.uri, stream)
             except (ValueError, KeyError, TypeError, AttributeError) as error:
-                raise MissingScoresError(
-                    f"{file.uri} does not hold rows in a form that is known: {error!r}."
-                ) from error
+                raise MissingScoresError(f"{file.uri} holds rows in an unknown format: {error!r}.") from error
     return rows
 
 

@@ -36,7 +36,7 @@ def rows_uri_of(job: Job, output_path: str | None = None) -> str:
 def rows_of_job(aws: AwsClients, job: Job) -> list[ScoredRow]:
     """The file that the job's task wrote, or else the rows in AWS's own files."""
     if not job.is_evaluation or job.status != "Completed":
-        raise InvalidInputError(f"Job {job.name} is no completed evaluation, so it has no scored rows.")
+        raise InvalidInputError(f"Job {job.name} is not a completed evaluation, so it has no scored rows.")
     if storage.find_object(uri := rows_uri_of(job), s3 := aws.client("s3")):
         return list(read_rows(uri, s3))
     return collect_rows(aws, job)

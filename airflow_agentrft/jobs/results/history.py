@@ -145,7 +145,9 @@ class HistoryReader:
     def _lagging(self, job: Job, now: datetime) -> frozenset[str]:
         lagging = frozenset(name for name in self._needed if self._followers[name].is_behind(job, now))
         for name in sorted(lagging - self._warned_of_lag):
-            log.warning("%s has fallen behind job %s. stop_when leaves it out whenever it does.", name, job.name)
+            log.warning(
+                "%s has fallen behind job %s. stop_when ignores the metric until it catches up.", name, job.name
+            )
         self._warned_of_lag |= lagging
         return lagging
 

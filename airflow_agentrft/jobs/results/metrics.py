@@ -146,7 +146,7 @@ class MlflowClient:
                 if not (token := page.get("next_page_token")):
                     return
                 if token in seen:
-                    raise ValueError("the server's pages go round in a circle")
+                    raise ValueError("the server returned the same page of results twice")
                 seen.add(token)
                 size = PAGE_SIZE
 

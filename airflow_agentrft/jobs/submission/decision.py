@@ -77,7 +77,7 @@ def checkpoint_to_resume(
 
 
 def _has_failed(record: Record, job: Job) -> bool:
-    """Whether the job came to a bad end that a clear did not cause."""
+    """Whether the job failed or was cut short, for any reason other than a clear."""
     stopped_early = job.status == "Stopped" and (record.phase == "done" or (record.abandoned and _timed_out(record)))
     return job.status == "Failed" or (stopped_early and not _was_kept(record, job))
 

@@ -36,7 +36,7 @@ class TryState:
     #: A digest, taken once for a new job. Airflow renders templates again at each resume, and some differ every time.
     arguments: str | None = None
     fingerprint_scheme: int = FROM_TEMPLATE_FIELDS
-    #: The quota's words when it last refused the job.
+    #: SageMaker's message when the quota last refused the job.
     refusal: str | None = None
 
 

@@ -1,4 +1,4 @@
-"""One try of a job task, from event to event. It decides, and saves the record. `JobOperator` tells Airflow."""
+"""Decides each step of one try of a job task, and saves the record. `JobOperator` carries the steps out."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from airflow_agentrft.jobs.submission.submit import Draining, NeedsSlot, Submiss
 
 log = logging.getLogger(__name__)
 
-#: One refusal while nothing runs may only mean that the slot's last job had just ended.
+#: A single refusal while no job runs proves nothing: the job that held the slot may have just ended.
 MAX_IDLE_REFUSALS = 2
 _FOR_MONEY = "Waiting for the run's other jobs to end and leave money over."
 
@@ -253,7 +253,8 @@ class Lifecycle:
         if record and record.phase == "named" and (deadline is None or time.time() < (record.deadline or deadline)):
             if (self.state.refusal or "").startswith(_FOR_MONEY):
                 raise errors.CostCapBusyError(
-                    f"{self.state.refusal} None did within quota_timeout, so no job was created. Raise it or the cap."
+                    f"{self.state.refusal} Not enough came free within quota_timeout, so no job was created. "
+                    "Raise quota_timeout or max_run_cost."
                 )
             refusal = f"SageMaker said: {self.state.refusal} " if self.state.refusal else ""
             raise errors.QuotaTimeoutError(

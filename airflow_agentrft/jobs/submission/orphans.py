@@ -51,7 +51,7 @@ class Orphan:
         return self.owner.task.to_json() | {"reason": self.reason, "certain": self.is_certain, "stopped": self.stopped}
 
     def __str__(self) -> str:
-        doubt = "" if self.is_certain else " Its tags name no Airflow, so check it and stop it yourself."
+        doubt = "" if self.is_certain else " Its tags do not say which Airflow started it, so stop it yourself."
         return f"Job {self.job.name} belongs to {self.owner.task}, but {self.reason}.{doubt}"
 
 
@@ -95,7 +95,7 @@ class Sweep:
             if orphan.is_certain and orphan not in due:
                 log.info("Job %s is younger than the grace of %g s, so it is left running.", orphan.job.name, grace)
         if due and grace:
-            log.info("Looking again in %g s at the %d that may be stopped.", grace, len(due))
+            log.info("Waiting %g s before checking %d orphans again and stopping them.", grace, len(due))
             time.sleep(grace)
         return [*self._stop_each(due), *(orphan for orphan in orphans if orphan not in due)]
 
@@ -105,7 +105,7 @@ class Sweep:
                 log.info("Stopped job %s.", orphan.job.name)
                 yield orphan
             else:
-                log.info("Job %s has ended or has a task again.", first_look.job.name)
+                log.info("Job %s is no longer an orphan: it has ended, or a task has adopted it.", first_look.job.name)
 
     def _stop_if_still_orphaned(self, listed: Job) -> Orphan | None:
         job = _retrying(lambda: self._jobs.find(listed.name, listed.kind))

@@ -55,9 +55,9 @@ class Record(TaskJobs):
     phase: Phase = "named"
     #: When `execution_timeout` runs out, in epoch seconds.
     deadline: float | None = None
-    #: We stopped the job in order to be rid of it.
+    #: We stopped the job after a clear, a change or a timeout, and do not want its result.
     abandoned: bool = False
-    #: We stopped the job in order to keep its model.
+    #: Why a stop condition, a cap or the Stop button ended the job. The task still wants its model.
     stop_reason: str | None = None
     checkpoint: str | None = None
     #: The digest of the request and data that `name` holds, for `reuse`.

@@ -1,4 +1,4 @@
-"""The one path from step arguments to a running job. A crash between any two lines leaves nothing to pay for twice."""
+"""Takes step arguments to a running job. The worker may crash at any line without paying for a job twice."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Plan:
     step_args: StepArgs
     #: Goes into the job's name, where a later List can find it.
     label: str = ""
-    #: A completed job that makes a new one needless.
+    #: With `reuse`, a completed job that had the same request and data.
     reused: Job | None = None
     workload: Workload = field(default_factory=Workload)
     #: The job's price and estimate, still without a name.
@@ -105,17 +105,17 @@ class NeedsSlot:
 
     step_args: StepArgs
     refusal: str | None = None
-    #: What refused it is the run's budget, which jobs in progress hold.
+    #: The job waits for the run's budget, which running jobs have reserved, and not for the quota.
     for_money: bool = False
 
 
 def out_of_reach(record: Record, problem: str) -> str:
     identity = f"the connection {record.aws_conn_id!r}" if record.aws_conn_id else "boto3's own identity"
     return (
-        f"This task named job {record.name} in {record.region} through {identity}, which {problem}. "
-        "Restore that access, so that the task can tell whether the job runs. Or make sure that it does not, and "
-        f"start a new DAG run or delete the task's stored state {STATE_KEY!r} together with its copy, the Variable "
-        "agentrft_state_... whose description names this task."
+        f"An earlier try may have created job {record.name} in {record.region} through {identity}, which {problem}. "
+        "Restore that access, so that the task can tell whether the job runs. If you cannot, check in AWS that the job "
+        f"has ended. Then start a new DAG run, or delete the task's stored state {STATE_KEY!r} together with its copy, "
+        "the Variable agentrft_state_... whose description names this task."
     )
 
 
@@ -191,7 +191,7 @@ class Submission:
             log.warning("The data has changed since job %s read it, so the task starts over.", earlier[0].name)
             earlier = []
         plan = self.retrying(lambda: self.task.prepare_job(self.task.plan_job(earlier)))
-        # The data may have changed since the name was chosen, and a name must not vouch for other data.
+        # The name holds a digest of the data, for `reuse`. So it is kept only if the data has not changed since.
         if record and decision is Decision.CREATE and record.label == plan.label and not plan.reused:
             self.save(_charged(self.current.name_kept(self.generation), plan))
         else:
@@ -247,7 +247,7 @@ class Submission:
         )
 
     def _check_replacement(self, old: Job, earlier: list[Job]) -> None:
-        """A request that cannot start a job is no cause to stop one."""
+        """Check the new request before the old job is stopped, so that a typo does not cost a running job."""
         if old.status != "InProgress" or self.current.abandoned:
             return
         try:
@@ -260,7 +260,7 @@ class Submission:
             raise
 
     def _mark_detached(self, job: Job) -> None:
-        """The try that created the job may have meant to wait for it. Left so, the job would pass for an orphan."""
+        """Tag a job that this try will not wait for. Without the tag, it would look like an orphan."""
         request = {"ResourceArn": job.arn, "Tags": [{"Key": DETACHED_TAG, "Value": "true"}]}
         try:
             self.retrying(lambda: self._aws_of(self.current).client("sagemaker").add_tags(**request))

@@ -98,9 +98,9 @@ class TaskJobs(Stored):
         return chain
 
     def updated(self, *jobs: TaskJob) -> tuple[TaskJob, ...]:
-        """The list with each of these in place of its namesake, or else at the end."""
+        """The list with these entries added. Each replaces any entry of the same name."""
         return tuple({each.name: each for each in (*self.jobs, *jobs)}.values())
 
     def having_seen(self, job: Job, try_number: int | None = None, stop_reason: str | None = None) -> Self:
-        """Without `try_number` it is only news of a job that an earlier try had."""
+        """Update the job's entry. With `try_number`, also note that this try had the job."""
         return replace(self, jobs=self.updated(self.named(job.name).seen_as(job, try_number, stop_reason)))

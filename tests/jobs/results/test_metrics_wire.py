@@ -116,7 +116,7 @@ def test_route_headers_and_signature_are_the_plugins(arn, server, session, monke
         ((403, "canonical string: session-token"), "sagemaker:CallMlflowAppApi"),
         ((200, "<html>sign in</html>"), "JSONDecodeError"),
         ((200, "[]"), "AttributeError"),
-        ((200, '{"next_page_token": "again"}'), "in a circle"),
+        ((200, '{"next_page_token": "again"}'), "same page of results twice"),
         (None, "ConnectionClosedError"),
         ("hang", "ReadTimeoutError"),
     ],

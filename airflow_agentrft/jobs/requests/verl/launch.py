@@ -180,7 +180,9 @@ class Instance:
                     try:
                         connection = connections.enter_context(server.accept()[0])
                     except TimeoutError:
-                        raise LaunchError(f"Only {len(workers) + 1} of {len(self.hosts)} instances met.") from None
+                        raise LaunchError(
+                            f"Only {len(workers) + 1} of {len(self.hosts)} instances connected."
+                        ) from None
                     workers.append(Line(connections.enter_context(connection.makefile("rwb"))))
             for worker in workers:
                 worker.hear()
@@ -264,7 +266,9 @@ def _retrying(call: Callable[[], T], purpose: str) -> T:
             return call()
         except OSError as error:
             if time.monotonic() > deadline:
-                raise LaunchError(f"Could not {purpose}: {error}. The security group must allow its members.") from None
+                raise LaunchError(
+                    f"Could not {purpose}: {error}. The security group must allow traffic among its members."
+                ) from None
             time.sleep(0.5)
 
 

@@ -104,7 +104,7 @@ def verl_job(aws: AwsClients, arguments: Arguments, workspace_for: Callable[[str
     arguments.problems.raise_any()
     step_args = StepArgs("CreateTrainingJob", without_absent(request)).overridden(overrides)
     if step_args.request.get("OutputDataConfig", {}).get("CompressionType") != "NONE":
-        raise InvalidInputError("request_overrides cannot compress the model, whose files are checked. Remove that.")
+        raise InvalidInputError("request_overrides cannot compress the model, which the task must read. Remove that.")
     code = {_SCRIPT.name: _SCRIPT.read_bytes(), launch.OVERFLOW: json.dumps(overflow).encode()}
     return VerlJob(step_args, {f"{folder}/code/{name}": content for name, content in code.items()}, mlflow)
 
@@ -142,7 +142,9 @@ def _inputs(aws: AwsClients, arguments: Arguments) -> dict[str, _Input]:
         )
     for name, given in arguments.mapping("channels").items():
         if name in {*_DATASETS, "model", _CODE_CHANNEL} or not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII):
-            arguments.problems.append(f"channels: the name {name!r} is taken or not plain. Choose another.")
+            arguments.problems.append(
+                f"channels: the name {name!r} is taken or invalid. Choose another, made of letters and digits."
+            )
             continue
         inputs[name] = _listed(aws, arguments, given) if is_s3_uri(str(given)) else _Input(str(given), [])
         if inputs[name].files == []:
@@ -224,5 +226,7 @@ def _environment(arguments: Arguments, mlflow: Mapping[str, str] | None) -> dict
     for name, value in environment.items():
         # SageMaker checks this too, but its refusal quotes the value, which may be a secret.
         if not re.fullmatch(r"[a-zA-Z_]\w*", name, re.ASCII) or len(value) > 512:
-            arguments.problems.append(f"environment: {name!r} needs a plain name, and a value of up to 512 characters.")
+            arguments.problems.append(
+                f"environment: {name!r} needs a name of letters, digits and _, and a value of up to 512 characters."
+            )
     return environment | ({"MLFLOW_TRACKING_URI": mlflow["MlflowResourceArn"]} if mlflow else {})

@@ -99,7 +99,7 @@ class Rules:
         key = f"{role}.ppo_mini_batch_size"
         mini, replicas, sharing = self._size(key), self._replicas(role), self._gpus_per_replica(role)
         if self._batch < mini:
-            yield f"{_BATCH} ({self._batch}) is below {key} ({mini}). Lower the second."
+            yield f"{_BATCH} ({self._batch}) is below {key} ({mini}). Lower the mini batch size."
         if self._gpus % sharing:
             yield f"A replica of {role} takes {sharing} GPUs, which does not divide the job's {self._gpus}."
         elif replicas and mini * self._samples % replicas:
