@@ -135,7 +135,7 @@ class CustomizationHook(BaseHook):
         return JobClient(self.client)
 
     def now(self) -> datetime:
-        """The time on SageMaker's clock, as of its last reply."""
+        """Return the time on SageMaker's clock, which may differ from this machine's."""
         return self._jobs.now()
 
     def get_job(self, job: Job | str, kind: str | None = None) -> Job:

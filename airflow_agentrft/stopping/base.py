@@ -50,7 +50,7 @@ class StopCondition(ABC):
         return []
 
     def problems(self, run: str) -> list[str]:
-        """Why this condition cannot watch the given kind of run. Empty if it can."""
+        """Why this condition cannot apply to a kind of job, such as ``"training"``. Empty if it can."""
         problems = self.argument_problems()
         if run not in self.runs:
             problems = [*problems, f"{type(self).__name__} cannot apply to {RUNS[run]}. Remove it from stop_when."]

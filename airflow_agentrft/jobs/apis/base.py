@@ -76,7 +76,7 @@ class JobApi(ABC):
         raise self._lacks("created")
 
     def list_page(self, call: Call, token: str | None, filters: Json) -> tuple[list[Job], str | None]:
-        """One page of summaries, newest first, and the token of the next. Even an empty page can have a successor.
+        """One page of summaries, newest first, and the next page's token. Even an empty page may not be the last.
 
         The filters are `status`, `name_contains`, and `created_` or `modified_` with `after` or `before`.
         """

@@ -90,7 +90,7 @@ class _NovaResource(_BedrockResource):
     listed_name_field: ClassVar[str]
 
     def find(self, call: Call, name: str) -> Json | None:
-        """Bedrock calls an unknown name invalid, as it would any request that it rejects, so a listing decides."""
+        """Bedrock gives the same error for an unknown name as for a bad request, so a listing tells them apart."""
         try:
             return super().find(call, name)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""A background loop that runs while it has customers, and comes back if it dies."""
+"""A background loop that runs while anything waits on it, and restarts after an error."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class PeriodicTask(ABC):
     async def poll(self) -> None: ...
 
     def poll_within(self, seconds: float) -> None:
-        """Start the loop if need be, and cut short a rest that is longer than a newcomer wants."""
+        """Start the loop if it is not running. Wake it if it sleeps for longer than the new waiter's interval."""
         if self._task is None or self._task.done():
             # An empty context, or Airflow would file the loop's log lines under the trigger that came first.
             self._task = asyncio.create_task(self._run(), context=contextvars.Context())

@@ -134,7 +134,7 @@ class WatchedJob:
 
 
 def ends_a_wait(error: Exception) -> bool:
-    """Whether waiting cannot fix it. Only someone who edits the connection can replace a token that stays expired."""
+    """Whether the error needs a person, as when a token stays expired until someone edits the connection."""
     return is_expired(error) or not is_transient(error)
 
 

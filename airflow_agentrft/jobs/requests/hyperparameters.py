@@ -19,7 +19,7 @@ MAX_VALUE_LENGTH = 2500
 _ODD_CHARACTER = re.compile(r"""[^\w\s/.:,'"\[\]-]""", re.ASCII)
 #: Each set holds the names that one hyperparameter has had in different versions of a recipe.
 _FORMER_NAMES = [{"lr_warmup_ratio", "lr_warmup_steps_ratio"}, {"rollout", "rollout_n"}]
-#: Most recipes have these. Where one does not, the name is no slip, and a similar one means something else.
+#: Most recipes have these, so they are not typos. If a recipe lacks one, do not suggest a similar name.
 _USUAL_NAMES = {"learning_rate", "global_batch_size", "lora_rank", "lora_alpha", "max_epochs", "max_steps"}
 
 

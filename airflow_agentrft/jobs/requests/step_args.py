@@ -117,7 +117,7 @@ class StepArgs:
         return sagemaker.meta.service_model.operation_model(self.operation).input_shape
 
     def check(self, sagemaker: Any) -> None:
-        """Hold the request against botocore's model and the limits that botocore leaves to the service."""
+        """Check the request against botocore's model, and against the limits that botocore does not check."""
         from botocore.validate import ParamValidator
 
         problems = Problems()
@@ -134,7 +134,7 @@ class StepArgs:
 
 
 def _with_version(problem: str) -> str:
-    """botocore refuses a field that is newer than itself as it does a misspelt one."""
+    """An old botocore gives the same error for a new field as for a misspelt one."""
     import botocore
 
     if not problem.startswith("Unknown parameter"):

@@ -92,7 +92,7 @@ class _Index:
         self._rows = last_turns | self._rows
 
     def take(self, row: ScoredRow) -> ScoredRow | None:
-        """Of the rows with this prompt, those with the same truth. Rows that are still alike are taken in turn."""
+        """Pick among the rows with this prompt by their ground truth. Identical rows are matched in order."""
         for text in _readings(row.messages):
             for key in ((text, _truth(row)), (text, None)):
                 if found := self._rows.get(key):

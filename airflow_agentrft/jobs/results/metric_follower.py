@@ -59,7 +59,7 @@ class MetricFollower:
         if not recent:
             return False
         if job.progress:
-            # Counted from the last arrival too, so that a metric which always trails the job is still judged.
+            # Also count from the last point's arrival, so that a metric with a steady delay is not taken for stale.
             due_at = max(recent[-1].step, self._job_step_at_news or 0) + _longest_gap([point.step for point in recent])
             return job.progress.step > due_at
         times = [point.timestamp - (job.created_at or now).timestamp() for point in recent]

@@ -53,7 +53,7 @@ def capture(fn: Callable[[Any], Any], aws: AwsClients) -> dict[str, Any]:
 
 
 def without_generated_names(step_args: Mapping[str, Any]) -> dict[str, Any]:
-    """A form to compare and never to send. Two captures have the same one if they ask for the same job."""
+    """The request without the SDK's generated names, to compare two tries. It must never be sent."""
     stand_ins = step_args.get("generated", {})
     incidental = {"JobName", "TrainingJobName", "Tags"}
     request = {key: value for key, value in step_args["request"].items() if key not in incidental}

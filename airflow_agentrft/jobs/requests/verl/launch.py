@@ -145,7 +145,7 @@ class Instance:
     def follow(self) -> None:
         connection = _retrying(lambda: socket.create_connection((self.hosts[0], self.port), 10), "reach the head")
         connection.settimeout(None)
-        # The line is silent while verl trains, and a security group forgets a connection that stays idle.
+        # The connection is idle while verl trains, and a security group drops idle connections.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         if sys.platform == "linux":
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
