@@ -57,7 +57,9 @@ def list_arguments(app: Sphinx, what: str, name: str, operator: type, options: o
         if argument not in texts:
             logging.getLogger(__name__).warning("No docstring of %s or its bases describes `%s`.", name, argument)
         facts = ["Required."] if each.default is each.empty else []
-        facts += [] if each.default in (each.empty, None) else [f"Default: ``{each.default!r}``."]
+        # autodoc_preserve_defaults wraps some defaults in an object, so None is known only by its text.
+        if each.default is not each.empty and repr(each.default) != "None":
+            facts.append(f"Default: ``{each.default!r}``.")
         facts += [] if argument in operator.template_fields else ["Not templated."]
         lines.append(f":param {argument}: {' '.join([*texts.get(argument, '').split(), *facts])}")
 

@@ -65,14 +65,17 @@ class _Instance:
 
 
 class BestModelOperator(ProviderOperator):
-    """Return the package of the best trial that left a model, and log a table of all. Its rows are the XCom `trials`.
+    """Pick the best model of a sweep.
 
-    It runs although trials were skipped. To choose although some failed, set ``trigger_rule="all_done"``.
+    Returns the winner's package ARN. The XCom ``trials`` has each trial's score, cost and hyperparameters.
 
     :param trials: One task or several, mapped or not, or their outputs. Trainers are ranked by the last value of
-        `metric` in MLflow. Evaluators rank the models that they scored. After a loop, each round is a trial.
-    :param metric: What to rank by.
-    :param mode: "max" if higher is better, "min" if lower is. Not needed for names like a reward or a loss.
+        ``metric`` in MLflow. For evaluations, the models that they scored are ranked. After a loop, each round is a
+        trial.
+    :param metric: The metric to rank by.
+    :param mode: ``"max"`` if higher is better, or ``"min"`` if lower is. By default, the metric's name decides.
+    :param trigger_rule: The default lets the task run although some trials were skipped. With ``"all_done"``, it also
+        runs if some failed.
     """
 
     task_kind = TaskKind.SELECTION
