@@ -13,11 +13,13 @@ from airflow_agentrft.jobs.clears import TryCounters
 from airflow_agentrft.jobs.submission.events import TryState, WaitEvent, WaitOutcome
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.runtime import reporting
-from airflow_agentrft.triggers.job import JobTrigger, run_on_worker
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from airflow_agentrft.triggers.job import JobTrigger
+
+DEFAULT_POLL_INTERVAL = 5
 #: The trigger enforces deadlines. Airflow's own timeout, this much later, is for when no triggerer runs.
 _DEFERRAL_GRACE = 60.0
 #: How long a worker keeps trying a call through throttling and outages.
@@ -31,7 +33,7 @@ class DeferringOperator(AwsOperator):
     :param poll_interval: Seconds between two status checks.
     """
 
-    def __init__(self, *, deferrable: bool = True, poll_interval: float = 5, **kwargs: Any) -> None:
+    def __init__(self, *, deferrable: bool = True, poll_interval: float = DEFAULT_POLL_INTERVAL, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.deferrable = deferrable
         self.poll_interval = poll_interval
@@ -61,6 +63,8 @@ class DeferringOperator(AwsOperator):
 
     def _wait_on(self, trigger: JobTrigger) -> WaitEvent:
         """Defer, which raises, and `_run` later gets the event. Or wait on this worker and return it."""
+        from airflow_agentrft.triggers.job import run_on_worker
+
         if self.deferrable:
             deadline = trigger.wait.deadline
             timeout = timedelta(seconds=max(0, deadline - time.time()) + _DEFERRAL_GRACE) if deadline else None
@@ -75,7 +79,7 @@ class DeferringOperator(AwsOperator):
         )
 
     def _interval(self) -> float:
-        return rendered.seconds("poll_interval", self.poll_interval) or 5
+        return rendered.seconds("poll_interval", self.poll_interval) or DEFAULT_POLL_INTERVAL
 
     def _retry_seconds(self) -> float:
         return min(_WORKER_RETRY_SECONDS, reporting.outage_limit())

@@ -1,13 +1,18 @@
 """The `run_dag` fixture: `dag.test()` on a throwaway Airflow home and database."""
 
+import gc
 import json
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
+
+from airflow_agentrft.local.airflow.database import copy_database
+from airflow_agentrft.testing.collector import kept_for_good
 
 if TYPE_CHECKING:
     from airflow_agentrft.testing.dag_runner import DagRunner
@@ -23,15 +28,6 @@ def pytest_configure(config: pytest.Config) -> None:
     patch.delenv("AIRFLOW_CONFIG", raising=False)
     config.add_cleanup(home.cleanup)
     config.add_cleanup(patch.undo)
-
-
-@pytest.fixture(scope="session")
-def airflow_template_database(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Path:
-    """A migrated SQLite file, kept in pytest's cache between runs."""
-    from airflow_agentrft.local.airflow.database import migrated_database
-
-    cache = getattr(request.config, "cache", None)
-    return migrated_database(cache.mkdir("agentrft") if cache else tmp_path_factory.mktemp("airflow-template"))
 
 
 @pytest.fixture(scope="session")
@@ -55,19 +51,29 @@ def _airflow_database(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path
             "WORKERS__SECRETS_BACKEND": "",
         }.items():
             patch.setenv(f"AIRFLOW__{name}", value)
-        from airflow_agentrft.runtime.compat.dag_test import configured_database
+        with ExitStack() as stack:
+            with kept_for_good():
+                from airflow_agentrft.runtime.compat.dag_test import configured_database
 
-        with configured_database():
+                stack.enter_context(configured_database())
             yield home / "airflow.db"
+    gc.collect()
+    gc.freeze()  # Spares pytest and the interpreter several more walks over the heap as they exit.
+
+
+@pytest.fixture(scope="session")
+def _empty_database(_airflow_database: Path) -> Path:
+    """A copy of the database from before the first test."""
+    copy_database(_airflow_database, empty := _airflow_database.with_name("empty.db"))
+    return empty
 
 
 @pytest.fixture
-def run_dag(request: pytest.FixtureRequest, _airflow_database: Path, airflow_template_database: Path) -> "DagRunner":
+def run_dag(request: pytest.FixtureRequest, _airflow_database: Path, _empty_database: Path) -> "DagRunner":
     """Run a DAG to its end in this process. Each test starts with an empty database."""
-    from airflow_agentrft.local.airflow.database import copy_database
     from airflow_agentrft.testing.dag_runner import DagRunner
 
-    copy_database(airflow_template_database, _airflow_database)
+    copy_database(_empty_database, _airflow_database)
     runner = DagRunner()
     if "local_sagemaker" in request.fixturenames:
         runner._service = request.getfixturevalue("local_sagemaker")

@@ -1,12 +1,12 @@
 """Runs `dag.test()` and gathers what each task did."""
 
-import gc
 import json
 import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import AsyncIterator, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -14,15 +14,21 @@ from typing import Any
 import pytest
 import structlog
 from airflow.sdk import DAG, Param
+from airflow.triggers.base import TriggerEvent
 
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.local.service import LocalService
+from airflow_agentrft.operators.deferring import DEFAULT_POLL_INTERVAL
 from airflow_agentrft.registry.verdict import GATE_KEY, Verdict
 from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.compat import dag_files, dag_test
 from airflow_agentrft.stopping import StopCondition
+from airflow_agentrft.testing.collector import rare_collections
 from airflow_agentrft.testing.results import Clear, DagResult, TaskResult
+from airflow_agentrft.triggers.job import JobTrigger
+
+_LOCAL_POLL_INTERVAL = 0.2
 
 
 class DagRunner:
@@ -65,10 +71,12 @@ class DagRunner:
             if clear and (unknown := sorted(set(clear.task_ids) - set(chosen.task_ids))):
                 raise InvalidInputError(f"{chosen.dag_id} has no task {unknown}. It has {sorted(chosen.task_ids)}.")
             dated: dict[str, Any] = {"logical_date": logical_date} if logical_date and not clear else {}
-            with _environment(environment, connections or {}) as patch, recorder.recording(patch), _rare_collections():
+            with _environment(environment, connections or {}) as patch, recorder.recording(patch), rare_collections():
                 # A task writes the run's `conf` into the DAG's own params, where the next run would find it.
                 for param in _params_of(chosen):
                     patch.setattr(param, "value", param.value)
+                if self._service:
+                    _poll_quickly(patch)
                 if clear:
                     dag_test.reuse_run(patch, clear.run_id, clear.covers, keep_task_state=clear.keep_task_state)
                 ended = chosen.test(run_conf=conf, mark_success_pattern=mark_success, **dated)
@@ -124,15 +132,16 @@ def _environment(
         yield patch
 
 
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """Airflow and botocore keep millions of objects alive, which by default the collector walks again and again."""
-    before = gc.get_threshold()
-    gc.set_threshold(200_000, 20, 100)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
+def _poll_quickly(patch: pytest.MonkeyPatch) -> None:
+    """A simulated job ends in a moment, so the default interval would be most of a run. Any other one is kept."""
+    run = JobTrigger.run
+
+    def run_quickly(trigger: JobTrigger) -> AsyncIterator[TriggerEvent]:
+        if trigger.wait.poll_interval == DEFAULT_POLL_INTERVAL:
+            trigger.wait = replace(trigger.wait, poll_interval=_LOCAL_POLL_INTERVAL)
+        return run(trigger)
+
+    patch.setattr(JobTrigger, "run", run_quickly)
 
 
 class _Recorder(logging.Handler):

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 import pytest
 
 from airflow_agentrft.local.service import LocalService
+from airflow_agentrft.testing.collector import kept_for_good
 
 # Any of these could lead a client past the local endpoint, or to real credentials.
 _CLEARED = ("AWS_", "SAGEMAKER_MLFLOW_")
@@ -15,7 +17,9 @@ _KEPT = ("AWS_MAX_ATTEMPTS", "AWS_RETRY_MODE")
 @pytest.fixture(scope="session")
 def local_sagemaker_server() -> Iterator[LocalService]:
     """The running service, neither reset nor in the environment: for fixtures that outlive a test."""
-    with LocalService() as service:
+    with ExitStack() as stack:
+        with kept_for_good():
+            service = stack.enter_context(LocalService())
         yield service
 
 

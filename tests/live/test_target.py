@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -89,12 +88,8 @@ def assert_clean(service):
     assert [each for each in service.client("lambda").list_functions()["Functions"] if "reward" in str(each)] == []
 
 
-def test_it_runs_the_documented_checks_and_cleans_up(
-    make_test_aws, local_sagemaker_with_mlflow, airflow_template_database, tmp_path
-):
+def test_it_runs_the_documented_checks_and_cleans_up(make_test_aws, local_sagemaker_with_mlflow, tmp_path):
     service = local_sagemaker_with_mlflow
-    (cache := tmp_path / "cache/d/agentrft").mkdir(parents=True)
-    shutil.copy(airflow_template_database, cache)  # Spares a second migration.
     service.script(Outcome(quality=0.7), Outcome(quality=1), name="loop", kind="SFT")
     service.quotas = dict.fromkeys(["customization", "evaluation", "AgentRFT", "AgentRFTEvaluation"], 1)
     service.script(Outcome(hold=True), Outcome(hold=True), name="stopped")

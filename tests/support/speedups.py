@@ -3,15 +3,22 @@
 Tests that start a real scheduler get none of the patches, so they show that the provider needs none.
 """
 
-import contextvars
 import gc
-import threading
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
 from functools import cache
+from importlib.metadata import distributions
 from pathlib import Path
+from zlib import crc32
 
 import botocore.session
 import pytest
 from botocore.hooks import EventAliaser
+
+from airflow_agentrft.local.airflow.database import copy_database
 
 CACHE = Path(__file__).parents[2] / "build" / "test-cache"
 REAL_SCHEDULER = {"stack", "examples", "chaos", "ui", "train"}
@@ -31,10 +38,20 @@ def pytest_sessionfinish():
 
 @pytest.fixture(scope="session")
 def airflow_template_database():
-    """Kept in build/, so that a run without pytest's cache does not migrate either."""
-    from airflow_agentrft.local.airflow.database import migrated_database
-
-    return migrated_database(CACHE)
+    """A migrated database for tests that start a real Airflow. It is kept in build/ for each set of versions."""
+    packages = sorted(f"{d.name}=={d.version}" for d in distributions() if (d.name or "").startswith("apache-airflow"))
+    template = CACHE / f"airflow-v1-{crc32(' '.join(packages).encode()):08x}.db"
+    if template.exists():
+        return template
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=CACHE) as home:
+        env = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")}
+        command = [sys.executable, "-m", "airflow", "db", "migrate"]
+        done = subprocess.run(command, env=env | {"AIRFLOW_HOME": home}, cwd=home, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        copy_database(Path(home, "airflow.db"), Path(home, "whole.db"))
+        shutil.move(Path(home, "whole.db"), template)  # Atomic, so processes that race each see a whole file.
+    return template
 
 
 @pytest.fixture(autouse=True)
@@ -44,8 +61,6 @@ def _speedups(request):
             share_work_between_boto3_sessions(patch)
             if "run_in_memory" in request.fixturenames:
                 build_each_validator_once(patch)
-            if "run_dag" in request.fixturenames:
-                answer_without_a_thread_pool(patch)
         yield
 
 
@@ -66,17 +81,3 @@ def build_each_validator_once(patch):
     from airflow.sdk.execution_time import task_runner
 
     patch.setattr(task_runner, "TypeAdapter", cache(task_runner.TypeAdapter))
-
-
-def answer_without_a_thread_pool(patch):
-    """`dag.test()`'s server answers one request at a time, yet hands each to a pool thread and back many times."""
-    from anyio import to_thread
-
-    in_a_thread = to_thread.run_sync
-
-    async def run_sync(function, *arguments, **options):
-        if threading.current_thread().name == "InProcessExecutionAPI-loop":
-            return contextvars.copy_context().run(function, *arguments)
-        return await in_a_thread(function, *arguments, **options)
-
-    patch.setattr(to_thread, "run_sync", run_sync)

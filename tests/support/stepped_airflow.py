@@ -96,7 +96,7 @@ class SteppedAirflow:
         for module in (base, deferring, decision, lifecycle, triggers):
             patch.setattr(module, "time", clock)
         patch.setattr(CustomizationHook, "aws", aws)
-        patch.setattr(deferring, "run_on_worker", lambda trigger: getcurrent().task.block(trigger))
+        patch.setattr("airflow_agentrft.triggers.job.run_on_worker", lambda trigger: getcurrent().task.block(trigger))
         patch.setattr(XCom, "set", lambda key, value, **ids: self._task(**ids).xcom.set(key, value))
         patch.setattr(XCom, "get_one", lambda key, **ids: self._task(**ids).xcom.get(key))
         self.variables = Table({f"{installation.KEY_PREFIX}stepped": ""})

@@ -13,7 +13,7 @@ from tests.ui.reading import text_of, until
 
 
 @pytest.fixture(scope="session")
-def api_app(_airflow_database, airflow_template_database):
+def api_app(_airflow_database):
     from airflow.api_fastapi.app import create_app
 
     return create_app("core")

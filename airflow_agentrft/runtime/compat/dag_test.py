@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextvars
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,14 +16,18 @@ import pytest
 from airflow import settings
 from airflow.dag_processing.bundles.manager import DagBundlesManager
 from airflow.dag_processing.collection import update_dag_parsing_results_in_db
-from airflow.models import Connection, DagRun, TaskInstance, dagrun, taskinstance
+from airflow.models import Connection, DagRun, TaskInstance, dagrun, import_all_models, taskinstance
 from airflow.models.asset import AssetEvent
+from airflow.models.base import Base
 from airflow.sdk import DAG
 from airflow.sdk.definitions import dag as dag_module
 from airflow.sdk.execution_time import supervisor, task_runner
 from airflow.sdk.serde import deserialize
 from airflow.serialization.serialized_objects import LazyDeserializedDAG
+from airflow.utils import db
 from airflow.utils.session import create_session
+from anyio import to_thread
+from fastapi.dependencies import utils as dependencies
 from pydantic import TypeAdapter
 from sqlalchemy import delete, event, select
 from sqlalchemy.orm import Session
@@ -32,20 +38,54 @@ from airflow_agentrft.runtime.compat import HAS_LOOPS, database
 
 #: The tag with which Cadwyn marks a route that the newest version of the API has dropped.
 _ONLY_IN_OLDER_VERSIONS = "_CADWYN_DELETED_ROUTE"
+_SERVER_THREAD = "InProcessExecutionAPI-loop"
 
 
 @contextmanager
 def configured_database() -> Iterator[None]:
-    """Connect this process to the SQLite file that the environment now names."""
+    """Connect this process to the SQLite file that the environment now names, and create Airflow's tables in it."""
     settings.configure_vars()
     settings.reconfigure_orm()
     event.listen(settings.engine, "connect", lambda raw, _: raw.execute("PRAGMA synchronous=OFF"))
+    _create_tables()
     with pytest.MonkeyPatch.context() as patch:
         # The task runner builds the same validator for each template field, and a trainer has about thirty.
         patch.setattr(task_runner, "TypeAdapter", cache(TypeAdapter))
         _serve_newest_version_only(patch)
+        _answer_quickly(patch)
         yield
     settings.dispose_orm()
+
+
+def _create_tables() -> None:
+    """What `airflow db migrate` does for a new database, less Alembic's record of its version."""
+    import_all_models()
+    Base.metadata.create_all(settings.get_engine())
+    db.add_default_pool_if_not_exists()
+    db.synchronize_log_template()
+
+
+def _answer_quickly(patch: pytest.MonkeyPatch) -> None:
+    """Each task makes dozens of requests to `dag.test()`'s API server, which takes them one at a time.
+
+    For each of a request's dependencies, FastAPI would inspect its function anew, and hand it to a pool thread.
+    """
+    in_a_thread, inspect, inspected = to_thread.run_sync, dependencies.get_dependant, {}
+
+    async def run_sync(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if threading.current_thread().name == _SERVER_THREAD:
+            return contextvars.copy_context().run(function, *arguments)
+        return await in_a_thread(function, *arguments, **options)
+
+    def inspect_once(*, call: Callable[..., Any], **options: Any) -> Any:
+        if threading.current_thread().name != _SERVER_THREAD:
+            return inspect(call=call, **options)
+        if (key := (id(call), repr(options))) not in inspected:  # The result holds `call`, so its id is not reused.
+            inspected[key] = inspect(call=call, **options)
+        return inspected[key]
+
+    patch.setattr(to_thread, "run_sync", run_sync)
+    patch.setattr(dependencies, "get_dependant", inspect_once)
 
 
 def _serve_newest_version_only(patch: pytest.MonkeyPatch) -> None:
