@@ -14,7 +14,13 @@ from airflow_agentrft.operators.base import JobOperator
 from airflow_agentrft.provider_info import get_provider_info
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "dags").glob("*.py"))
-HEAVY = {"sagemaker", "mlflow", "boto3", "gepa", "hydra", "moto", "plotly", "pyarrow", "torch"}
+HEAVY = {"sagemaker", "mlflow", "boto3", "gepa", "hydra", "moto", "plotly", "pyarrow", "scipy", "torch"}
+#: Our own modules that only a running task or a trigger needs.
+RUN_TIME = (
+    "airflow_agentrft.triggers.job",
+    "airflow_agentrft.jobs.polling",
+    "airflow_agentrft.jobs.submission.lifecycle",
+)
 PARSE = """
 import json, runpy, sys
 from airflow.sdk import DAG
@@ -33,6 +39,7 @@ def test_parsing_the_examples_needs_no_network_and_no_heavy_import():
 
     assert "airflow_agentrft.operators.training" in seen["modules"]
     assert (HEAVY & set(seen["modules"]), seen["sockets"]) == (set(), [])
+    assert set(RUN_TIME) & set(seen["modules"]) == set()
 
 
 def test_every_job_task_of_the_examples_has_retries(monkeypatch):

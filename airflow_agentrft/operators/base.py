@@ -1,4 +1,7 @@
-"""Airflow's side of a job task. `Lifecycle` decides each step; this waits, logs and pushes XComs."""
+"""Airflow's side of a job task. `Lifecycle` decides each step; this waits, logs and pushes XComs.
+
+What only a running task needs is imported where it is used, so that parsing a DAG does not pay for it.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,6 @@ from airflow_agentrft import errors, rendered, stopping
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.client import JobClient
-from airflow_agentrft.jobs.cost.caps import read_cap
 from airflow_agentrft.jobs.cost.charges import is_cap_reason
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.outcome import failure_of, next_step, raise_unless_succeeded
@@ -27,27 +29,23 @@ from airflow_agentrft.jobs.requests.step_args import StepArgs
 from airflow_agentrft.jobs.results.history import HistoryReader
 from airflow_agentrft.jobs.results.output import result_of
 from airflow_agentrft.jobs.submission.events import TryState, WaitEvent
-from airflow_agentrft.jobs.submission.lifecycle import Lifecycle, Queued, Started, TimeUp
 from airflow_agentrft.jobs.submission.record import FROM_TEMPLATE_FIELDS, Fingerprint, Record
 from airflow_agentrft.jobs.submission.submit import Draining, Plan, Submission, out_of_reach
 from airflow_agentrft.links import JOB_LINKS
 from airflow_agentrft.operators.deferring import DeferringOperator
-from airflow_agentrft.registry.origin import provenance
 from airflow_agentrft.runtime import installation, reporting, task_states
 from airflow_agentrft.runtime.compat.task_sdk import dag_version, identify
-from airflow_agentrft.runtime.cost import open_account, push_cost
 from airflow_agentrft.runtime.form_words import FormWords
 from airflow_agentrft.runtime.kinds import TaskKind
-from airflow_agentrft.runtime.other_jobs import check_caps
 from airflow_agentrft.runtime.preflight import LaterTask, ask_later_tasks
 from airflow_agentrft.runtime.task_store import TaskStore
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.stopping.conditions import STEP_TOKENS, cautions, direction_notes
-from airflow_agentrft.triggers.job import JobTrigger
-from airflow_agentrft.triggers.peers import read_peers
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
+
+    from airflow_agentrft.jobs.submission.lifecycle import Queued
 
 #: Airflow counts a clear only if it kills the worker, at a heartbeat. One that ends by itself is merely retried.
 _WAIT_TO_BE_KILLED = 30.0
@@ -108,6 +106,8 @@ class JobOperator(DeferringOperator):
         self.on_stop = on_stop
         for name, cap in (("max_cost", max_cost), ("max_run_cost", max_run_cost)):
             if isinstance(cap, float) and not math.isfinite(cap):  # Airflow would fail to store it as JSON.
+                from airflow_agentrft.jobs.cost.caps import read_cap
+
                 read_cap(name, cap)
         if isinstance(stop_when, stopping.StopCondition):
             XComArg.apply_upstream_relationship(self, stopping.field_values(stop_when))
@@ -137,6 +137,8 @@ class JobOperator(DeferringOperator):
     @classmethod
     def preflight(cls, later: LaterTask) -> list[str]:
         """Asked by a job task upstream, before it pays."""
+        from airflow_agentrft.runtime.other_jobs import check_caps
+
         if isinstance(running := later.context["task"], JobOperator):
             check_caps(later, running._account)
         return []
@@ -162,10 +164,13 @@ class JobOperator(DeferringOperator):
             if self._stop_if_given_up():
                 time.sleep(_WAIT_TO_BE_KILLED)
             elif isinstance(error, errors.CostCapError):
-                push_cost(context, self._account)
+                self._push_cost(context)
             raise
 
     def _open(self, context: Context, state: TryState) -> None:
+        from airflow_agentrft.jobs.submission.lifecycle import Lifecycle
+        from airflow_agentrft.runtime.cost import open_account
+
         hook = self.hook
         self._run_context, self._id, self._xcoms = context, identify(context["ti"]), TaskXComs.of(context["ti"])
         submission = Submission(
@@ -190,17 +195,19 @@ class JobOperator(DeferringOperator):
                 "job goes on or has completed. Set retries=2: a retry adopts the job, and pays for no other."
             )
         self._lifecycle.begin()
-        push_cost(context, self._account)  # Airflow has wiped that of the earlier tries.
+        self._push_cost(context)  # Airflow has wiped that of the earlier tries.
         if rendered.flag("plan_only", self.plan_only):
             from airflow_agentrft.runtime.needs.plan import check_plan
 
             plan = self.plan_job([])
             reporting.push_plan(context, self.hook, plan.step_args.without_secrets().to_json(), self.stop_when)
-            push_cost(context, self._account, planned=plan.charge)
+            self._push_cost(context, planned=plan.charge)
             check_plan(context)
             raise AirflowSkipException("plan_only is set, so nothing was created.")
 
     def _run_to_outcome(self, context: Context, event: WaitEvent | None) -> Any:
+        from airflow_agentrft.jobs.submission.lifecycle import Queued, Started, TimeUp
+
         while True:
             step = self._lifecycle.next_step(event)
             if isinstance(step, TimeUp):
@@ -228,13 +235,20 @@ class JobOperator(DeferringOperator):
         if self.stop_when is not None or self._account.caps():
             self._xcoms.expect_stop()  # Before the panel shows the job, and with it the stop button.
         reporting.push_job(context, self.hook, job, reused=self._lifecycle.record.reused)
-        push_cost(context, self._account, job)
+        self._push_cost(context, job)
         self._record_inputs(context, job)
         # A mark or clear during the create call found no job to stop, and would cancel no trigger. So look last.
         if not job.finished and task_states.given_up(self._id):
             raise errors.JobStoppedError(f"The task was marked or cleared while it started job {job.name}.")
 
+    def _push_cost(self, context: Context, job: Job | None = None, **details: Any) -> None:
+        from airflow_agentrft.runtime.cost import push_cost
+
+        push_cost(context, self._account, job, **details)
+
     def _record_inputs(self, context: Context, job: Job) -> None:
+        from airflow_agentrft.registry.origin import provenance
+
         ti, key = context["ti"], rendered.text("kms_key_id", getattr(self, "kms_key_id", None))
         run = provenance.StartedBy(**self._id.to_json(), dag_version=dag_version(ti))
         provenance.record(self.hook.aws, job, run, try_started_at=ti.start_date, kms_key_id=key)
@@ -260,6 +274,8 @@ class JobOperator(DeferringOperator):
 
     def _wait(self, **options: Any) -> WaitEvent:
         """`options` are fields of `Wait`."""
+        from airflow_agentrft.triggers.job import JobTrigger
+
         state = self._lifecycle.state
         options = {"aws": self.hook.settings(), "deadline": state.deadline, "carry": asdict(state), **options}
         return self._wait_on(
@@ -269,7 +285,7 @@ class JobOperator(DeferringOperator):
     def _deliver(self, context: Context, job: Job) -> Any:
         lifecycle, stop_reason = self._lifecycle, None
         history = reporting.read_history(self.hook, job, self.stop_when)
-        push_cost(context, self._account, job, logged=history.own_points(STEP_TOKENS))
+        self._push_cost(context, job, logged=history.own_points(STEP_TOKENS))
         if job.status == "Stopped":
             stop_reason = self._why_stopped(job, history)
         lifecycle.note_end(job, stop_reason)
@@ -294,6 +310,8 @@ class JobOperator(DeferringOperator):
         return result
 
     def _why_stopped(self, job: Job, history: HistoryReader) -> str | None:
+        from airflow_agentrft.triggers.peers import read_peers
+
         record = self._lifecycle.record
         if noted := record.stop_reason or self._xcoms.stop_reason(job):
             return noted

@@ -25,7 +25,6 @@ from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.serving.calls import Json
 from airflow_agentrft.serving.procedure import STATE_KEY, Busy, DeploymentRecord, Procedure
 from airflow_agentrft.serving.status import STATUS_KEY, State, failed_state, status_of
-from airflow_agentrft.triggers.deployment import DeploymentTrigger, DeploymentTry, outline
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -192,6 +191,8 @@ class DeploymentOperator(DeferringOperator):
         record, seconds = procedure.record, self._wait_seconds()
         self.log.info("%s", step.note)
         state: State = "going_back" if record.failure else "deploying" if record.release else "deleting"
+        from airflow_agentrft.triggers.deployment import DeploymentTrigger, DeploymentTry, outline
+
         self._show(context, procedure, state, step.note)
         until = min(filter(None, [deadline, seconds and time.time() + seconds]), default=None)
         # Recorded, since Airflow's own deferral timeout resumes the task without the deadline.

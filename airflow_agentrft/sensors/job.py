@@ -17,7 +17,6 @@ from airflow_agentrft.aws.errors import needs_new_keys
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.outcome import raise_unless_succeeded
-from airflow_agentrft.jobs.polling.watched_job import ends_a_wait
 from airflow_agentrft.jobs.progress_log import ProgressLog
 from airflow_agentrft.jobs.results.output import result_of
 from airflow_agentrft.jobs.submission.events import WaitEvent
@@ -26,11 +25,9 @@ from airflow_agentrft.jobs.submission.task_jobs import JOBS_KEY
 from airflow_agentrft.links import JOB_LINKS
 from airflow_agentrft.operators.aws import AwsOperator
 from airflow_agentrft.runtime import reporting
-from airflow_agentrft.runtime.evaluation_record import record_awaited
 from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.task_store import TaskStore
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
-from airflow_agentrft.triggers.job import JobTrigger
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -120,6 +117,8 @@ class JobSensor(AwsOperator, BaseSensorOperator):
 
     def _look(self) -> Job | None:
         """None during an outage."""
+        from airflow_agentrft.jobs.polling.watched_job import ends_a_wait
+
         reference, kind = rendered.text("job", self.job) or "", rendered.text("kind", self.kind)
         try:
             return retry_transient(lambda: self._get_job(reference, kind), min(RETRY_SECONDS, self.timeout))
@@ -145,6 +144,8 @@ class JobSensor(AwsOperator, BaseSensorOperator):
         return self.hook.get_job(reference, kind)
 
     def _defer(self, context: Context, job: Job) -> None:
+        from airflow_agentrft.triggers.job import JobTrigger
+
         limit = min(self.timeout, self.execution_timeout.total_seconds() if self.execution_timeout else self.timeout)
         trigger = JobTrigger(
             aws=self.hook.settings(),
@@ -178,6 +179,8 @@ class JobSensor(AwsOperator, BaseSensorOperator):
             self.log.warning("Could not list job %s for the panel: %r", job.name, error)
 
     def _deliver(self, context: Context, job: Job) -> Any:
+        from airflow_agentrft.runtime.evaluation_record import record_awaited
+
         reporting.push_final_status(context, self.hook, job, reporting.read_history(self.hook, job))
         self._list_job(context, job)
         raise_unless_succeeded(self.hook.aws, job)
