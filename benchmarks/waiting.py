@@ -4,6 +4,10 @@ This process holds the local service, with 10,000 old jobs in the account. Each 
 triggerer (`waiting_triggerer.py`). Calls are counted at the service for one minute, once every job has been seen
 and has had its first heartbeat. A job has always taken a step since its last Describe, and up to 21 jobs end
 during that minute.
+
+A stall is how late a 10 ms timer fires, from the first trigger on. The table gives the worst one, the worst once the
+garbage collector's pauses are taken out, and the most CPU time that the loop's thread spent between two ticks
+outside the collector. Only the last of these is steady on a busy machine.
 """
 
 import argparse
@@ -37,6 +41,8 @@ class Cost:
     calls: float
     mebibytes: float
     stall: float
+    stall_less_pauses: float
+    loop_cpu: float
     cpu_seconds: float
     delay: float | None
     xcom_writes: int
@@ -78,6 +84,8 @@ def measure(count, trigger, environment):
         calls * 60 / WINDOW,
         after["added_bytes"] / 2**20,
         after["stall"],
+        after["stall_less_pauses"],
+        after["loop_cpu"],
         after["cpu_seconds"] - before["cpu_seconds"],
         statistics.median(delays) if delays else None,
         after["xcom_writes"] - before["xcom_writes"],
@@ -111,8 +119,8 @@ def end_some(jobs):
 
 def import_seconds(statement, environment):
     program = (
-        "from airflow.sdk import DAG, BaseOperator; import time; began = time.perf_counter(); "
-        f"{statement}; print(time.perf_counter() - began)"
+        "from airflow.sdk import DAG, BaseOperator; import time; began = time.process_time(); "
+        f"{statement}; print(time.process_time() - began)"
     )
     runs = [subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) for _ in range(5)]
     return statistics.median(float(output.split()[-1]) for output in runs)
@@ -133,23 +141,27 @@ def main():
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
             "AWS_EC2_METADATA_DISABLED": "true",
         }
-        print("| Jobs | Trigger | Calls a minute | Memory | Worst stall | CPU a minute | End to event | XCom writes |")
-        print("|--:|---|--:|--:|--:|--:|--:|--:|")
+        print(
+            "| Jobs | Trigger | Calls a minute | Memory | Worst stall | Less collections | Loop's CPU "
+            "| CPU a minute | End to event | XCom writes |"
+        )
+        print("|--:|---|" + "--:|" * 8)
         for count, trigger in PLAN:
             if count in options.jobs and options.only in (None, trigger):
                 cost = costs[count, trigger] = measure(count, trigger, environment)
                 print(
                     f"| {count:,} | {LABELS[trigger]} | {cost.calls:,.0f} | {cost.mebibytes:,.1f} MiB "
-                    f"| {cost.stall * 1000:,.0f} ms | {cost.cpu_seconds:.1f} s "
+                    f"| {cost.stall * 1000:,.0f} ms | {cost.stall_less_pauses * 1000:,.0f} ms "
+                    f"| {cost.loop_cpu * 1000:,.0f} ms | {cost.cpu_seconds:.1f} s "
                     f"| {f'{cost.delay:.1f} s' if count == 1000 else ''} | {cost.xcom_writes} |",
                     flush=True,
                 )
         print()
         if (ours := costs.get((1000, "ours"))) and (peer := costs.get((1000, "peer"))):
-            for name in ("calls", "mebibytes", "stall", "delay"):
+            for name in ("calls", "mebibytes", "stall", "stall_less_pauses", "delay"):
                 print(f"At 1,000 jobs, peer / ours for {name}: {getattr(peer, name) / getattr(ours, name):.1f}")
         for name, statement in IMPORTS.items():
-            print(f"Import over airflow.sdk, {name}: {import_seconds(statement, environment) * 1000:.0f} ms")
+            print(f"Import over airflow.sdk, {name}: {import_seconds(statement, environment) * 1000:.0f} ms of CPU")
 
 
 if __name__ == "__main__":

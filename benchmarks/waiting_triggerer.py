@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import sys
+import threading
 import time
 
 import psutil
@@ -19,7 +20,7 @@ TICK = 0.01
 #: A triggerer claims this many triggers a second. Above 1,000 jobs they come faster here, to keep the run short.
 BATCH = 50
 
-report = {"stall": 0.0, "xcom_writes": 0, "events": {}}
+report = {"stall": 0.0, "stall_less_pauses": 0.0, "loop_cpu": 0.0, "xcom_writes": 0, "events": {}}
 with_heartbeat = set()
 
 
@@ -43,11 +44,32 @@ async def wait(trigger, name):
         report["events"][name] = time.time()
 
 
+class Pauses:
+    """Adds up the garbage collector's time. A collection on any thread holds the GIL, and so stalls the loop."""
+
+    seconds = loop_cpu = 0.0
+
+    def __call__(self, phase, _):
+        if phase == "start":
+            self._began, self._began_cpu = time.perf_counter(), time.thread_time()
+            return
+        self.seconds += time.perf_counter() - self._began
+        if threading.current_thread() is threading.main_thread():
+            self.loop_cpu += time.thread_time() - self._began_cpu
+
+
 async def watch_for_stalls():
+    gc.callbacks.append(pauses := Pauses())
     while True:
-        before = time.perf_counter()
+        due, paused, cpu = time.perf_counter() + TICK, pauses.seconds, time.thread_time() - pauses.loop_cpu
         await asyncio.sleep(TICK)
-        report["stall"] = max(report["stall"], time.perf_counter() - before - TICK)
+        late = time.perf_counter() - due
+        seen = {
+            "stall": late,
+            "stall_less_pauses": late - (pauses.seconds - paused),
+            "loop_cpu": time.thread_time() - pauses.loop_cpu - cpu,
+        }
+        report.update({name: max(report[name], seconds) for name, seconds in seen.items()})
 
 
 async def main(make_trigger, replies):
@@ -55,7 +77,6 @@ async def main(make_trigger, replies):
     aws = CustomizationHook().settings()
     # Under other settings, so that the imports are paid for and the measured poller's client is not.
     await wait(make_trigger(order["warm_up"], aws | {"verify": False}), "warm-up")
-    gc.collect()
     baseline, jobs = process.memory_info().rss, order["jobs"]
     tasks = [asyncio.create_task(watch_for_stalls())]
     for start in range(0, len(jobs), BATCH):

@@ -84,8 +84,10 @@ class StatusPoller(PeriodicTask):
 
     async def poll(self) -> None:
         try:
-            listed = await self._list()
-            await self._describe(self._due(listed))
+            interval = self.interval() or 0
+            listed = await self._list(interval)
+            await _let_others_run()
+            await self._describe(self._due(listed, interval))
             self._uploads.choose_from(self._all())
         finally:
             for watch in self._all():
@@ -94,7 +96,7 @@ class StatusPoller(PeriodicTask):
     def _all(self) -> Iterator[WatchedJob]:
         return (watch for watches in self._watches.values() for watch in watches if not watch.settled)
 
-    async def _list(self) -> bool:
+    async def _list(self, interval: float) -> bool:
         """Whether listing works. Long listings are spread over many polls, so that they never hold up the news."""
         worth_it = len(self._watches) > MAX_JOBS_WITHOUT_LISTING and api_of(self._kind).supports("list_page")
         started = time.monotonic()
@@ -110,7 +112,7 @@ class StatusPoller(PeriodicTask):
             self._sweep_at = started + SWEEP_EVERY
             for watch in self._all():
                 watch.unswept = watch.seen
-        until, changes_are_listed = started + (self.interval() or 0), False
+        until, changes_are_listed = started + interval, False
         try:
             await self._list_changes(self._cursor, until)
             changes_are_listed = True
@@ -141,6 +143,7 @@ class StatusPoller(PeriodicTask):
 
     async def _search(self, search: _Search, until: float) -> None:
         if search.listing is None:
+            await _let_others_run()
             search.watches = [watch for watch in self._all() if search.wants(watch) and not watch.urgent]
             created = [watch.job.created_at for watch in search.watches if watch.job.created_at]
             if len(created) > MAX_JOBS_WITHOUT_LISTING:
@@ -163,11 +166,11 @@ class StatusPoller(PeriodicTask):
             for watch in self._watches.get(summary.name, ()):
                 watch.listed(summary)
 
-    def _due(self, listed: bool) -> list[str]:
+    def _due(self, listed: bool, interval: float) -> list[str]:
         now = time.monotonic()
         ready = [watch for watch in self._all() if watch.retry_at <= now]
         rate = api_of(self._kind).calls_per_second["describe"]
-        budget = max(MAX_JOBS_WITHOUT_LISTING, math.floor(min(self.interval() or 0, 5) * rate))
+        budget = max(MAX_JOBS_WITHOUT_LISTING, math.floor(min(interval, 5) * rate))
 
         def stalest(count: int, watches: Iterable[WatchedJob]) -> list[WatchedJob]:
             return heapq.nsmallest(count, watches, key=lambda watch: watch.described_at)
@@ -204,6 +207,14 @@ class StatusPoller(PeriodicTask):
 
         # Two at a time, so that one slow reply does not hold up the rest.
         await asyncio.gather(work(), work())
+
+
+async def _let_others_run() -> None:
+    """A pass over 10,000 jobs takes milliseconds, and several in a row would stall the triggerer's other triggers.
+
+    With `sleep(0)` the next pass would run ahead of the tasks whose timers have come due.
+    """
+    await asyncio.sleep(0.001)
 
 
 class UploadPoller(PeriodicTask):
