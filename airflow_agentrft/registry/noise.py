@@ -130,11 +130,11 @@ Gain = PairedGain | UnpairedGain
 
 def margin(gain: Gain, risk: float) -> float:
     """About how far luck alone moves the gain in one direction, except with probability `risk`."""
-    from scipy import stats
+    from scipy import special
 
     if gain.stderr is None or gain.samples < 2:
         return math.inf
-    return float(stats.t.isf(risk, gain.samples - 1)) * gain.stderr
+    return -float(special.stdtrit(gain.samples - 1, risk)) * gain.stderr
 
 
 def reach(gain: Gain, bound: float, risk: float) -> float:
@@ -162,7 +162,7 @@ def _reach_over_hidden_loss(gain: Gain, bound: float, risk: float) -> float:
 def _chance_of_luck(gains: NDArray[Any]) -> float:
     """The one-sided p-value of these gains, for two models that are equally good."""
     import numpy as np
-    from scipy import stats
+    from scipy import special
 
     changed = gains[gains != 0]
     if changed.sum() <= 0:
@@ -170,19 +170,24 @@ def _chance_of_luck(gains: NDArray[Any]) -> float:
     if np.allclose(np.abs(changed), abs(changed[0]), rtol=1e-9, atol=0):
         # The sign test in its mid-p form. The plain form stays far under its risk on few rows, and misses real gains.
         better, count = int((changed > 0).sum()), len(changed)
-        return float(stats.binom.sf([better - 1, better], count, 0.5).mean())
+        return float(special.bdtrc([better - 1, better], count, 0.5).mean())
     if len(changed) <= _MAX_EXACT:
+        from scipy import stats  # It takes far longer to import than `special`, so only this case uses it.
+
         test = stats.permutation_test((changed,), np.sum, permutation_type="samples", alternative="greater")
         return float(test.pvalue)
     return _t_test(gains, allow_for_skew=True)
 
 
 def _t_test(gains: NDArray[Any], *, allow_for_skew: bool = False) -> float:
-    from scipy import stats
+    from scipy import special
 
-    t = float(stats.ttest_1samp(gains, 0).statistic)
+    mean, spread = float(gains.mean()), float(gains.std())
+    if not spread:
+        return float(mean <= 0)
+    t = mean / spread * math.sqrt(len(gains) - 1)
     if allow_for_skew:
         # Many small gains beside a few large losses flatter a t-test. This is Hall's correction (1992) for that.
-        skew = min(float(stats.skew(gains)), 0) / math.sqrt(len(gains))
+        skew = min(float((((gains - mean) / spread) ** 3).mean()), 0) / math.sqrt(len(gains))
         t += skew * t**2 / 3 + skew**2 * t**3 / 27 + skew / 6
-    return float(stats.t.sf(t, len(gains) - 1))
+    return float(special.stdtr(len(gains) - 1, -t))
