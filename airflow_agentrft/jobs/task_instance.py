@@ -45,7 +45,7 @@ class TaskInstanceId:
         return f"{self.dag_id}.{self.label} of run {self.run_id}"
 
     def with_map_index(self, map_index: int) -> TaskInstanceId:
-        return replace(self, map_index=map_index)
+        return self if map_index == self.map_index else replace(self, map_index=map_index)
 
     def to_json(self) -> dict[str, Any]:
         """The loop's fields appear only in a loop, so names and digests made from this stay as 0.2 made them."""

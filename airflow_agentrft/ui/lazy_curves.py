@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -16,8 +17,16 @@ _POINTS = msgspec.json.Decoder(Points)
 
 
 class _Curves(Mapping[str, Points]):
-    def __init__(self, unparsed: dict[str, msgspec.Raw]) -> None:
-        self._unparsed = unparsed
+    def __init__(self, text: msgspec.Raw) -> None:
+        self._text = text
+
+    @cached_property
+    def _unparsed(self) -> dict[str, msgspec.Raw]:
+        """Empty if the curves are damaged as a whole."""
+        with suppress(msgspec.MsgspecError):
+            if len(curves := _FIELDS.decode(self._text)) <= MAX_CURVES:
+                return curves
+        return {}
 
     def __getitem__(self, name: str) -> Points:
         """Empty if the curve is damaged. The task's own tab says how."""
@@ -33,15 +42,23 @@ class _Curves(Mapping[str, Points]):
         return len(self._unparsed)
 
 
-def parse(key: str, text: str) -> Any:
-    """An XCom's value. Only `read_status` can read what this makes of a job's status."""
+def unparsed(key: str, text: str) -> msgspec.Raw:
+    """Parsed one task at a time, the JSON's dicts are freed young, and bring on no full garbage collection."""
+    return msgspec.Raw(text.encode(errors="surrogatepass"))
+
+
+def parse(key: str, text: Any) -> Any:
+    """The value behind `unparsed`, or any other as it is. Only `read_status` can read what this makes of a status."""
+    if not isinstance(text, msgspec.Raw):
+        return text
     with suppress(msgspec.MsgspecError, KeyError, UnicodeError):
         if key != JobStatus.key:
             return msgspec.json.decode(text)
         fields = _FIELDS.decode(text)
-        if "updated_at" in fields and len(curves := _FIELDS.decode(fields.pop("curves"))) <= MAX_CURVES:
-            return {name: msgspec.json.decode(value) for name, value in fields.items()} | {"curves": _Curves(curves)}
-    return json.loads(text)
+        if "updated_at" in fields:
+            curves = _Curves(fields.pop("curves"))
+            return {name: msgspec.json.decode(value) for name, value in fields.items()} | {"curves": curves}
+    return json.loads(bytes(text))
 
 
 def read_status(value: Any) -> JobStatus:

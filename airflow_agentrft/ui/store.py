@@ -112,7 +112,7 @@ def read_task(row: InstanceRow) -> TaskView:
 def read_run(dag_id: str, run_id: str) -> RunView | None:
     if (state := panel_store.run_state(dag_id, run_id)) is None:
         return None
-    rows, now = panel_store.instances(dag_id, run_id, xcom_keys=_KEYS, parse=lazy_curves.parse), datetime.now(UTC)
+    rows, now = panel_store.instances(dag_id, run_id, xcom_keys=_KEYS, parse=lazy_curves.unparsed), datetime.now(UTC)
     # Each list of jobs costs a query, so it is read only where there can be more than one job.
     views = [_task_view(row, now, with_jobs=row.try_number > 1) for row in rows]
     return RunView(state, _with_work([view for view in views if view.is_ours]))
@@ -185,7 +185,7 @@ def _with_work(views: list[TaskView]) -> list[TaskView]:
 
 def _read_work(view: TaskView, row: InstanceRow) -> TaskView:
     try:
-        xcoms = {key: _resolved(row.xcoms[key]) for key in row.xcoms.keys() & jobless.KEYS}
+        xcoms = {key: _resolved(lazy_curves.parse(key, row.xcoms[key])) for key in row.xcoms.keys() & jobless.KEYS}
         return replace(view, work=jobless.read_work(row.operator, row.state, xcoms))
     except InvalidInputError as error:
         return replace(view, unreadable=view.unreadable | {jobless.RESULT: str(error)})
@@ -206,7 +206,7 @@ def _task_view(row: InstanceRow, now: datetime, *, with_jobs: bool) -> TaskView:
     for key in row.xcoms.keys() & readers.keys():
         name, read = readers[key]
         try:
-            values[name] = read(_resolved(row.xcoms[key]))
+            values[name] = read(_resolved(lazy_curves.parse(key, row.xcoms[key])))
         except InvalidInputError as error:
             unreadable[key] = str(error)
     job = values["status"].job if "status" in values else None
