@@ -78,7 +78,7 @@ chaos: $(DEV)/.installed $(RELEASED)/.installed
 	$(DEV)/bin/pytest -m chaos -s tests/chaos $(PYTEST_ARGS)
 
 bench: $(DEV)/.installed $(PEER)/.installed
-	for name in waiting throttling handoff datasets prepare early_stop sweep gate bridge pages; do $(DEV)/bin/python -m benchmarks.$$name || exit 1; done
+	for name in waiting throttling handoff datasets prepare early_stop sweep gate bridge pages features; do $(DEV)/bin/python -m benchmarks.$$name || exit 1; done
 
 surface: $(DEV)/.installed
 	AIRFLOW_HOME="$(CURDIR)/build/airflow" $(DEV)/bin/python tests/release/surface.py

@@ -5,6 +5,7 @@ python -m benchmarks.pages
 
 from __future__ import annotations
 
+import gc
 import json
 import random
 import statistics
@@ -21,13 +22,14 @@ TASKS = 1000
 METRICS = ("rollout/reward/mean", "val/reward/mean", "rollout/turns/mean", "training/total_tokens")
 
 
-def cpu_seconds(act: Callable[[], object], times: int = 7) -> str:
+def cpu_seconds(act: Callable[[], object], times: int = 13) -> str:
     spent = []
     for _ in range(times):
         began = time.process_time()
         act()
         spent.append(time.process_time() - began)
-    return f"{spent[0]:.2f} s of CPU at first, then a median of {statistics.median(spent[1:]):.2f} s"
+    median, mean = statistics.median(spent[1:]), statistics.mean(spent[1:])  # The mean shows the rare full collections.
+    return f"{spent[0]:.2f} s of CPU at first, then a median of {median:.2f} s and a mean of {mean:.2f} s"
 
 
 @pytest.fixture
@@ -44,6 +46,8 @@ def browser(run_dag: Any, monkeypatch: pytest.MonkeyPatch) -> Callable[[], Any]:
         token = get_auth_manager().generate_jwt(SimpleAuthManagerUser(username="admin", role="admin"))
         client = TestClient(app, cookies={"_token": token})
         client.get("/agentrft/dags/none/run?run_id=none")  # Imports the panel, which a server does only once.
+        gc.unfreeze()  # The fixtures hide what is imported from the collector. A server's collector walks it all.
+        gc.collect()
         return client
 
     return log_in
@@ -77,37 +81,6 @@ def test_a_runs_tab(run_dag: Any, local_sagemaker: Any, browser: Callable[[], An
     assert sum(client.get(f"{url}&page={page}").text.count('<tr id="row/') for page in range(1, 6)) == TASKS
     with capsys.disabled():
         print(f"\nA run's tab, {TASKS:,} tasks: {spent}")
-
-
-def test_the_models_page(
-    run_dag: Any, local_sagemaker: Any, browser: Callable[[], Any], capsys: Any, monkeypatch: pytest.MonkeyPatch
-) -> None:
-    """Each request starts with nothing kept, and waits for every answer. The local service's CPU time counts too."""
-    from airflow.sdk import DAG
-
-    from airflow_agentrft import DeployEndpointOperator, PromoteModelOperator
-    from airflow_agentrft.ui import readings
-
-    service, packages = local_sagemaker, 2000
-    for number in range(packages - 1):
-        scores = {"score:reward": str(number / packages), "agentrft:gate-metrics": "reward"}
-        fields = {"ModelApprovalStatus": "Rejected" if number % 3 else "Approved", "CustomerMetadataProperties": scores}
-        service.registry.add(service.registry.group(service.group), fields)
-    with DAG("release") as dag:
-        model = PromoteModelOperator(task_id="promote", model=service.add_package()).output
-        DeployEndpointOperator(task_id="deploy", model=model, endpoint_name="a", role=service.role_arn, poll_interval=1)
-    run_dag(dag).check()
-    client = browser()
-    monkeypatch.setattr(readings, "PATIENCE_SECONDS", 60)
-
-    def open_group() -> None:
-        readings.forget()
-        service.calls.clear()
-        assert f"Version {packages}" in client.get(f"/agentrft/models/{service.group}").text
-
-    spent = cpu_seconds(open_group)
-    with capsys.disabled():
-        print(f"\nA group of {packages:,} packages on the Models page: {spent}, and {len(service.calls)} calls to AWS")
 
 
 def _store_run(dag: Any, xcoms: dict[str, Any]) -> None:
