@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -127,7 +128,15 @@ class _UnstartedTask(LaterTask):
 
 def check_file(path: Path, profile: str | None, region: str | None) -> list[Finding]:
     """One finding for each need, with all the tasks that have it."""
-    found: dict[Finding, list[str]] = {checks.run_check("libraries", checks.libraries): []}
+    with ThreadPoolExecutor(1) as pool:  # This check imports Airflow in a second process, which takes seconds.
+        libraries = pool.submit(checks.run_check, "libraries", checks.libraries)
+        found = _check_tasks(path, profile, region)
+        found = {libraries.result(): [], **found}
+    return [TaskFinding(each.check, each.status, each.message, [*dict.fromkeys(ids)]) for each, ids in found.items()]
+
+
+def _check_tasks(path: Path, profile: str | None, region: str | None) -> dict[Finding, list[str]]:
+    found: dict[Finding, list[str]] = {}
     # Airflow puts the DAGs' folder on the path, so a file may import its neighbours.
     with dag_files.reading_the_database(), patch.object(sys, "path", [*sys.path, str(path.resolve().parent)]):
         cache: dict[Hashable, Any] = {}
@@ -139,7 +148,7 @@ def check_file(path: Path, profile: str | None, region: str | None) -> list[Find
             for later in tasks:
                 for finding in _findings(later, tasks, warnings):
                     found.setdefault(finding, []).append(f"{later.task.dag_id}.{later.task.task_id}")
-    return [TaskFinding(each.check, each.status, each.message, [*dict.fromkeys(ids)]) for each, ids in found.items()]
+    return found
 
 
 def _findings(

@@ -6,6 +6,7 @@ that it passes. For a module that imports them at its top, importing it is the c
 
 from __future__ import annotations
 
+import gc
 import inspect
 import json
 import subprocess
@@ -67,4 +68,6 @@ def missing_in_this_installation() -> list[str]:
 
 
 if __name__ == "__main__":
+    gc.disable()  # This process only imports, so there is nothing to collect.
     Path(sys.argv[1]).write_text(json.dumps(list(missing_names(modules_to_check()))))
+    gc.freeze()  # Nor as it exits.

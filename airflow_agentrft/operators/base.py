@@ -441,6 +441,6 @@ class JobOperator(DeferringOperator):
                 "stop_when reads metrics, but the job logs to no MLflow on SageMaker. Set mlflow_resource_arn."
             )
         if stop_when._reads_peers and not self._id.is_mapped:
-            problems.append("WorseThanPeers compares the instances of a mapped self. Make this task with expand().")
+            problems.append("WorseThanPeers compares the instances of a mapped task. Make this task with expand().")
         present = stopping.existing_files(stop_when.files, lambda: self.hook.client("s3"))
         return problems + [f"The stop file {uri} exists already and would stop the job. Delete it." for uri in present]
