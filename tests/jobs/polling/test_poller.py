@@ -93,10 +93,10 @@ async def test_one_bad_job_leaves_the_others_alone(service, unpaced, technique, 
 async def test_a_poller_that_dies_comes_back(service, unpaced, monkeypatch):
     deaths, due = [RuntimeError("a bug"), asyncio.CancelledError()], status_poller.StatusPoller._due
 
-    def die_or_go_on(self, listed):
+    def die_or_go_on(*arguments):
         if deaths:
             raise deaths.pop()
-        return due(self, listed)
+        return due(*arguments)
 
     monkeypatch.setattr(status_poller.StatusPoller, "_due", die_or_go_on)
     async with waiting(service.add_jobs(2)) as events:
