@@ -4,6 +4,7 @@ python -m benchmarks.features
 
 The figures are seconds of CPU, for one try. A command is a new process, so its imports count. An operator's `execute`
 and a page run in this process, so the local service's work counts for them, and imports count only at the usual size.
+The doctor reads each DAG's data, so at ten times it has ten DAGs, each with ten times the rows.
 """
 
 from __future__ import annotations
