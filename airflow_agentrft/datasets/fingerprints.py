@@ -1,4 +1,7 @@
-"""Hashes each text of some rows once, and from those gives any stretch of a row a key. History stores these keys."""
+"""Computes 64-bit keys for rows and for parts of rows, from one hash of each text.
+
+History stores these keys, so they must not change between releases.
+"""
 
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
@@ -42,7 +45,7 @@ def integers(values: Iterable[int]) -> Integers:
 
 
 class Fingerprints:
-    """The texts of all rows lie end to end, and a place is an index into them."""
+    """The keys of a batch of rows. All their texts are kept in one array, so that numpy can work on them at once."""
 
     def __init__(self, examples: Sequence[Example], schema: Schema) -> None:
         self._examples = examples

@@ -76,7 +76,7 @@ class Findings(Protocol):
 
 
 class _Plan(Struct):
-    """What follows from a row's field names alone. Most files have only a few sets of them."""
+    """How to read the rows that have one set of field names. It is cached, since most files have only a few sets."""
 
     renames: dict[str, str]
     #: The fields that may hold a chat as JSON text.

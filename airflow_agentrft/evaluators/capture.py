@@ -73,7 +73,7 @@ def capture(function: Callable[..., Any], files: Collection[Path]) -> Captured:
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(_unregister, module)
         try:
-            # A pass may find more readers of a dict, and so more of its entries, among which are more readers.
+            # Repeat until nothing is new: a dict's entry may be a function that reads further entries.
             known = None
             while known != (known := sum(map(len, uses.paths.values()))):
                 dump(lines=False)

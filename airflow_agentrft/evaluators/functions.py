@@ -71,7 +71,7 @@ def pinned(aws: AwsClients, arn: str) -> Function:
             if not is_denied(error):
                 raise
             log.warning(
-                "An update of %s changes what a running job calls. To pin it, allow lambda:PublishVersion.", arn
+                "If you update %s, running jobs will call the new code. Allow lambda:PublishVersion to pin it.", arn
             )
             return function
     return existing(aws, f"{name}:{version}")
@@ -115,7 +115,7 @@ def _create(aws: AwsClients, name: str, code: bytes, settings: dict[str, Any]) -
     try:
         created = client.create_function(FunctionName=name, Code={"ZipFile": code}, Description=description, **settings)
     except Exception as error:
-        if error_code(error) == "ResourceConflictException":  # Another task was first, or a reply was lost.
+        if error_code(error) == "ResourceConflictException":  # Another task or a repeated call made it.
             return client.get_function_configuration(FunctionName=name)
         if error_code(error) == "InvalidParameterValueException":
             hint = " lambda_role must exist and trust lambda.amazonaws.com." * ("role" in error_message(error))

@@ -157,7 +157,7 @@ def _place(source: Source, root: Path | None) -> tuple[str, str]:
 
 
 def _check_imports(source: Source, modules: set[str]) -> None:
-    """A trial would miss an import in a branch that its rows do not reach."""
+    """Reads the imports from the source, since the sample rows may not reach every branch."""
     if missing := sorted(modules - {*sys.stdlib_module_names, *RUNTIME_MODULES}):
         raise InvalidInputError(
             f"The reward function {source.name} in {source.path.name} imports {', '.join(missing)}, which Lambda would"
@@ -177,7 +177,7 @@ def _check_modules_unchanged(dag_file: Path, used: Collection[str], copied: Coll
 
 
 def _check_files(source: Source, texts: Collection[str], packed: Collection[str]) -> None:
-    """A trial would miss a file that is read in a rare branch, or only if it exists."""
+    """Reads the file names from the source, since the sample rows may not reach the code that opens them."""
     for name in sorted(os.path.normpath(text) for text in texts if _FILE_NAME.fullmatch(text)):
         if (source.path.parent / name).is_file() and not any(f"/{each}".endswith(f"/{name}") for each in packed):
             raise InvalidInputError(

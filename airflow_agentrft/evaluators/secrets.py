@@ -71,8 +71,8 @@ def refuse_known(files: Mapping[str, bytes], masked: Iterable[str]) -> None:
         sought = secret.encode(errors="replace")
         if holder := next((name for name, content in files.items() if sought in content), None):
             raise InvalidInputError(
-                f"{holder} holds {what}, which would be stored in the Lambda's code. Keep it apart from what the reward"
-                " needs, or have the function fetch it, from Secrets Manager for example."
+                f"{holder} holds {what}, which would be stored in the Lambda's code. Move it out of what is packed. If"
+                " the reward needs it, fetch it inside the function, from Secrets Manager for example."
             )
 
 
@@ -80,5 +80,5 @@ def refuse_unread(names: Iterable[str], read: Collection[str], holder: str) -> N
     if unread := sorted(set(names).difference(read)):
         raise InvalidInputError(
             f"{holder} holds {', '.join(unread)}, which looks like a secret, and which the reward never reads. It would"
-            " be stored in the Lambda's code. Keep it apart from what the reward needs."
+            " be stored in the Lambda's code. Move it to a variable or a file that the reward does not use."
         )

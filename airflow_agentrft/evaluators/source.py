@@ -17,8 +17,8 @@ from airflow_agentrft.evaluators.handler import adapted
 
 AIRFLOW_PACKAGES = ("airflow", "airflow_agentrft")
 OWN_MODULE = (
-    "Move the function, with what it needs, to a module of its own that does not import Airflow. Lambda runs such a"
-    " module whole."
+    "Move the function, with what it needs, to a module of its own that does not import Airflow. Lambda then imports"
+    " that module as it is."
 )
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 

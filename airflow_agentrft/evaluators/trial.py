@@ -150,7 +150,9 @@ def try_reward(invoke: Invoke, rows: Sequence[PlacedRow]) -> Trial:
     """Raises `RewardError` with the row and the traceback."""
     trial = _try(invoke, rows, _sample_makers(rows)[0])
     if len(trial.parts) > 1:
-        trial.warnings.append(f'The reward is the mean of {", ".join(trial.parts)}. To weigh them, add "reward".')
+        trial.warnings.append(
+            f'The reward is the mean of {", ".join(trial.parts)}. To weigh them yourself, also return "reward".'
+        )
     return trial
 
 
@@ -164,7 +166,7 @@ def try_foreign_reward(invoke: Invoke, rows: Sequence[PlacedRow]) -> Trial:
             trial = _try(invoke, rows, other)
         except RewardError:
             raise failure from None
-        trial.warnings.append(f"The Lambda answers {_SAMPLE_NAMES[other]} event only. {failure}")
+        trial.warnings.append(f"The Lambda handles only {_SAMPLE_NAMES[other]} event. {failure}")
         return trial
 
 

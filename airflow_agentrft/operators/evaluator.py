@@ -281,7 +281,7 @@ class RegisterEvaluatorOperator(AwsOperator):
 
     def _report(self, context: Context, trial: Trial | None) -> None:
         if trial is None:
-            self.log.warning("The reward was not tried on any row. Set dataset, so that a fault costs no job.")
+            self.log.warning("The reward was not tried on any row. Set dataset, so that a bug does not waste a job.")
             return
         if "ti" in context:
             context["ti"].xcom_push(TRIED_METRICS_KEY, sorted(trial.metrics))

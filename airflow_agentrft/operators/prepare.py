@@ -136,7 +136,7 @@ class PrepareDatasetOperator(HeedsPlan):
 
         options = read_options(transform=self.transform, **{name: getattr(self, name) for name in _OPTIONS})
         if self._plans(context) and unwritten_data(context).keys() & set(options.sources):
-            raise skipping(context, "A source is only planned, so there is nothing to read.")
+            raise skipping(context, "A source was not written because of plan_only, so there is nothing to read.")
         may_skip = flag("skip_if_unchanged", self.skip_if_unchanged)
         target = find_target(self.hook.aws, options.model, options.schema.name) if options.model else Target()
         s3 = self.hook.client("s3") if options.uses_s3 else None

@@ -121,7 +121,7 @@ def test_a_copy_never_becomes_part_of_the_data(local_sagemaker, s3, root, put, d
 
 def test_without_a_destination_the_need_for_a_copy_is_a_warning(s3, put):
     report = check_dataset(put("t.jsonl", gzip.compress(lines(1))), "SFT", s3=s3)
-    assert (report.errors, report.usable_uri, "Give a destination" in report.warnings[0]) == ([], report.source, True)
+    assert (report.errors, report.usable_uri, "Set destination" in report.warnings[0]) == ([], report.source, True)
 
 
 @pytest.mark.parametrize(

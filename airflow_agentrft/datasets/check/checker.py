@@ -35,7 +35,7 @@ class _Dataset:
     def reasons_to_copy(self) -> list[str]:
         reasons = [f"{uri} {' and '.join(quirks)}" for uri, quirks in self.scan.quirks.items()]
         if len(reasons) > 3:
-            reasons[3:] = [f"{count(len(reasons) - 3, 'more file')} likewise"]
+            reasons[3:] = [f"{count(len(reasons) - 3, 'more file')} with such problems"]
         if self.strays:
             reasons.append(f"SageMaker takes {self.uri} as a prefix, which also matches {some(self.strays)}")
         return reasons
@@ -165,7 +165,7 @@ def _choose_files(dataset: _Dataset, s3: Any, report: Report) -> None:
     dataset.files = [file for file in files if looks_like_data(file.uri)] or files
     chosen = set(dataset.files)
     if skipped := [file.uri for file in files if file not in chosen]:
-        report.warnings.append(f"{uri} also holds {some(skipped)}: not taken for rows, and left out of any clean copy.")
+        report.warnings.append(f"{uri} also holds {some(skipped)}. The check and any clean copy skip such files.")
     outside = [file.uri for file in dataset.files if not file.uri.startswith(f"{uri}/")]
     if is_folder and outside and is_s3_uri(uri):
         report.warnings.append(f"{uri} also matches {some(outside)}. End it with '/' to mean only the folder.")
@@ -177,7 +177,7 @@ def _list(uri: str, s3: Any, report: Report) -> list[DataFile]:
     except AccessError as denied:
         if (file := storage.find_object(uri, s3)) is None:
             raise
-        report.warnings.append(f"{denied}, so only that object was checked, and no others whose keys start alike.")
+        report.warnings.append(f"{denied}, so only that object was checked. A job also reads keys that start with it.")
         return [file]
 
 
@@ -200,7 +200,7 @@ def _count(report: Report, training: _Dataset, held_out: _Dataset | None) -> Non
             inside = storage.matches(training.uri, held_out.uri)
             report.warnings.append(
                 f"{held_out.uri} shares the prompts of {count(report.overlap, 'row')} with the training data"
-                f"{', whose URI matches it too' if inside else ''}, so validation scores will flatter the model."
+                f"{', whose URI matches it too' if inside else ''}, so validation scores will be too high."
             )
 
 
@@ -257,12 +257,12 @@ class _Copier:
         why = "; ".join(dataset.reasons_to_copy())
         if not why:
             return dataset.uri
-        risk = f"{why}. SageMaker {'cannot' if dataset.must_be_copied else 'may not'} read that as it is meant"
+        risk = f"{why}. SageMaker {'cannot' if dataset.must_be_copied else 'may not'} read that correctly"
         if not dataset.scan.complete:
             self.report.warnings.append(f"{risk}, and no clean copy can be made of data that was not fully read.")
             return dataset.uri
         if not self.destination:
-            self.report.warnings.append(f"{risk}. Give a destination for a clean copy, or let a trainer write one.")
+            self.report.warnings.append(f"{risk}. Set destination to get a clean copy. Training tasks write their own.")
             return dataset.uri
         try:
             uri = self._copy(dataset, self.destination)

@@ -52,7 +52,7 @@ def reader_for(names: frozenset[str], schema: Schema) -> RowReader:
 
 
 def as_logged(read: RowReader, names: frozenset[str], schema: Schema) -> RowReader:
-    """`read`, made to heed what an application notes beside a finished chat: why it ended, and who wrote it."""
+    """Wraps `read` to leave out a chat that failed or was cut off, and to remove the fields that name its author."""
     learns = schema.rule in ("demonstration", "preference")
     authors = author_fields(names) if learns and "messages" in names else []
     has_ending = schema.rule in ("demonstration", EVALUATION) and not names.isdisjoint(outcomes.ENDING_FIELDS)

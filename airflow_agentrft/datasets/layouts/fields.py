@@ -26,7 +26,7 @@ def one_of(row: Row, names: tuple[str, ...], meaning: str) -> str | None:
     """The only one of `names` that the row has."""
     found = [name for name in row if name in names and row[name] is not None]
     if len(found) > 1:
-        advice = "Say which with `columns` of PrepareDatasetOperator or `agentrft prepare`"
+        advice = "Choose one with `columns` of PrepareDatasetOperator or `agentrft prepare`"
         raise RowError(None, f"{meaning} could be any of {some(found)}. {advice}")
     return found[0] if found else None
 

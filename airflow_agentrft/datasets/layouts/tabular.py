@@ -1,4 +1,4 @@
-"""Takes away what CSV and Parquet add to a row, so that it reads as it would from JSONL."""
+"""Makes a row from CSV or Parquet equal to the same row from JSONL, by removing empty cells and restoring types."""
 
 from typing import Any
 

@@ -14,7 +14,7 @@ KEPT, DUPLICATE, EDITED, VOTED_DOWN, CONTINUED, UNPAIRED, BAD, CUT_OFF, IN_TRAIN
 
 
 class Copies:
-    """Gives each row a fate.
+    """Decides for each row whether it is kept, or else why it is dropped. That is its fate.
 
     :param votes: each row's vote. The copy that is kept gets the verdict on all copies.
     :param keeps_bad_answers: whether a thumbs-down answer is kept, for a pair. Otherwise it is already counted.
@@ -28,7 +28,10 @@ class Copies:
             np.asarray(self.fates)[np.asarray(votes) == DOWN] = BAD
 
     def add_votes(self, names: Table) -> int:
-        """A vote is for the last row before it with its id, or else the last of all. Returns how many found one."""
+        """Applies the rows that are only a vote, and returns how many of them matched a row.
+
+        A vote applies to the latest earlier row with its id. If there is none, it applies to the last later one.
+        """
         found, cast = 0, list[tuple[int, int, int]]()
         for entries in names.shared():
             if rows := [row for row, vote in entries if vote == A_ROW]:
@@ -43,7 +46,7 @@ class Copies:
         return found
 
     def drop_after_cut_off(self, cut_off: Table, replies: Table) -> None:
-        """A chat teaches each of its answers, so also one that an earlier call shows to be cut off."""
+        """Drops the chats that continue a cut-off reply, since SFT would learn that reply from them."""
         for part in () if cut_off.is_empty else range(PARTS):
             keys, rows = replies.part(part).T
             self._drop(rows[np.isin(keys, cut_off.part(part)[:, 0])].tolist(), CUT_OFF)

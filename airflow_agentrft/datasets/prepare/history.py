@@ -27,7 +27,7 @@ from airflow_agentrft.datasets.storage import DataFile, LocationError
 
 FOLDER = "history"
 TRAINED = 0
-#: For a chat that was in `train` under some system prompt. Unlike `TRAINED`, it draws no group there.
+#: Marks a chat that was in `train`, whatever its system prompt. Unlike `TRAINED`, it moves no related rows there.
 TAUGHT = 1
 _STORED = np.dtype("<i8")
 _ENTRY_BYTES = 2 * _STORED.itemsize
@@ -51,7 +51,7 @@ class History:
         self._recovered: dict[str, Path] = {}
 
     def load(self, destinations: list[str], s3: Any, *, holds_out: bool) -> None:
-        """:param holds_out: whether it is worth reading the train splits that have no keys, as those of 0.2."""
+        """:param holds_out: whether there is a test split. If so, train files without keys, as 0.2 wrote, are read."""
         files = [
             (file.uri.removeprefix(root.removeprefix("./")), file)
             for root in (f"{each}/" if "://" in each else f"{Path(each)}/" for each in destinations)
@@ -61,7 +61,7 @@ class History:
         with storage.open_each(list(stored), s3) as opened:
             for file, stream in opened:
                 if file.size % _ENTRY_BYTES:
-                    raise LocationError(f"{file.uri} is damaged. Delete it, and it is made again from its split.")
+                    raise LocationError(f"{file.uri} is damaged. Delete it, and the next run rebuilds it.")
                 rest = b""
                 while block := stream.read(_BATCH * _ENTRY_BYTES):
                     block = rest + block

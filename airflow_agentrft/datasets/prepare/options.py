@@ -14,7 +14,7 @@ from airflow_agentrft.datasets.schema import Row, Schema
 from airflow_agentrft.errors import InvalidInputError
 
 _SPLIT_NAME = re.compile(r"[a-z][a-z0-9_-]{0,39}")
-#: Each split is an XCom, and these are the task's others.
+#: Each split becomes an XCom, so it cannot take the name of one of these.
 _RESERVED = ("report", "return_value")
 _AGE = re.compile(r"(\d+(?:\.\d+)?) *(h|hours?|d|days?|w|weeks?)")
 _SECONDS = {"h": 3600, "d": 86_400, "w": 7 * 86_400}
@@ -115,7 +115,7 @@ def _shares(name: str, value: Any) -> dict[str, float]:
 def _columns(name: str, value: Any) -> dict[str, str]:
     columns = rendered.mapping(name, value)
     if not all(isinstance(theirs, str) for theirs in columns.values()):
-        raise InvalidInputError(f"{name} must map each of our names to one of yours, as in {{'prompt': 'Ticket'}}.")
+        raise InvalidInputError(f"{name} must map a field's name to your column, as in {{'prompt': 'Ticket'}}.")
     return columns
 
 

@@ -110,7 +110,7 @@ class Preparation:
             self._finish()
 
     def publish(self, *, write: bool = True) -> dict[str, str]:
-        """Each split's URI. A folder is whole once it has its manifest, and what is already there is left alone."""
+        """Writes the splits, then their manifest, and returns each split's URI. Existing files are left alone."""
         report, options, sorter = self.report, self._options, self._sorter
         if report.errors:
             raise InvalidInputError(report.errors)
@@ -122,7 +122,7 @@ class Preparation:
             # Other bad rows may come with the same splits, so they cannot share the splits' folder.
             path = sorter.bad_rows_path
             report.bad_rows_uri = self._store(path, f"{_BAD_ROWS_FOLDER}/{_name_of(path)}.jsonl")
-        # `train` is the last of the splits, so it never stands without those that are held out from it.
+        # `train` is written last, so it never exists without its test split.
         uris = {split.name: self._store(split.path, f"{name}/{split.path.name}") for split in sorter.splits}
         write_manifest(f"{options.destination}/{name}", self._manifest(), self._s3, options.kms_key_id)
         # An evaluation's "train" is only the default name of its one split.
@@ -148,7 +148,8 @@ class Preparation:
         for source in self._options.sources:
             if any(sources.would_read(source, f"{destination}/{name}") for name in names):
                 raise LocationError(
-                    f"What is written to {destination} would become part of {source}. Choose a place outside the data."
+                    f"The next run would read the output in {destination} as part of {source}. "
+                    "Choose a destination outside the data."
                 )
 
     def _judge(self) -> Judge:
@@ -212,7 +213,7 @@ class Preparation:
         options, sorter = self._options, self._sorter
         if "train" in options.shares:
             self._history.load(self._destinations(), self._s3, holds_out=len(options.shares) > 1)
-        # A vote is on an answer, and a model that is rewarded writes its own.
+        # Votes are about logged answers, which RLVR, RLAIF and AgentRFT do not train on.
         heeds_votes = not options.schema.is_rewarded and not options.schema.takes_tables
         sorter.sort(self._history, for_pairs=bool(options.pairs_from), heeds_votes=heeds_votes)
         if options.pairs_from:
@@ -249,12 +250,15 @@ class Preparation:
 
     def _reading_errors(self) -> list[str]:
         sorter, options, bad_rows = self._sorter, self._options, self._sorter.dropped["bad"]
-        # A file that cannot be read to its end holds an unknown number of rows, so no share can allow for it.
+        # Nobody knows how many rows a damaged file holds, so `max_bad_share` does not apply to it.
         errors = list(sorter.unreadable.values())[:_SHOWN]
         if hidden := len(sorter.unreadable) - len(errors):
             errors.append(f"And {count(hidden, 'more file')} that cannot be read.")
         if sorter.rows and self._reshape.unseen:
-            errors.append(f"columns: no row has {some(sorted(self._reshape.unseen))}. Write it as {{ours: yours}}.")
+            errors.append(
+                f"columns: no row has {some(sorted(self._reshape.unseen))}. "
+                "Put your own column second, as in {'prompt': 'Ticket'}."
+            )
         if self._unclear_vote:
             errors.append(
                 f"pairs_from: {options.pairs_from!r} holds {some([self._unclear_vote])}, which is neither a good nor "
@@ -313,9 +317,11 @@ class Preparation:
         report.warnings += [f"Left out: {fault}" for fault in sorter.faults.messages()] + sorter.doubts.messages()
         report.warnings += losses(sorter.lost) + self._unpaired()
         if options.split_by and (others := sorter.rows_judged - sorter.rows_with_split_by):
-            report.warnings.append(f"No {options.split_by!r} in {count(others, 'row')}, so the question decides there.")
+            report.warnings.append(
+                f"{options.split_by!r} is missing from {count(others, 'row')}. Such rows are split by their question."
+            )
         if sorter.stray_votes:
-            report.warnings.append(f"No row has the id of {count(sorter.stray_votes, 'vote')}.")
+            report.warnings.append(f"Ignored {count(sorter.stray_votes, 'vote')} whose id matches no row.")
         if sorter.chats_cut:
             report.warnings.append(
                 f"{count(sorter.chats_cut, 'chat')} of over {MAX_WINDOWS:,} overlapping rows had to be cut, so a few "

@@ -8,12 +8,12 @@ from airflow_agentrft.formats import Json, Stored
 
 #: Each completes "3 rows ...".
 DROPPED = LEFT_OUT | {
-    "excluded": "that ask a question of `exclude`",
+    "excluded": "with a question that is also in `exclude`",
     "edited": "that a later row with the same id replaces",
     "voted_down": "whose answer is voted down, in this row or in another copy",
     "continued": "that a longer call of the same chat repeats",
     "unpaired": "that found no partner for a pair",
-    "in_train": "that would be held out, though `train` has the same chat under another system prompt",
+    "in_train": "from the test data, because `train` has the same chat with another system prompt",
     "votes": "with only a vote on another row",
 }
 NO_FILES = "There are no files for these days, so there is nothing to prepare."

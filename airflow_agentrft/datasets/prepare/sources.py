@@ -28,7 +28,7 @@ def find_files(
     A source that matches nothing is an error, unless it names a date, or `since` is set and another source has files.
 
     :param since: the age in seconds of the oldest file to take.
-    :param bodies: is given the files that hold the bodies of Bedrock's records.
+    :param bodies: collects the files in which Bedrock stores large requests and replies.
     """
     found: dict[str, DataFile] = {}
     empty = []
@@ -43,7 +43,7 @@ def find_files(
         visible = [file for file in files if not _is_hidden(file.uri, source)]
         chosen = [file for file in visible if looks_like_data(file.uri)] or visible
         if skipped := sorted({file.uri for file in files} - {file.uri for file in chosen}):
-            warnings.append(f"{source} also holds {some(skipped)}, not taken for rows.")
+            warnings.append(f"{source} also holds {some(skipped)}. Such files are not read as data.")
         found |= {_absolute(file.uri): file for file in chosen}
     for source in empty:
         if not _DATE.search(source) and not (since and found):

@@ -28,11 +28,14 @@ def in_order(shares: dict[str, float]) -> list[str]:
 
 
 class Splitter:
-    """A row's hash is a position on a line, of which each split owns a stretch. A group follows one of its rows.
+    """Picks each row's split by its hash: with a test share of 0.1, the lowest tenth of all hashes go to `test`.
+
+    Related rows form a group, which takes the hash of one member, its leader. A window is a row that holds only some
+    turns of a longer chat.
 
     History overrides the hash: a group with a row that was in `train` goes there, and a held-out group stays held out.
 
-    :param exchanges: by these, history knows a later window of a chat whose earlier ones are no longer in the sources.
+    :param exchanges: each question with its answer. They identify a chat whose first turns have left the sources.
     """
 
     def __init__(self, shares: dict[str, float], positions: "array[int]", fates: bytearray, exchanges: Table) -> None:
@@ -129,7 +132,7 @@ class Splitter:
             yield entries[is_new]
 
     def _join_windows(self, answers: Table) -> None:
-        """The windows of one chat overlap in an answer, and agree on what surrounds it. A stock answer's do not."""
+        """Groups rows that share an answer and the turns around it. Sharing only "You are welcome" is not enough."""
         for answer, entries in answers.shared_by_key():
             _, questions, earlier, later = zip(*entries, strict=True)
             if any(questions) and all(len({*context, 0}) <= 2 for context in (questions, earlier, later)):
@@ -194,6 +197,6 @@ class Splitter:
 
 
 def is_far_from_its_share(rows: int, total: int, share: float) -> bool:
-    """Further than chance explains, and far enough to matter."""
+    """Whether the split's size is off by more than five standard deviations, and by more than a quarter."""
     gap = abs(rows - total * share)
     return gap > 5 * math.sqrt(total * share * (1 - share)) and gap > total * min(share, 1 - share) / 4

@@ -33,7 +33,7 @@ class Table:
         return not self._waiting_bytes and not self._stretches
 
     def add(self, entries: Entries) -> None:
-        """Keeps the array, which must not change afterwards."""
+        """The array is not copied, so the caller must not change it."""
         self._waiting.append(entries)
         self._waiting_bytes += entries.nbytes
         if self._waiting_bytes > _BUFFERED_BYTES:

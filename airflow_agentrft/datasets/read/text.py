@@ -14,7 +14,7 @@ from airflow_agentrft.errors import InvalidInputError
 
 CHUNK_BYTES = 1 << 18
 
-# A decoder reads ahead, so its own error does not tell the line. This leaves a mark that no valid text holds.
+# A decoder reads ahead, so its error cannot name the line. Bad bytes become a marker instead, which is found later.
 _MARK_BAD_BYTES = "agentrft-mark"
 codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udcff", error.end))
 

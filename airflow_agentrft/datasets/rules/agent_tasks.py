@@ -15,7 +15,7 @@ _ID_VALUE = re.compile(r"\d+|[0-9a-fA-F-]{32,}")
 def read_task(row: Row, column: str, schema: Schema) -> Chat:
     """:param column: "prompt", or else the first column of the file's first row, which the service then takes."""
     if column != "prompt" and "prompt" in row:
-        raise RowError("prompt", "is here but not in the file's first row. Give every row a 'prompt'")
+        raise RowError("prompt", "is in this row but not in the file's first row. Give every row a 'prompt'")
     chat = Chat(row, row.copy(), form=TEXT)
     if (prompt := chat.fields.pop(column, None)) is None:
         required(row, column, schema.name)

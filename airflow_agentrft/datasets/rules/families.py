@@ -23,7 +23,7 @@ def suits_novas_scorer(chat: Chat) -> bool:
 
 def misfit(chat: Chat, schema: Schema, nova: bool) -> list[Doubt]:
     """For a row that does not suit its model and may not be converted. Raises `RowError` if the job is sure to fail."""
-    field, advice = chat.turns[-1].field, f"Given the model, {CONVERTERS}"
+    field, advice = chat.turns[-1].field, f"If you set `model`, {CONVERTERS}"
     if schema.is_rewarded:
         if nova:
             return [Doubt("prompt", "is the open-weight form. Nova models read 'messages'")]

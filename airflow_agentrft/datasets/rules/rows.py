@@ -110,7 +110,7 @@ def _gather(turns: list[Turn], example: Example, learns: bool) -> bool:
             example.questions.append(text)
         elif role == "assistant":
             if turn.marks and learns and turn.marks.get("weight") == 0:
-                reason = "is 0, but nothing says that SageMaker skips the answer"
+                reason = "is 0, but SageMaker may ignore weights and train on the answer"
                 chat.doubts.append(Doubt(f"{turn.at}.weight", reason, unfit=True))
         elif role in TOOL_ROLES:
             uses_tools = True

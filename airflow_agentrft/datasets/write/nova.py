@@ -10,13 +10,13 @@ from airflow_agentrft.datasets.write.open_weights import messages as plain_messa
 from airflow_agentrft.datasets.write.open_weights import with_other_fields
 
 _NO_COUNTERPART = "has no counterpart in Nova's form. Write that form in a `transform`"
-_NO_ROOM = ", for which Nova's form has no room"
+_NO_ROOM = ", which Nova's form cannot hold"
 
 
 def write(chat: Chat, schema: Schema) -> tuple[Row, str]:
     """The row and its form."""
     if chat.form == forms.NO_PROMPT:
-        raise RowError("prompt", "is missing, and a chat needs to know where it ends and the answers begin")
+        raise RowError("prompt", "is missing, so the pair cannot become a chat. Give the prompt a field of its own")
     if schema.rule == EVALUATION:
         return _scored(chat), forms.MESSAGES
     if schema.is_rewarded:

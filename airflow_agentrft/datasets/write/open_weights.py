@@ -22,7 +22,7 @@ def write(chat: Chat, schema: Schema) -> tuple[Row, str]:
     elif form in (forms.TEXT, forms.QUERY):
         row = _texts(chat)
     elif form == forms.NO_PROMPT:
-        raise RowError("prompt", "is missing, and a chat needs to know where it ends and the answers begin")
+        raise RowError("prompt", "is missing, so the pair cannot become a chat. Give the prompt a field of its own")
     elif chat.rejected:
         row, form = {"chosen": messages(turns), "rejected": messages(chat.rejected)}, forms.WHOLE_CHATS
     elif form == forms.COMPLETION:

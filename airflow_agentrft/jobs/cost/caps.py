@@ -72,8 +72,8 @@ class Caps:
         why = "" if need == charge.need() else f"{unwatched} "
         if need == math.inf:
             return (
-                f"{why}Nothing bounds what the job may cost: its estimate is {charge.estimate} Let Airflow's role read "
-                "its data and its recipe, or set the task's max_cost and max_run_cost to None."
+                f"{why}The job's cost has no upper bound, so a cap cannot cover it. Its estimate is {charge.estimate} "
+                "Let Airflow's role read its data and its recipe, or set the task's max_cost and max_run_cost to None."
             )
         safe = min(left, (self.max_run_cost or math.inf) - spent_in_run - room)
         fewer = charge.estimate.answer_tokens_within(safe) if charge.estimate else None

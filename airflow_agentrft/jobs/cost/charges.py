@@ -61,7 +61,7 @@ class Charge:
 
     @property
     def assured(self) -> float | None:
-        """What the job has at least cost when it is stopped at its allowance. Users know this as its allowance."""
+        """The dollars that the job can spend before the cap may stop it. Logs and XComs call this its allowance."""
         return None if self.allowance is None else self.allowance * self._share_assured
 
     @property
@@ -74,7 +74,7 @@ class Charge:
 
     @property
     def why_unknown(self) -> str:
-        return self.price if isinstance(self.price, str) else "AWS reports no amount for it, and nothing bounds it."
+        return self.price if isinstance(self.price, str) else "AWS reports no amount, and it has no high estimate."
 
     def need(self, *, watched: bool = True) -> float:
         """The smallest allowance that the job starts with. It is never stopped before it has used that much.

@@ -130,7 +130,7 @@ class _Size:
 def _steps_in_words(fewest: int, most: int | None) -> str:
     if most is None:
         return "an unknown number of steps"
-    return f"{most:,} steps" if fewest == most else f"{fewest:,} to {most:,} steps"
+    return f"{most:,} step{'s' * (most != 1)}" if fewest == most else f"{fewest:,} to {most:,} steps"
 
 
 def _by_rows(job: Job, size: _Size, per_token: float) -> Estimate:

@@ -282,7 +282,7 @@ class RunBudget:
         used = charge.used(job, datetime.fromtimestamp(now, UTC)) if job else charge.without_job().settled
         if used is None:
             raise CostCapError(
-                f"max_run_cost cannot be kept, since job {charge.name} has an unknown cost. {charge.why_unknown} "
+                f"max_run_cost cannot be enforced: job {charge.name} has an unknown cost. {charge.why_unknown} "
                 f"To go on without counting that job, delete the Variable {key.text}."
             )
         return used, 0.0

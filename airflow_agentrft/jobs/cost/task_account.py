@@ -29,7 +29,7 @@ from airflow_agentrft.stopping import Point
 log = logging.getLogger(__name__)
 
 _ANSWERS = "inference_data_s3_path"
-_NO_PRICE = "The task has a cost cap, so it creates no job of unknown cost."
+_NO_PRICE = "No job was created, because the task has a cost cap and the job's price is unknown."
 
 
 class StoredCharges(Protocol):

@@ -125,7 +125,7 @@ def test_a_row_that_is_only_a_vote_counts_for_the_row_that_it_names(kept, prepar
         *({"id": 8, "vote": "up"}, {"id": 1, "vote": "down", "Ticket": "Not a vote"}),
     ]
     assert kept(rows) == (rows[3:5], {"votes": 6, "edited": 1, "voted_down": 3, "bad": 1})
-    assert "No row has the id of 1 vote." in prepare(max_bad_share=1).warnings
+    assert "Ignored 1 vote whose id matches no row." in prepare(max_bad_share=1).warnings
 
 
 def test_votes_in_rows_of_their_own_make_pairs(kept):

@@ -68,7 +68,7 @@ def test_columns_rename_and_reach_into_objects(save, prepare, rows_of):
 def test_a_column_that_no_row_has_is_an_error(save, prepare):
     save("a.jsonl", numbered(range(3)))
     assert prepare(columns={"system": "persona"}).errors == [
-        "columns: no row has 'persona'. Write it as {ours: yours}."
+        "columns: no row has 'persona'. Put your own column second, as in {'prompt': 'Ticket'}."
     ]
 
 
@@ -211,7 +211,7 @@ def test_the_report_gives_lengths_and_warns_of_long_rows(save, prepare):
         ({"split": {"train": 0.9, "../test": 0.1}}, "cannot name a split"),
         ({"split": {"train": 0.9, "report": 0.1}}, "cannot name a split"),
         ({"split": 0.1}, "must be a dict"),
-        ({"columns": {"prompt": ["a", "b"]}}, "one of yours"),
+        ({"columns": {"prompt": ["a", "b"]}}, "to your column"),
         ({"transform": "tidy"}, "must be a function"),
         ({"max_bad_share": "1%"}, "from 0 to 1"),
         ({"max_bad_share": 5}, "from 0 to 1"),

@@ -42,7 +42,7 @@ def test_s3_and_the_disk_match_the_same_files(request, save, tmp_path, in_s3):
         found = find_files([f"{root}/{source}" for source in sources], s3, [])
         assert [file.uri for file in found] == [f"{root}/{NAMES[index]}" for index in expected], sources
     find_files([f"{root}/chats"], s3, warnings := [])
-    assert "not taken for rows" in warnings[0]
+    assert "not read as data" in warnings[0]
     for absent in ("chat", "chats/*.parquet"):
         with pytest.raises(LocationError, match=f"There is nothing at {root}/"):
             find_files([f"{root}/chats", f"{root}/{absent}"], s3, [])
@@ -64,7 +64,7 @@ def test_a_source_that_would_read_the_output_is_found(source, expected):
 
 def test_the_output_may_not_lie_among_the_sources(save, prepare, tmp_path):
     save("a.jsonl", numbered([1]))
-    assert "Choose a place outside the data" in prepare(destination=tmp_path / "raw" / "out").errors[0]
+    assert "Choose a destination outside the data" in prepare(destination=tmp_path / "raw" / "out").errors[0]
 
 
 def test_a_denied_read_is_never_taken_for_no_rows(local_sagemaker, prepare):

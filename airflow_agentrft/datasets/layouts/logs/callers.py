@@ -1,4 +1,4 @@
-"""Keeps who made a call out of the training file."""
+"""Keeps the caller's identity out of the training file."""
 
 import re
 from functools import lru_cache
@@ -11,7 +11,7 @@ _WORDS = """
     arn identity principal account customer tenant team org organization client caller requester author owner
 """
 _PERSONAL = frozenset(_WORDS.split())
-#: No list holds every name for a person, so a field stays only if its name ends in one of these.
+#: Personal data can hide under any name, so a field is kept only if its name ends in one of these.
 _LABEL_WORDS = """
     vote feedback rating label score up correct tag language lang locale model version variant temperature tokens
     topic category intent task domain product feature channel difficulty type kind split status reason

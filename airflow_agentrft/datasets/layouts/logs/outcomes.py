@@ -1,4 +1,4 @@
-"""Tells whether a logged call came to its own end, and whether the logger kept all of it."""
+"""Tells whether a logged call finished normally, and whether the logger kept all of it."""
 
 import re
 from typing import Any
@@ -28,7 +28,7 @@ def is_set(value: Any) -> bool:
 
 
 def check_ending(ending: Any, schema: Schema) -> None:
-    """Raises `LeftOut` for any API's word for a reply that did not come to its own end."""
+    """Raises `LeftOut` if `ending`, in any API's words, says that the reply failed or was cut off."""
     if (reason := _ENDINGS.get(str(ending).lower())) and not (reason == "cut_off" and schema.takes_cut_off):
         raise LeftOut(reason)
 
