@@ -82,7 +82,7 @@ class DeployBedrockOperator(DeployOperator):
             "networking": lambda: vpc_config(self.networking, region),
             "tags": lambda: own_tags(self.tags),
         }
-        arguments = self._checked(
+        arguments = self._checked_arguments(
             model=lambda: package_or_base(self.model, region),
             name=lambda: names.bedrock_name(self.name),
             keep=self._keep,
@@ -150,6 +150,6 @@ class DeleteBedrockOperator(DeploymentOperator, SkipsInPlan):
         return BedrockDeletion(self.hook.aws, record, save)
 
     def _deliver(self, context: Context, procedure: Procedure[Any], result: Json) -> None:
-        note = f"Bedrock holds nothing of ours under the name {procedure.record.name}."
+        note = f"Everything that was deployed to Bedrock as {procedure.record.name} is gone."
         self.log.info("%s", note)
         self._show(context, procedure, "deleted", note)

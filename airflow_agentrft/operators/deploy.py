@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -79,7 +80,7 @@ class DeployOperator(DeploymentOperator):
         self.take_over = take_over
         self.plan_only = plan_only
 
-    def _checked(self, **own: Callable[[], Any]) -> Json:
+    def _checked_arguments(self, **own: Callable[[], Any]) -> Json:
         """Runs each argument's check, and reports all mistakes together."""
         region, problems, arguments = self.hook.aws.region, rendered.Problems(), {}
         role = rendered.text("role", self.role) or ""
@@ -112,7 +113,7 @@ class DeployOperator(DeploymentOperator):
             raise
 
     def _check_still_in_use(self, context: Context, arguments: Json) -> None:
-        """A task that starts late, or is cleared in an old run, would serve what was in use at its run's lookup."""
+        """Without this, a task that starts late or is cleared in an old run would deploy an outdated model."""
         for task_id, found in self._lookups(context):
             if found.package != arguments["model"]:
                 continue
@@ -179,13 +180,13 @@ class DeployOperator(DeploymentOperator):
             raise
 
     def _check_not_rejected(self, record: DeploymentRecord) -> None:
-        """A package that was rejected when the task began was named on purpose, as for a closer look."""
+        """Only a rejection during the task counts. One from before it began was checked by `_check_plan`."""
         assert record.release
         package = record.release.package
         if (now := self._approval(package)) in {"Rejected", "Deleted"} and now != record.approval:
             raise DeploymentFailedError(f"{package} was {now.lower()} while this task deployed it.")
 
-    def _record_finding(self, procedure: Procedure[Any]) -> None:
+    def _record_on_package(self, procedure: Procedure[Any]) -> None:
         """Callers are not affected if this fails, so it does not change the task's outcome."""
         record, sagemaker = procedure.record, self.hook.client("sagemaker")
         if not record.release or not group_of(package := record.release.package):
@@ -205,6 +206,21 @@ class DeployOperator(DeploymentOperator):
                 package,
                 error_message(error),
             )
+        else:
+            if record.failure:
+                self._warn_if_not_served(procedure, str(group_of(package)))
+
+    def _warn_if_not_served(self, procedure: Procedure[Any], group: str) -> None:
+        """After version 3 fails its smoke test, version 2 is in use again, although version 1 may be serving."""
+        assert procedure.record.release
+        with suppress(Exception):  # The task is failing with the smoke test's error, which this must not hide.
+            in_use = model_in_use(self.hook.client("sagemaker"), group)
+            if in_use not in {None, procedure.serving, procedure.record.release.package}:
+                self.log.warning(
+                    "The model in use is now %s, which %s does not serve. Run this DAG again to deploy it.",
+                    in_use,
+                    procedure.record.address,
+                )
 
     def _deliver(self, context: Context, procedure: Procedure[Any], result: Json) -> Json:
         note = f"{procedure.record.address} serves {result['model_package_arn']}."

@@ -19,7 +19,7 @@ from airflow_agentrft.jobs.progress_log import duration
 from airflow_agentrft.jobs.submission.events import TryState, WaitEvent, WaitOutcome
 from airflow_agentrft.links.deployment import DEPLOYMENT_LINKS
 from airflow_agentrft.operators.deferring import DeferringOperator
-from airflow_agentrft.runtime import reporting
+from airflow_agentrft.runtime import installation, reporting
 from airflow_agentrft.runtime.compat.task_sdk import identify
 from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.serving.calls import Json
@@ -78,7 +78,7 @@ class DeploymentOperator(DeferringOperator):
         raise NotImplementedError
 
     def _check_plan(self, context: Context, arguments: Json, record: DeploymentRecord) -> None:
-        """Holds a new plan against the registry and the run."""
+        """Checks a new plan against the registry and the tasks upstream."""
 
     def _procedure(self, record: DeploymentRecord, save: Callable[[DeploymentRecord], None]) -> Procedure[Any]:
         raise NotImplementedError
@@ -89,7 +89,7 @@ class DeploymentOperator(DeferringOperator):
     def _before_start(self, context: Context, procedure: Procedure[Any]) -> None:
         """The last chance to refuse."""
 
-    def _record_finding(self, procedure: Procedure[Any]) -> None:
+    def _record_on_package(self, procedure: Procedure[Any]) -> None:
         """Called after a success, and after a failed smoke test."""
 
     def _deliver(self, context: Context, procedure: Procedure[Any], result: Json) -> Any:
@@ -123,14 +123,14 @@ class DeploymentOperator(DeferringOperator):
                 self.log.error("%s", procedure.unfinished)
             self._show(context, procedure, failed_state(procedure, error), note)
             if record.failure and record.failure[0] == "smoke_test":
-                self._record_finding(procedure)
+                self._record_on_package(procedure)
             if procedure.ended:
                 record.at_work = False
                 procedure.save()
             raise
         record.at_work = False
         procedure.save()
-        self._record_finding(procedure)
+        self._record_on_package(procedure)
         return self._deliver(context, procedure, result)
 
     def _begin(self, context: Context, stored: Any) -> DeploymentRecord:
@@ -160,6 +160,7 @@ class DeploymentOperator(DeferringOperator):
             self.log.warning("An earlier try worked on %s, which is left with its trial and may bill.", earlier.address)
         run, take_over = f"{self.dag_id}/{context['ti'].run_id}", record.take_over or "take_over" in arguments
         record = replace(record, started_at=started_at, run=run, made=False, take_over=take_over)
+        record.installation = installation.name_for_new_jobs() if record.release else None
         return record.taken_up(arguments, region, counters)
 
     def _run_to_result(

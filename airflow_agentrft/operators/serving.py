@@ -117,7 +117,7 @@ class DeployEndpointOperator(DeployOperator):
             "environment": lambda: _environment(self.environment),
             "request_overrides": lambda: _overrides(self.request_overrides),
         }
-        arguments = self._checked(
+        arguments = self._checked_arguments(
             model=lambda: package_or_base(self.model, self.hook.aws.region),
             name=lambda: names.endpoint_name(self.endpoint_name),
             instance_types=lambda: _at_most(MAX_INSTANCE_TYPES, "instance_type", rendered.names(self.instance_type)),
@@ -160,7 +160,7 @@ class DeployEndpointOperator(DeployOperator):
         assert hosted
         instances, types = hosting.first_copies, " or ".join(hosted.instance_types)
         try:
-            # The dearest, since AWS chooses among the types.
+            # The most expensive, since AWS chooses among the types.
             hourly = max(self.hook.price_list.of_hosting(each).hourly or 0 for each in hosted.instance_types)
         except NoPriceError as error:
             total, each_hour = None, "an unknown price"

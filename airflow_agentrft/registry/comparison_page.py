@@ -98,7 +98,7 @@ class RowFilter:
         return bool(self.text or self.slice)
 
     def apply(self, pairs: MetricPairs) -> MetricPairs:
-        """The rows that changed, and pass."""
+        """The changed rows that match this filter."""
         text, (field, _, value) = self.text.casefold(), self.slice.partition("=")
 
         def passes(before: ScoredRow, after: ScoredRow) -> bool:
@@ -205,7 +205,7 @@ def _change(metric: str, by: Sequence[str], before: ScoredRow, after: ScoredRow)
 
 
 def _differences(before: str, after: str) -> list[list[tuple[str, bool]]]:
-    """Marks help only where the answers are mostly alike."""
+    """Highlights the differences, but only between answers that are mostly alike."""
     words = [re.findall(r"\w+|\s+|.", text) for text in (before, after)]
     if (
         max(map(len, words)) <= 2 * _MAX_WORDS_TO_DIFF

@@ -27,7 +27,7 @@ from airflow_agentrft.serving.smoke_test import prompts_check, run_smoke_test
 
 log = logging.getLogger(__name__)
 
-#: The DAG's own smoke test is out of reach here, so a package that is new to the endpoint must answer this.
+#: The DAG's own smoke test is not available here, so a package that is new to the endpoint must answer this.
 PROMPT = "Hello?"
 POLL_SECONDS = 5.0
 _RETRY_SECONDS = 120.0
@@ -82,7 +82,7 @@ class GroupRollback:
 
     @property
     def fingerprint(self) -> str:
-        """Equal for plans that make the same changes, so that a confirmation can be held against a new plan."""
+        """Equal for plans that make the same changes, so that a confirmed plan can be compared with a fresh one."""
         move = self.move and (self.move.deployment.address, self.move.deployment.package, self.move.needs_trial)
         return digest([self.registry.target, self.registry.reject, move])
 

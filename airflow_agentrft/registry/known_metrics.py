@@ -1,7 +1,7 @@
-"""What is known of an evaluation's metrics before it runs, and the gate's rules that this rules out.
+"""Predicts an evaluation's metrics before it runs, to find gate rules that could never pass.
 
 AWS publishes no full list of names, and a scorer may report a metric for only a few rows. So a name that is not known
-counts as a mistake only if it is a known one with a slip in it.
+counts as a mistake only if it is a misspelling of a known one.
 """
 
 from __future__ import annotations
@@ -75,16 +75,16 @@ class KnownMetrics:
             return False
         if self.others and not re.fullmatch(self.others, metric):
             return True
-        return any(_is_slip(metric, name) for name in self.names)
+        return any(_is_typo(metric, name) for name in self.names)
 
 
-def _is_slip(written: str, name: str) -> bool:
+def _is_typo(written: str, name: str) -> bool:
     """True for `acuracy` and `Reward`. False for siblings, such as `score_nl` and `score_en`."""
     ours, theirs = (re.split(r"[_/ -]", each.lower()) for each in (written, name))
     return len(ours) == len(theirs) and all(map(_is_same_word, ours, theirs))
 
 
 def _is_same_word(one: str, other: str) -> bool:
-    """The first letter must agree, or `unhelpful` would be a slip of `helpful`."""
+    """The first letter must agree, or `unhelpful` would be a typo of `helpful`."""
     comparable = (one + other).isalpha() and one[:1] == other[:1] and abs(len(one) - len(other)) < 2
     return one == other or (comparable and SequenceMatcher(None, one, other).ratio() > 0.82)

@@ -1,4 +1,4 @@
-"""Could a gain be the luck of the sample? `PairedGain` answers from each row's scores, `UnpairedGain` from two means.
+"""Tests whether a gain is more than noise: `PairedGain` from each row's scores, `UnpairedGain` from two means.
 
 NumPy and SciPy are imported on use, since DAG files import this module.
 """
@@ -84,7 +84,7 @@ class PairedGain:
     def unseen_loss(self, risk: float) -> float:
         """What a small test set's gain must outweigh: a total loss on the share of prompts that it could have missed.
 
-        Ten small gains in a row are no rarity for a model that loses them all back on every tenth prompt.
+        A model that gains a little on nine prompts in ten, and loses it all on the tenth, often shows ten gains.
         """
         if self.samples >= rows_to_see_rare_losses(risk):
             return 0
@@ -153,7 +153,7 @@ def _reach_over_spread(gain: Gain, risk: float) -> float:
 
 
 def _reach_over_hidden_loss(gain: Gain, bound: float, risk: float) -> float:
-    """What the three made-up groups cost, where no row has changed."""
+    """`reach` when no row has changed, so that only the made-up groups of `_chance_of_hidden_loss` count."""
     if bound < 0 and isinstance(gain, PairedGain):
         return gain.span * (1 - math.sqrt(3) * NormalDist().inv_cdf(risk)) / gain.samples
     return 0

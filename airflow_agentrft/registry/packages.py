@@ -143,7 +143,7 @@ def scores_of(package: Json) -> dict[str, float]:
 
 
 def gate_metrics_of(package: Json) -> list[str]:
-    """Those of its scores that its gates decided on."""
+    """The names of the package's scores that its gates used."""
     used = properties_of(package).get(GATE_METRICS_PROPERTY, "").split(" + ")
     return [name for name in scores_of(package) if name in used]
 
@@ -176,7 +176,7 @@ def changes(
     scores: Mapping[str, Any] | None = None,
     description: str | None = None,
 ) -> Json:
-    """What `UpdateModelPackage` needs to bring this about. An entry that is None is removed."""
+    """The fields of the `UpdateModelPackage` request. An entry that is None is removed."""
     before = properties_of(package)
     wanted: Json = {"CustomerMetadataProperties": _properties(before, entries, scores)}
     if description:

@@ -163,7 +163,7 @@ class MetricPairs:
 
     @property
     def digest(self) -> str:
-        """Tells these rows and their scores from any others."""
+        """A digest of the rows and their scores."""
         ids = " ".join(self.rows.pairs[position][1].id for position in self.chosen).encode()
         return hashlib.sha256(ids + self.before[self.chosen].tobytes() + self.after[self.chosen].tobytes()).hexdigest()
 
@@ -217,7 +217,7 @@ class Slice:
 def judge_slices(metrics: Iterable[tuple[MetricPairs, float]], fields: Sequence[str], risk: float) -> list[Slice]:
     """Find the slices whose gain is below a bound by more than noise. Each metric comes with its bound.
 
-    The risk of a false alarm is divided among the slices. Those too small to raise one take no share.
+    The risk of a false alarm is divided among the slices. Slices too small to fail are not counted.
     """
     parts = [
         (field, value, part, bound, part.gain.samples if part.counts.compared >= fewest_rows(1 - risk) else 0)

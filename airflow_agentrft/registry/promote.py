@@ -1,4 +1,4 @@
-"""Sets a package's status, unless that would undo a later decision or put a model in use that has not earned it."""
+"""Sets a package's status, unless that would undo a later decision or rely on an outdated comparison."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class OverruledError(Exception):
-    """Someone has decided otherwise, and that decision stands."""
+    """Someone else has set the package's status, so the promotion is skipped."""
 
 
 @dataclass

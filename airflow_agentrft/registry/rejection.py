@@ -1,4 +1,4 @@
-"""What a gate notes on a package that it turned down, so that it does not look like a stage of a longer chain."""
+"""Records a gate's rejection on the package. Otherwise it would look like an intermediate model that nobody judged."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def note_rejection(sagemaker: Any, package_arn: str, scores: Mapping[str, Any], 
 
 
 def passed_entries(verdicts: Sequence[Verdict]) -> dict[str, str | None]:
-    """For a package that these verdicts passed. They replace an earlier rejection, whereas an overruled one stays."""
+    """The metadata for a package that passed. It erases an earlier rejection, unless a person overruled the gate."""
     return {REASON_PROPERTY: None, **metrics_entry(verdicts)} if verdicts else {}
 
 

@@ -1,4 +1,4 @@
-"""A gate's rules, held against two models' scores. A bad model gets a failure in the verdict; bad wiring raises."""
+"""Applies a gate's rules to two models' scores. A bad model gets a failing verdict, and a mistake in the DAG raises."""
 
 from __future__ import annotations
 
@@ -217,7 +217,7 @@ class Rules:
             evidence.is_above(0, risk / self.tries) or evidence.gain + noise.margin(evidence, risk) < limit
         ):
             return f"The candidate gains too little: {went}, under {limit:g}."
-        advice = _what_it_takes(evidence, limit, risk / self.tries, evidence.samples if rows is None else rows)
+        advice = _advice_on_rows(evidence, limit, risk / self.tries, evidence.samples if rows is None else rows)
         return f"Too few rows to tell: {went}, which could be noise. {advice}"
 
     def _check_slices(self, paired: Mapping[str, MetricPairs]) -> Iterator[_Check]:
@@ -260,7 +260,7 @@ class Rules:
         )
 
 
-def _what_it_takes(evidence: noise.Gain, limit: float, risk: float, rows: float) -> str:
+def _advice_on_rows(evidence: noise.Gain, limit: float, risk: float, rows: float) -> str:
     bound = min(limit, 0)
     reach = noise.reach(evidence, bound, risk)
     target = 0 if bound else max(evidence.gain, limit) or reach / 2

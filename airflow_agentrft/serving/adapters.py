@@ -70,7 +70,7 @@ class AdapterRollout(EndpointRollout):
         if self.record.release and whole.target == ledger.NOTHING and whole.since > self.record.started_at:
             raise DeploymentFailedError(f"A later run ({whole.run}) is deleting {self.name}.")
         if self.record.release and seen.tags and seen.shared != self._base:
-            self._plan_again()  # Another task created the endpoint first, so the checks refuse this one.
+            self._plan_again()  # Another task created the endpoint first. Planning again raises the error that says so.
         return super().go_forward(seen)
 
     def tag(self, live: LiveEndpoint, tags: Mapping[str, str]) -> None:

@@ -20,7 +20,7 @@ from airflow_agentrft.serving.procedure import Busy, DeploymentRecord, LookAgain
 
 log = logging.getLogger(__name__)
 
-#: When the last task that an imported model passed in had started, in epoch seconds. The latest model serves.
+#: The start, in epoch seconds, of the last task in which the model passed. The model with the latest time serves.
 PASSED_TAG = "agentrft:passed-at"
 #: The code, in Service Quotas, of the number of imported models in a region.
 MODELS_QUOTA = "L-45B04988"
@@ -37,7 +37,7 @@ class ImportedModel:
 
 
 def imported_models(calls: BedrockCalls, name: str) -> list[ImportedModel]:
-    """Ours under this name: the one that serves, the others that have passed, and then the untested."""
+    """Our models under this name: first the one that serves, then others that have passed, then untested ones."""
     models = []
     for each in calls.listing("list_imported_models", "modelSummaries", nameContains=names.stem(name)):
         tags = calls.tags_of(each["modelArn"]) if names.is_derived(name, each["modelName"]) else None

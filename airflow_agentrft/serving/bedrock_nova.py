@@ -68,7 +68,7 @@ def served_release(calls: BedrockCalls, live: LiveDeployment) -> Release | None:
 
 
 def custom_models(calls: BedrockCalls, name: str) -> list[Json]:
-    """The summaries of ours under this name."""
+    """The summaries of our custom models under this name."""
     return [
         each
         for each in calls.listing("list_custom_models", "modelSummaries", nameContains=names.stem(name))

@@ -19,7 +19,7 @@ from airflow_agentrft.serving.packages import TrainedModel
 from airflow_agentrft.serving.procedure import DeploymentRecord, Kind
 
 IMPORT_REGIONS = ("us-east-1", "us-east-2", "us-west-2", "eu-central-1")
-#: Second-hand: a custom Nova model is served on demand only here.
+#: Reported by others, and not checked: a custom Nova model is served on demand only here.
 NOVA_REGION = GPT_OSS_REGION = "us-east-1"
 #: The classes in `config.json`, and what people call them.
 ARCHITECTURES = {
@@ -60,7 +60,7 @@ def plan_bedrock(aws: AwsClients, asked: BedrockSettings) -> DeploymentRecord:
     """Looks everything up and checks it. Changes nothing."""
     if not parse_arn(asked.model, "package"):
         raise InvalidInputError(
-            f"{asked.model} is a base model, and Bedrock is given only trained packages. Call it by Bedrock's own "
+            f"{asked.model} is a base model, and this task deploys only trained packages. Call it by Bedrock's own "
             f"model id, or {_USE_AN_ENDPOINT}"
         )
     model = TrainedModel.read(aws, asked.model)

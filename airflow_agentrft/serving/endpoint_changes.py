@@ -56,7 +56,7 @@ class EndpointChanges:
             return self._with_config("Creating", "create_endpoint", goal, Tags=tags)
         if live.resources[0].secondary_status == "Failed":  # A failed endpoint can only be deleted.
             return self.removal(live)
-        if change := self._delete_misfits(live, goal):
+        if change := self._delete_unusable_components(live, goal):
             return change
         changes = [self._update_endpoint(live, goal), self.set_components(live, goal)]
         # A component must fit its instance at every step, so it shrinks before the instance does.
@@ -73,7 +73,7 @@ class EndpointChanges:
         if not live.resources:
             return None
         check_nothing_foreign(self.name, live)
-        if change := self._delete_misfits(live, None):
+        if change := self._delete_unusable_components(live, None):
             return change
 
         def send() -> None:
@@ -116,8 +116,8 @@ class EndpointChanges:
         send = partial(self._calls, "add_tags", ResourceArn=arn, Tags=self._calls.tag_list(wanted))
         return Change("Tagging", ENDPOINTS.kind, self.name, send, detail="tags", tries=SHARED_TRIES, instant=True)
 
-    def _delete_misfits(self, live: LiveEndpoint, goal: Release | None) -> Change | None:
-        """Those that have failed, or that cannot be updated to the goal. Adapters go before their base."""
+    def _delete_unusable_components(self, live: LiveEndpoint, goal: Release | None) -> Change | None:
+        """Deletes those that have failed or cannot be updated to the goal. Adapters go before their base."""
         wanted = goal.components if goal else {}
         doomed = {
             name

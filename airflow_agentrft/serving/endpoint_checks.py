@@ -1,4 +1,4 @@
-"""Everything that can be known about a deployment before it changes anything. Each check raises, naming the way out."""
+"""Checks a deployment before it changes anything. A check that fails raises an error that names the fix."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class EndpointChecks:
         return self.settings.take_over or (self.model.is_base and trained is not None and trained.rejected)
 
     def before_plan(self) -> None:
-        """That the task is meant for this endpoint."""
+        """Checks that the task is meant for this endpoint."""
         name, adapter, live, served = self.settings.name, self.settings.adapter_name, self.live, self.current.served
         if live.tags and bool(adapter) != bool(live.shared):
             has, fix = ("named adapters", "Set adapter_name") if live.shared else ("one model", "Remove adapter_name")
@@ -71,7 +71,7 @@ class EndpointChecks:
         return bool(self.live.shared) or (trained is not None and trained.base == self.model.base)
 
     def after_plan(self, release: Release, config: Json) -> None:
-        """That every step can succeed, and can be undone."""
+        """Checks that every step can succeed, and can be undone."""
         _check_shape("CreateEndpointConfig", config)
         for name, specifications in release.components.items():
             request = {"InferenceComponentName": name, "EndpointName": "any", "Specification": specifications[0]}
@@ -94,7 +94,7 @@ class EndpointChecks:
         own = self.live.components.get(name)
         if own is None:
             found = COMPONENTS.find(SageMakerCalls(self.aws), name)
-            # One on this endpoint that the look did not see has just been created by a task beside this one.
+            # If it is on this endpoint but not in our snapshot, a parallel task has just created it.
             elsewhere = found and found["EndpointName"].lower() != self.settings.name.lower()
             taken = name in self.live.foreign_components or bool(elsewhere)
         else:

@@ -1,4 +1,4 @@
-"""Turns a model into the requests that put it on a SageMaker endpoint. Nothing here calls for a change.
+"""Turns a model into the requests that put it on a SageMaker endpoint. It only reads from AWS.
 
 Every request starts from the one behind the live endpoint, and changes only what the model or the task calls for.
 """
@@ -28,7 +28,7 @@ _CUDA_13_AMI = "al2023-ami-sagemaker-inference-gpu-4-1"
 #: A component takes all of its instance's GPUs, and an update starts the new copy before it ends the old.
 _DEFAULT_SCALING: Json = {"Status": "ENABLED", "MinInstanceCount": 1, "MaxInstanceCount": 2}
 _WEIGHT_FIELDS = {"ModelDataSource", "ModelDataUrl", "ModelPackageName"}
-#: A trial's calls must not end up among the callers' records, and it answers at once.
+#: A trial drops these: its calls must stay out of the captured data, and it must answer synchronously.
 _NOT_FOR_A_TRIAL = {"DataCaptureConfig", "ShadowProductionVariants", "AsyncInferenceConfig"}
 _MERGED = 'hyperparameters={"merge_weights": True}'
 

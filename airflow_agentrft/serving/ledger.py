@@ -31,6 +31,7 @@ _FORMAT_TAG = "agentrft:format"
 _TARGET_TAG, _SINCE_TAG, _RUN_TAG = "agentrft:target", "agentrft:target-since", "agentrft:target-run"
 _SWITCHED_TAG, _PASSED_BY_TAG = "agentrft:switched-to", "agentrft:passed-by"
 _RELEASE_TAG, _GROUP_TAG = "agentrft:release:", "agentrft:fallback-of"
+_INSTALLATION_TAG = "agentrft:target-installation"
 _MAX_VALUE_LENGTH = 256
 
 
@@ -76,10 +77,12 @@ class Ledger(Stored):
     switched_to: str | None = None
     #: While a base model serves, the ARN of the group or the package that it stands in for.
     fallback_of: str = ""
+    #: On a trial, the Airflow to which `run` belongs, if that is known.
+    installation: str = ""
 
     @property
     def owner(self) -> str | None:
-        """The ARN of a package or a group, which tells to which group the name belongs."""
+        """A package's or a group's ARN. Only packages of that group may be deployed under this name."""
         package = self.last_passed.package if self.last_passed else None
         return package if parse_arn(package, "package") else self.fallback_of or None
 
@@ -89,7 +92,7 @@ class Ledger(Stored):
 
     @property
     def settled(self) -> bool:
-        """Whether no run is, or was left, on its way to something untested."""
+        """Whether the target has already passed here, so that no deployment is under way or was abandoned."""
         return self.target in {LAST_PASSED, self.last_passed and self.last_passed.id}
 
     @property
@@ -122,6 +125,7 @@ class Ledger(Stored):
             passed_by=tags.get(_PASSED_BY_TAG, ""),
             switched_to=tags.get(_SWITCHED_TAG),
             fallback_of=tags.get(_GROUP_TAG, ""),
+            installation=tags.get(_INSTALLATION_TAG, ""),
         )
 
 
@@ -148,6 +152,11 @@ def is_ours(tags: Mapping[str, str] | None, name: str) -> bool:
 
 def claim_tags(target: str, since: float, run: str) -> dict[str, str]:
     return {_TARGET_TAG: target, _SINCE_TAG: repr(since), _RUN_TAG: _plain(run)}
+
+
+def installation_tags(installation: str | None, run: str) -> dict[str, str]:
+    """Lets that Airflow's sweep look the run up. A run whose id does not fit a tag would wrongly seem to be gone."""
+    return {_INSTALLATION_TAG: installation if installation and _plain(run) == run else "unknown"}
 
 
 def switch_tags(target: str) -> dict[str, str]:

@@ -102,6 +102,8 @@ class DeploymentRecord(Stored):
     group: str | None = None
     #: False once a try has left AWS in a known state. Until then there may be a trial to delete.
     at_work: bool = True
+    #: The Airflow to which `run` belongs. None for a deployment that a command started.
+    installation: str | None = None
 
     def without_secrets(self) -> DeploymentRecord:
         """As it is stored. A SageMaker model's environment may hold secrets, and its request can be planned again."""
@@ -139,7 +141,7 @@ class Busy:
 
 
 class LookAgain(Exception):
-    """What was seen is out of date."""
+    """Raised by a step to ask for a fresh snapshot of AWS."""
 
 
 class Procedure(ABC, Generic[Seen]):
@@ -152,7 +154,7 @@ class Procedure(ABC, Generic[Seen]):
         self.serving: str | None = None
         #: The ARN of the endpoint, model or deployment, once it has been seen.
         self.arn: str | None = None
-        #: Whether it ended with AWS in a known state, well or badly.
+        #: Whether it left AWS in a known state, by succeeding or by going back.
         self.ended = False
         #: Called before callers get the model. It raises a `DeploymentError` if the package is no longer wanted.
         self.check_wanted: Callable[[], None] = lambda: None
@@ -164,7 +166,7 @@ class Procedure(ABC, Generic[Seen]):
 
     @abstractmethod
     def go_forward(self, seen: Seen) -> Busy | Json:
-        """A wait, or the task's result. Raises a `DeploymentError` to turn round."""
+        """A wait, or the task's result. Raises a `DeploymentError` to start going back."""
 
     @abstractmethod
     def go_back(self, seen: Seen) -> Busy | str:
@@ -176,7 +178,7 @@ class Procedure(ABC, Generic[Seen]):
         """What to tell the user if the task must end half-way."""
 
     def advance(self) -> Busy | Json:
-        """Work until there is something to wait for, or a result. A failure is raised once the way back is taken."""
+        """Work until there is something to wait for, or a result. A failure is raised only after going back."""
         if self.record.failure is None:
             try:
                 step: Busy | Json = self._act(self.go_forward)
@@ -188,7 +190,7 @@ class Procedure(ABC, Generic[Seen]):
         try:
             outcome = self._act(self.go_back)
         except DeploymentError as error:
-            raise self._stranded(error) from error
+            raise self._going_back_failed(error) from error
         if isinstance(outcome, Busy):
             return outcome
         assert self.record.failure
@@ -202,9 +204,9 @@ class Procedure(ABC, Generic[Seen]):
         raise _ERRORS[cause](f"{reason}\n{outcome}")
 
     def fail(self, error: DeploymentError) -> None:
-        """Turn round. If this is the way back already, give up."""
+        """Record the failure, so that `advance` goes back. Raises if going back is what failed."""
         if self.record.failure:
-            raise self._stranded(error)
+            raise self._going_back_failed(error)
         log.error("%s", error)
         cause = next(cause for cause, kind in _ERRORS.items() if isinstance(error, kind))
         self.record.failure, self.record.requested = (cause, str(error)), []
@@ -214,11 +216,11 @@ class Procedure(ABC, Generic[Seen]):
         self._save(self.record)
 
     def note_request(self, key: str) -> None:
-        """After the call, not before: a crash between the two then repeats a change, and never invents a rollback."""
+        """Call this after the request. A crash in between then repeats it, instead of looking like a rollback."""
         self.record.requested.append(key)
         self.save()
 
-    def _stranded(self, error: DeploymentError) -> DeploymentError:
+    def _going_back_failed(self, error: DeploymentError) -> DeploymentError:
         assert self.record.failure
         self.record.requested = []
         self.save()

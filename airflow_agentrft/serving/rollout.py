@@ -21,9 +21,9 @@ from airflow_agentrft.serving.procedure import Busy, DeploymentRecord, LookAgain
 
 log = logging.getLogger(__name__)
 
-#: What serves, and the one to go back to.
+#: The release that serves, and the one to go back to.
 RELEASES_KEPT = 2
-#: How often a task repeats a change that other tasks may rightly undo.
+#: How often a task repeats a change to a resource that other tasks change too.
 SHARED_TRIES = 5
 
 
@@ -32,7 +32,7 @@ class Trial:
     """A copy of a model under a name that callers do not know."""
 
     resources: tuple[Job, ...]
-    #: Its target is a release's `model_id`. None while it is being deleted.
+    #: Says which run uses the trial, and for which `Release.model_id`. None while the trial is being deleted.
     claim: Ledger | None = None
 
     @property
@@ -92,9 +92,10 @@ SomeLive = TypeVar("SomeLive", bound=Live)
 
 
 class Rollout(Procedure[SomeLive]):
-    """Runs that overlap agree through the ledger: the one that started last sets the target, and the others give way.
+    """Overlapping runs coordinate through the deployment's tags, which `Ledger` reads.
 
-    Before a first deployment there is no ledger, so the trial carries a claim too.
+    A run claims the deployment by writing its release there as the target. The run that started last wins, and the
+    others fail. Before a first deployment there is nothing to tag, so the trial carries a claim too.
 
     :param smoke_test: Is given an address in the form of the task's result, and raises unless the model there passes.
     """
@@ -154,7 +155,7 @@ class Rollout(Procedure[SomeLive]):
     def nothing_serves(self, live: SomeLive) -> str:
         return f"Nothing served on {self.name} before, so it is gone and nothing of it bills."
 
-    # The tags that say whose turn it is.
+    # Claiming the deployment.
 
     @property
     def target(self) -> str:
@@ -168,7 +169,7 @@ class Rollout(Procedure[SomeLive]):
     @property
     def trial_claim(self) -> dict[str, str]:
         """The tags with which the trial is created."""
-        return self._claim_for(self._trial_target)
+        return self._trial_claim_for(self._trial_target)
 
     @property
     def _trial_target(self) -> str:
@@ -176,6 +177,9 @@ class Rollout(Procedure[SomeLive]):
 
     def _claim_for(self, target: str) -> dict[str, str]:
         return ledger.claim_tags(target, self.record.started_at, self.record.run)
+
+    def _trial_claim_for(self, target: str) -> dict[str, str]:
+        return self._claim_for(target) | ledger.installation_tags(self.record.installation, self.record.run)
 
     def _is_later(self, claim: Ledger) -> bool:
         return claim.since > self.record.started_at
@@ -193,7 +197,7 @@ class Rollout(Procedure[SomeLive]):
             raise LookAgain
         if trial and trial.since < self.record.started_at:
             reusable = trial.target == self._trial_target
-            self.tag_trial(live, self._claim_for(trial.target if reusable else ledger.NOTHING))
+            self.tag_trial(live, self._trial_claim_for(trial.target if reusable else ledger.NOTHING))
             raise LookAgain
 
     def _check_group(self, book: Ledger) -> None:
@@ -237,7 +241,7 @@ class Rollout(Procedure[SomeLive]):
         return self._pass()
 
     def _passed_in_another_run(self, live: SomeLive, goal: Release) -> bool:
-        """This run then helps to switch, and makes its own test afterwards."""
+        """Whether another run has tested the goal and begun the switch. This run joins in, and tests afterwards."""
         trial = live.trial and live.trial.claim
         return bool(
             (live.ledger and live.ledger.switching and live.ledger.switched_to == goal.id)
@@ -270,7 +274,7 @@ class Rollout(Procedure[SomeLive]):
         raise LookAgain
 
     def _switch(self, live: SomeLive, goal: Release) -> Busy | None:
-        """The trial goes first, since the update needs its room."""
+        """Deletes the trial first, since the update needs its share of the instance quota."""
         self.check_wanted()
         if live.ledger and (tags := self._tags_before_switch(live, live.ledger, goal)):
             self.tag(live, tags)
@@ -287,7 +291,7 @@ class Rollout(Procedure[SomeLive]):
         return self._move(live, goal)
 
     def _tags_before_switch(self, live: SomeLive, book: Ledger, goal: Release) -> dict[str, str]:
-        """The way back leads to what serves now, with any edits that people have made since the last deployment."""
+        """Records what serves now, including edits made by hand, so that a failed switch restores exactly that."""
         tags: dict[str, str] = {}
         if not book.switching or (not book.passed and book.switched_to != goal.id and not self._made(live)):
             served = self.as_served(live)
@@ -396,5 +400,5 @@ class Rollout(Procedure[SomeLive]):
 
 
 def _next_time(live: Live, book: Ledger) -> float:
-    """Orders a release after those in the ledger, even if AWS has changed nothing since."""
+    """A timestamp later than that of every release in the ledger, even if AWS has changed nothing since."""
     return max(live.changed_at, book.passed_at + 0.001)

@@ -1,4 +1,4 @@
-"""Asks a new deployment a few things before it is trusted."""
+"""Runs the user's smoke test against a deployment, and decides whether a failure is the model's or the test's."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ def _check_is_a_verdict(check: Check, result: object) -> None:
 
 
 def _returns_values(check: Check) -> bool:
-    """Tells the None of a function that only asserts from the None of a failed search, or of a missing `else`."""
+    """Whether the function has a `return` with a value. If so, a result of None is a mistake and not a pass."""
     while isinstance(check, partial):
         check = check.func
     if (code := getattr(inspect.unwrap(check), "__code__", None)) is None:

@@ -16,7 +16,7 @@ STATUS_KEY = "agentrft_deployment"
 #: Airflow 3.4 refuses a trigger's XComs once its task has been marked. The status then goes into such a Variable.
 STATUS_VARIABLES = "agentrft_marked_"
 
-#: After `failed` and `smoke_test_failed` the way back has been taken. After `unfinished` it has not.
+#: After `failed` and `smoke_test_failed` the earlier model has been restored. After `unfinished` it has not.
 State = Literal[
     "planned", "deploying", "serving", "going_back", "failed", "smoke_test_failed", "unfinished", "deleting", "deleted"
 ]

@@ -65,7 +65,7 @@ def _candidates(jobs: JobClient, package: Json) -> Iterator[tuple[str, JobKind]]
 
 
 def _listed(jobs: JobClient, kind: JobKind, **filters: object) -> list[Job]:
-    """A region, or a role that runs only one kind of job, may refuse to list the other."""
+    """A region, or a role that runs only one kind of job, may refuse to list the other kind."""
     try:
         return list(jobs.list(kind, **filters))
     except Exception as error:
