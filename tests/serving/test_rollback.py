@@ -194,3 +194,13 @@ def test_a_promotion_during_the_switch_is_reported_and_does_not_undo_it(service,
 
     assert (code, "The model in use changed" in notes) == (1, True)
     assert three_weeks[0] in hook.chat("support", "Hello?")
+
+
+def test_a_failed_smoke_test_warns_if_the_model_now_in_use_is_not_the_one_that_serves(service, tasks, caplog):
+    serve(service, tasks)
+    never_served = service.add_package(approval="Approved")
+
+    with pytest.raises(errors.SmokeTestError):
+        tasks.endpoint(service.add_package(approval="Approved", answers=silent)).run()
+
+    assert f"The model in use is now {never_served}, which support does not serve." in caplog.text
