@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -206,21 +205,6 @@ class DeployOperator(DeploymentOperator):
                 package,
                 error_message(error),
             )
-        else:
-            if record.failure:
-                self._warn_if_not_served(procedure, str(group_of(package)))
-
-    def _warn_if_not_served(self, procedure: Procedure[Any], group: str) -> None:
-        """After version 3 fails its smoke test, version 2 is in use again, although version 1 may be serving."""
-        assert procedure.record.release
-        with suppress(Exception):  # The task is failing with the smoke test's error, which this must not hide.
-            in_use = model_in_use(self.hook.client("sagemaker"), group)
-            if in_use not in {None, procedure.serving, procedure.record.release.package}:
-                self.log.warning(
-                    "The model in use is now %s, which %s does not serve. Run this DAG again to deploy it.",
-                    in_use,
-                    procedure.record.address,
-                )
 
     def _deliver(self, context: Context, procedure: Procedure[Any], result: Json) -> Json:
         note = f"{procedure.record.address} serves {result['model_package_arn']}."

@@ -13,6 +13,7 @@ from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.operators.aws import AwsOperator, SkipsInPlan
 from airflow_agentrft.runtime import installation, task_states
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
+from airflow_agentrft.serving import orphaned_trials
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -21,9 +22,11 @@ if TYPE_CHECKING:
 class StopOrphanedJobsOperator(SkipsInPlan):
     """Find this Airflow's running jobs that no task waits for any more. Returns their ARNs.
 
+    It also finds the trial endpoints of DAG runs that have ended, and pushes their ARNs as the XCom `trial_endpoints`.
+
     It never defers, because a missing triggerer is one cause of orphans.
 
-    :param stop: Stop the orphans. With False, the task only logs them.
+    :param stop: Stop the orphans, and delete the trial endpoints. With False, the task only logs them.
     :param grace: Seconds or a timedelta to wait before checking each orphan again and stopping it. A job younger than
         this is only logged.
     """
@@ -47,7 +50,21 @@ class StopOrphanedJobsOperator(SkipsInPlan):
             orphans = sweep.stop(orphans, grace)
         stopped = sum(orphan.stopped for orphan in orphans)
         self.log.info("Orphans in %s: %d, of which %d were stopped.", self.hook.aws.region, len(orphans), stopped)
+        context["ti"].xcom_push("trial_endpoints", self._sweep_trials(context["ti"], delete=stop))
         return [orphan.job.arn for orphan in orphans]
+
+    def _sweep_trials(self, ti: Any, *, delete: bool) -> list[str]:
+        """These need no grace: a task that is cleared later creates its trial again."""
+
+        def is_active(dag_id: str, run_id: str) -> bool:
+            return bool(ti.get_dr_count(dag_id, run_ids=[run_id], states=["queued", "running"]))
+
+        trials = orphaned_trials.find(self.hook.aws, installation.known_names(), is_active)
+        for trial in trials:
+            self.log.warning("%s", trial)
+            if delete and orphaned_trials.delete(self.hook.aws, trial):
+                self.log.info("Deleted %s.", trial.name)
+        return [trial.arn for trial in trials]
 
     def _grace(self) -> float:
         if self.grace in (0, "0", timedelta(0)):

@@ -34,8 +34,8 @@ RECORD_RETRY_SECONDS = 120.0
 class ReviewModelOperator(SkipsInPlan, ApprovalOperator):
     """Show a person the candidate beside the model in use, and record the answer on the package.
 
-    The scores are those of the gates upstream. It takes the arguments of `ApprovalOperator`, and returns what it does.
-    It fails, instead of asking or of taking an approval, if those scores are out of date.
+    The form shows the scores of the gates upstream. If those are out of date, the task fails instead of asking or of
+    accepting an approval. It also takes the arguments of Airflow's `ApprovalOperator`, and returns the same result.
 
     :param model: The candidate package's ARN.
     :param subject: The question. The default names the package.
@@ -90,7 +90,7 @@ class ReviewModelOperator(SkipsInPlan, ApprovalOperator):
         store.set(QUESTION_KEY, asked.to_json(), retention=NEVER_EXPIRE)
 
     def _question(self, context: Context, model: Any) -> Question:
-        """As things stand now. Raises if the gates' comparison is out of date."""
+        """The question as it would be asked now. Raises if the gates' comparison is out of date."""
         verdicts = hold_back_if_rejected(context, model)
         arn, sagemaker = packages.check_package(model), self.hook.client("sagemaker")
         status = packages.describe_package(sagemaker, arn).get("ModelApprovalStatus")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from contextlib import suppress
 from typing import Any
 
 from airflow_agentrft.registry import packages
@@ -33,8 +34,9 @@ def record_failure(sagemaker: Any, package_arn: str, where: str, serving: str | 
     """The package failed its smoke test there, and `serving` is what answers in its place.
 
     A model that callers rely on is not taken out of use by a test alone. So nothing is recorded if the package still
-    serves there, or if it has passed elsewhere and failed only on a new deployment, such as someone's trial endpoint.
+    serves there, or if it has passed elsewhere and failed only on a new deployment, such as someone's preview.
     """
+    from botocore.exceptions import ClientError
 
     def plan(package: Json) -> Json:
         if serving == package_arn or (serving is None and places(package, PASSED_ON)):
@@ -43,6 +45,11 @@ def record_failure(sagemaker: Any, package_arn: str, where: str, serving: str | 
         return packages.changes(package, None, {FAILED_ON: _joined([where, *places(package, FAILED_ON)])})
 
     packages.update_package(sagemaker, package_arn, plan)
+    # After version 3 fails, version 2 is in use again, although version 1 may be the one that serves.
+    with suppress(ClientError):  # A role that only deploys may not list the group.
+        in_use = packages.model_in_use(sagemaker, str(packages.group_of(package_arn)))
+        if in_use not in {None, serving, package_arn}:
+            log.warning("The model in use is now %s, which %s does not serve. Run this DAG again.", in_use, where)
 
 
 def _joined(latest_first: list[str]) -> str:

@@ -1,6 +1,6 @@
 """Train a model, compare it with the one in use, ask a person, promote it, and tell the team."""
 
-from airflow.sdk import DAG, Asset, AssetWatcher, task
+from airflow.sdk import DAG, Asset, AssetWatcher
 
 from airflow_agentrft import (
     LatestModelOperator,
@@ -9,8 +9,8 @@ from airflow_agentrft import (
     PromoteModelOperator,
     QualityGateOperator,
     ReviewModelOperator,
+    RunSummaryOperator,
     SFTOperator,
-    run_summary,
 )
 
 BASE = "openai-reasoning-gpt-oss-20b"
@@ -20,7 +20,7 @@ shared = {
     "model_package_group": "support",
 }
 
-with DAG("retrain", schedule="@weekly", max_active_runs=1, default_args=shared):
+with DAG("retrain", schedule="@weekly", max_active_runs=1, params={"review": True}, default_args=shared):
     sft = SFTOperator(task_id="sft", model=BASE, training_dataset="s3://acme/sft.jsonl")
 
     # [START evaluations]
@@ -41,15 +41,11 @@ with DAG("retrain", schedule="@weekly", max_active_runs=1, default_args=shared):
     # [END promote]
 
     # [START review]
-    gate >> ReviewModelOperator(task_id="review", model=sft.output) >> promote
+    gate >> ReviewModelOperator(task_id="review", model=sft.output, ask="{{ params.review }}") >> promote
     # [END review]
 
     # [START tell]
-    @task
-    def tell(**context):
-        return run_summary(context)["markdown"]  # Hand this to a notifier.
-
-    promote >> tell().as_teardown()
+    promote >> RunSummaryOperator(task_id="summary")
     # [END tell]
 
 # [START watcher]

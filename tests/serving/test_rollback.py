@@ -203,4 +203,4 @@ def test_a_failed_smoke_test_warns_if_the_model_now_in_use_is_not_the_one_that_s
     with pytest.raises(errors.SmokeTestError):
         tasks.endpoint(service.add_package(approval="Approved", answers=silent)).run()
 
-    assert f"The model in use is now {never_served}, which support does not serve." in caplog.text
+    assert f"The model in use is now {never_served}, which endpoint:support does not serve." in caplog.text
