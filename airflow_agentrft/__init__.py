@@ -52,7 +52,7 @@ if TYPE_CHECKING:
     )
     from airflow_agentrft.triggers.model_in_use import ModelInUseTrigger
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _MODULES = {
     "AgentEvaluationOperator": "operators.evaluation",
