@@ -10,6 +10,7 @@ from airflow.sdk import Asset, AssetAlias, BaseOperator, RetryAction, RetryDecis
 
 from airflow_agentrft.errors import AgentRFTError
 from airflow_agentrft.runtime import loops
+from airflow_agentrft.runtime.task_xcoms import TaskXComs
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -38,6 +39,12 @@ class ProviderOperator(BaseOperator):
     def render_template_fields(self, context: Context, jinja_env: Any = None) -> None:
         loops.use_last_round(context, self)
         super().render_template_fields(context, jinja_env)
+
+    def pre_execute(self, context: Context) -> None:
+        super().pre_execute(context)
+        ours = next(each for each in type(self).__mro__ if each.__module__.startswith("airflow_agentrft."))
+        if ours is not type(self):
+            TaskXComs.of(context["ti"]).note_base_class(ours.__name__)
 
     def post_execute(self, context: Context, result: Any = None) -> None:
         """Airflow sends an event for each `Asset` outlet, but for an alias only if the task adds an asset to it."""

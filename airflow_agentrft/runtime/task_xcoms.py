@@ -21,6 +21,7 @@ from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.runtime.compat import task_sdk
 from airflow_agentrft.runtime.xcom_values import (
     AwsSettings,
+    BaseClass,
     DroppedJob,
     Failure,
     Handback,
@@ -102,6 +103,9 @@ class TaskXComs:
 
     def note_skip(self, reason: str, try_id: str) -> None:
         self._tell_panel(SkipNote(task_sdk.redact(reason), try_id))
+
+    def note_base_class(self, name: str) -> None:
+        self._tell_panel(BaseClass(name))
 
     def expect_stop(self) -> None:
         """Write an empty request. Airflow would log an error if `stop_reason` found no XCom."""

@@ -195,6 +195,16 @@ class SkipNote(XComValue):
 
 
 @dataclass(frozen=True)
+class BaseClass(XComValue):
+    """Which of the provider's operators a user's subclass extends. Airflow stores only the subclass's name."""
+
+    key = "agentrft_base_class"
+    stored_name = "name of an operator's base class"
+
+    name: str
+
+
+@dataclass(frozen=True)
 class RankedTrial:
     #: The task instance's label.
     task: str

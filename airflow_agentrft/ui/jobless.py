@@ -1,4 +1,4 @@
-"""What a task that runs no job has done, told from its XComs. And why any task did not run."""
+"""Describes what a task without a job has done, from its XComs."""
 
 from __future__ import annotations
 
@@ -53,7 +53,8 @@ def _prepared(xcoms: Json) -> Work:
 def _validated(xcoms: Json) -> Work:
     if "report" not in xcoms:
         return Work(
-            "Left no report. A dataset that is only planned is not checked.", outputs={"Data": _result(xcoms, str)}
+            "Made no report. With plan_only, the data is not prepared, so it is not checked.",
+            outputs={"Data": _result(xcoms, str)},
         )
     report = Report.from_json(xcoms["report"])
     outputs = {} if report.errors else {"To train on": report.usable_uri}
@@ -141,7 +142,7 @@ _WITHOUT_RESULT: dict[str | None, str] = {
 
 
 def read_work(operator: str | None, state: str | None, xcoms: Json) -> Work | None:
-    """None if the task has left nothing to tell, as with `do_xcom_push=False`."""
+    """None if the task has stored no result, as with `do_xcom_push=False`."""
     if state == "success" and operator in _WITHOUT_RESULT:
         return Work(_WITHOUT_RESULT[operator])
     if (read := OPERATORS.get(operator)) is None or not xcoms.keys() & {RESULT, "report"}:

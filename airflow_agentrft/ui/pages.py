@@ -6,6 +6,7 @@ import base64
 import hashlib
 import json
 import re
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,9 @@ from airflow_agentrft.jobs.submission.task_jobs import TaskJob
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.links.job import ConsoleLink, LogsLink
 from airflow_agentrft.links.panel import PREFIX, task_path
-from airflow_agentrft.runtime.compat.asset_consumers import operators_started_by
+from airflow_agentrft.registry.packages import group_of
+from airflow_agentrft.registry.review import Question
+from airflow_agentrft.runtime.compat.asset_consumers import assets_watching, operators_started_by
 from airflow_agentrft.ui.charts import Chart
 from airflow_agentrft.ui.task_view import TaskView
 
@@ -65,11 +68,16 @@ def _job_links(view: TaskView, tried: TaskJob) -> dict[str, str]:
     return {name: url for name, url in links.items() if url}
 
 
-def _assets_deploy(names: list[str]) -> bool | None:
-    """Whether these assets start a DAG that deploys. None if they start one that may do so in its own way."""
-    if not (operators := names and operators_started_by(names)):
-        return False
-    return True if operators & {"DeployEndpointOperator", "DeployBedrockOperator"} else None
+def _on_approval(question: Question) -> str:
+    """What Approve leads to, including the DAGs that the promotion's assets or a watcher of the group would start."""
+    group = group_of(question.package)
+    watched = assets_watching(group) if group and question.promotions else []
+    names = list(dict.fromkeys([*question.assets, *watched]))
+    started = {name: operators_started_by([name]) for name in names}
+    if deploying := [name for name in names if started[name] & {"DeployEndpointOperator", "DeployBedrockOperator"}]:
+        return replace(question, assets=deploying).on_approval(assets_deploy=True)
+    # A DAG without one of our deploying operators may still deploy in its own way.
+    return replace(question, assets=[name for name in names if started[name]]).on_approval()
 
 
 _templates = Environment(
@@ -84,7 +92,7 @@ _templates.globals.update(
     script=_SCRIPT,
     chart_of=Chart.of,
     job_links=_job_links,
-    assets_deploy=_assets_deploy,
+    on_approval=_on_approval,
     caveat=CAVEAT,
 )
 _templates.filters.update(

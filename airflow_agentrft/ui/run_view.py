@@ -120,7 +120,7 @@ class RunView:
         return {view.job.arn: view for view in best_last if view.job}
 
     def best_informed(self, view: TaskView) -> TaskView:
-        """`view` itself, unless its news of its job is stale and another task of the run has current news."""
+        """`view` itself, unless its job's status is stale and another task of the run has a current one."""
         if view.job is None or view.staleness is None:
             return view
         best = self._best_informed[view.job.arn]
@@ -128,9 +128,10 @@ class RunView:
 
     @cached_property
     def job_counts(self) -> tuple[int, int]:
-        """How many jobs have ended, and how many there are, over all tries and stages."""
+        """How many jobs have ended or were stopped by their task, and how many there are, over all tries and stages."""
         ended = {tried.arn: tried.finished for view in self.views for tried in view.jobs.seen}
         ended |= {arn: job.finished for arn, job in self._latest.items()}
+        ended |= {view.job.arn: True for view in self.views if view.job and view.staleness == "dropped"}
         return sum(ended.values()), len(ended)
 
 

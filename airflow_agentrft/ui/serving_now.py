@@ -20,7 +20,7 @@ from airflow_agentrft.ui.readings import Reader, Reading
 from airflow_agentrft.ui.store import ServingRun
 from airflow_agentrft.ui.task_view import TaskView
 
-#: An answer that is older says nothing about now.
+#: An older answer from AWS is shown as unknown.
 _MAX_AGE_SECONDS = 3 * readings.FRESH_SECONDS
 
 
@@ -36,7 +36,7 @@ class Now:
     #: None if the task's connection is not known, so that AWS was not asked.
     group: Group | None = None
     reading: Reading[Any] = field(default_factory=Reading)
-    #: AWS has answered lately, and since the task's own news. Otherwise the next two are empty.
+    #: AWS has answered recently, and after the task's last update. Otherwise `in_use` and `places` are empty.
     known: bool = False
     in_use: str | None = None
     #: Each with the run that put its model there, if the user may see that.
@@ -76,6 +76,16 @@ class Now:
             return Badge("Being deployed", "running")
         return Badge("Not serving", "warning") if self.places else Badge("Not deployed", "none")
 
+    def of_late_rejection(self, package: str) -> Badge:
+        """What has become of a package that a reviewer rejected after it had been approved."""
+        if not self.known:
+            return Badge("Answered too late", "warning")
+        if self.in_use == package:
+            return Badge("Still in use", "warning")
+        if any(place.package == package for place, _ in self.places):
+            return Badge("Still serves, but is not in use", "warning")
+        return Badge("Not in use", "none")
+
     def of_deployment(self, view: TaskView, status: DeploymentStatus) -> Badge:
         if view.between_tries:
             return Badge("Will retry" if view.state == "up_for_retry" else "Waits to run again", "up_for_retry")
@@ -100,8 +110,8 @@ class Now:
 
 
 def read(views: list[TaskView], may_read: May) -> dict[TaskInstanceId, Now]:
-    """For each task with a decision or a deployment. A run without one makes no AWS call."""
-    views = [view for view in views if view.decision or view.deployment]
+    """For each decision, deployment, and rejection that came after an approval. Other runs make no AWS call."""
+    views = [view for view in views if view.decision or view.deployment or (view.review and view.review.remains)]
     groups = visible_groups(may_read) if views else []
     deadline = readings.patience()
     questions = [_Question(view, group, may_read) for view in views if (group := _group_of(view, groups))]
@@ -115,7 +125,7 @@ class _Question:
         self.view, self._group, self._may_read = view, group, may_read
         self._serving_runs = store.read_serving_runs(view, group.dag_ids, may_read)
         statuses = [*(status for run in self._serving_runs for status in run.statuses), view.deployment]
-        news = [view.row.end_date if view.decision else None, *(each.updated_at for each in statuses if each)]
+        news = [None if view.deployment else view.row.end_date, *(each.updated_at for each in statuses if each)]
         self._since = max(filter(None, news), default=datetime.min.replace(tzinfo=UTC))
         fresh = min(readings.FRESH_SECONDS, (datetime.now(UTC) - self._since).total_seconds())
         self._in_use: Reader[str | None] | None = None
@@ -161,12 +171,20 @@ class _Question:
 
 
 def _group_of(view: TaskView, groups: list[Group]) -> Group | None:
-    """Only a group that the user may see. People can edit XComs, so those never choose the connection."""
+    """The task's group, among those that the user may see. An edited XCom thus cannot pick another connection."""
     packages: list[str | None] = []
     if view.decision:
         packages = [view.decision.model_package_arn, *(view.decision.rolled_back or ())]
+    elif view.review:
+        packages = [view.review.package]
     elif status := view.deployment:
         packages = [status.model_package_arn, status.served_before]
+        if not any(packages) and status.kind == "endpoint":  # A deletion names only its endpoint.
+            uses = ((group, use) for group in groups for use in group.uses)
+            wanted = (status.name.lower(), status.region)
+            found = {group.location: group for group, use in uses if (use.endpoint, use.arn.region) == wanted}
+            # Two accounts can each have an endpoint of this name.
+            return next(iter(found.values())) if len(found) == 1 else None
     return next((group for group in groups if any(_is_in(group, package) for package in packages)), None)
 
 

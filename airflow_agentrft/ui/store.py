@@ -27,6 +27,7 @@ from airflow_agentrft.runtime.compat import panel_links, panel_store
 from airflow_agentrft.runtime.compat.panel_links import Run
 from airflow_agentrft.runtime.compat.panel_store import InstanceRow
 from airflow_agentrft.runtime.xcom_values import (
+    BaseClass,
     Choice,
     DroppedJob,
     Failure,
@@ -95,7 +96,7 @@ _JOB_READERS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "step_args": ("planned", _read_plan),
     COST_KEY: ("cost", TaskCost.from_json),
 }
-_KEYS = (*_READERS, *_JOB_READERS)
+_KEYS = (*_READERS, *_JOB_READERS, BaseClass.key)
 _VERDICT_KEYS = (verdict.GATE_KEY, verdict.REVIEW_KEY, "step_args")
 
 
@@ -199,6 +200,9 @@ def read_jobs(row: InstanceRow) -> TaskJobs:
 
 
 def _task_view(row: InstanceRow, now: datetime, *, with_jobs: bool) -> TaskView:
+    if BaseClass.key in row.xcoms:
+        with suppress(InvalidInputError):
+            row = replace(row, operator=BaseClass.from_json(_resolved(row.xcoms[BaseClass.key])).name)
     runs_jobs = JobStatus.key in row.xcoms or row.operator in JOB_OPERATORS
     readers = _READERS | _JOB_READERS if runs_jobs else _READERS
     values: dict[str, Any] = {}

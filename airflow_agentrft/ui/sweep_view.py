@@ -12,7 +12,7 @@ from airflow_agentrft.runtime.xcom_values import MAX_CHARTED_TRIALS, Choice, Ran
 from airflow_agentrft.ui.charts import Axis, Curve
 from airflow_agentrft.ui.task_view import TaskView
 
-#: Recipes fill these in for each job, so they differ without saying anything.
+#: Recipes fill these in for each job, so they differ between trials without being settings.
 _PER_JOB = re.compile(r"name|mlflow_\w+|\w+_(path|dir)")
 
 
@@ -62,7 +62,7 @@ class Sweep:
 
     @cached_property
     def metric(self) -> str | None:
-        """Whose curves are drawn. Evaluators give a score and no curve, so then it is the trainers' main metric."""
+        """The metric to chart. If evaluations decided, which have no curves, it is the trainers' main metric."""
         if self.choice and not self.choice.by_evaluators:
             return self.choice.metric
         statuses = (trial.view.status for trial in self.shown if trial.view)
@@ -74,7 +74,9 @@ class Sweep:
 
     @cached_property
     def score_axis(self) -> Axis:
-        return Axis.of_values([trial.score for trial in self.shown if trial.score is not None])
+        """At least a tenth of the largest score wide, so that 0.559 and 0.563 are not drawn at opposite ends."""
+        scores = [trial.score for trial in self.shown if trial.score is not None]
+        return Axis.of_values([*scores, 0.9 * max(scores, key=abs, default=0)])
 
 
 def find_sweeps(views: list[TaskView]) -> list[Sweep]:

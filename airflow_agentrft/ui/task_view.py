@@ -28,14 +28,14 @@ from airflow_agentrft.runtime.xcom_values import (
 from airflow_agentrft.serving.status import DeploymentStatus
 from airflow_agentrft.ui.jobless import OPERATORS, Work
 
-#: A beat may be this late, which allows for a busy triggerer and for clocks that differ.
+#: A heartbeat may be this late, which allows for a busy triggerer and for clocks that differ.
 HEARTBEAT_GRACE = timedelta(seconds=30)
 _FIRST_BEAT_OVERDUE = timedelta(seconds=HEARTBEAT_SECONDS) + HEARTBEAT_GRACE
 
 #: States in which a worker or a trigger is watching the job.
 _WATCHING = {"running", "deferred"}
 
-#: Why the last news of an unfinished job may no longer hold.
+#: Why the stored status of an unfinished job may be out of date.
 Staleness = Literal[
     "dropped",  # The task gave the job up and stopped it.
     "unwatched",  # The try is over.
@@ -44,7 +44,7 @@ Staleness = Literal[
     "watcher",  # The triggerer or worker has stopped reporting.
     "no_news",  # The triggerer is alive, but has not reported on this job. It may just have returned.
 ]
-_NO_BILL = "The task did not see the job end, so it has no bill. The command agentrft cost reads it from AWS."
+_NO_BILL = "The task ended before its job did, and never saw the bill. The command agentrft cost reads it from AWS."
 
 
 @dataclass(frozen=True)
@@ -216,7 +216,7 @@ class TaskView:
 
     @property
     def seconds_left(self) -> float | None:
-        """At the pace as of the last news, less the time since: waiting for a step must not make the estimate grow."""
+        """The estimate at the last update, less the time since. It must not grow between two steps."""
         job = self.job
         if not (self.status and job and self.running and job.status == "InProgress"):
             return None

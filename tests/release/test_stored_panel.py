@@ -6,7 +6,16 @@ from pathlib import Path
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.submission.record import STATE_KEY, Record, load_jobs
 from airflow_agentrft.jobs.submission.task_jobs import JOBS_KEY
-from airflow_agentrft.runtime.xcom_values import Choice, DroppedJob, Failure, Heartbeat, SkipNote, StopRequest, Warnings
+from airflow_agentrft.runtime.xcom_values import (
+    BaseClass,
+    Choice,
+    DroppedJob,
+    Failure,
+    Heartbeat,
+    SkipNote,
+    StopRequest,
+    Warnings,
+)
 
 SAMPLE = json.loads((Path(__file__).with_name("stored") / "panel-1.json").read_text())
 
@@ -18,6 +27,7 @@ def test_the_stored_xcoms_are_read():
     assert (beat.lost_contact, (beat.next_at - beat.heard_at).seconds, dropped.job_name) == (True, 75, "second")
     assert (failure.problems, warned.warnings) == (["The data is empty."], ["Two rows are alike."])
     assert SkipNote.from_json(SAMPLE["xcom"][SkipNote.key]).reason == "No new data."
+    assert BaseClass.from_json(SAMPLE["xcom"][BaseClass.key]).name == "LatestModelOperator"
 
 
 def test_a_stored_choice_and_a_stop_from_before_acceptance_was_noted():

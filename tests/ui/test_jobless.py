@@ -26,6 +26,10 @@ def test_every_operator_has_a_tab():
     assert public == {*OPERATORS, *JOB_OPERATORS}
 
 
+class OurLookup(LatestModelOperator):
+    """A user's subclass, which Airflow records under its own name."""
+
+
 def test_each_task_tells_what_it_did(client, run_dag, local_sagemaker, task_at, tmp_path):
     service, rows = local_sagemaker, tmp_path / "rows.csv"
     rows.write_text("prompt,completion\n" + "".join(f"Question {n % 9},Answer {n % 9}\n" for n in range(10)))
@@ -34,7 +38,7 @@ def test_each_task_tells_what_it_did(client, run_dag, local_sagemaker, task_at, 
             task_id="data", sources=str(rows), technique="SFT", destination=str(tmp_path / "out")
         )
         ValidateDatasetOperator(task_id="check", dataset=data.output["train"], technique="SFT")
-        LatestModelOperator(task_id="in_use", fallback="<b>base</b>")
+        OurLookup(task_id="in_use", fallback="<b>base</b>")
         RegisterEvaluatorOperator(task_id="scorer", name="polite", judge_prompt="Rate {{ prompt }} {{ response }}")
     run, browser = run_dag(dag).check(), client()
     tab = {task_id: task_at("panel", run.run_id, task_id).text(browser) for task_id in dag.task_ids}

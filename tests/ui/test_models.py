@@ -127,7 +127,7 @@ def test_a_run_brings_its_group_to_the_page_with_its_origin_and_cost(service, cl
         everything, version, cost = read(user), read(user, "/support/versions/1"), read(user, "/support/cost")
         assert "Roll back…" in read(user, "/support?dag_id=weekly")
 
-    assert "Approved and in use Version 1 reward 0.75 Endpoint live serves Version 1 Matches" in everything
+    assert "in use Version 1 reward 0.75 when it was approved Endpoint live serves Version 1 Matches" in everything
     paid = f"${run['sft'].xcom['cost']['usd']:.2f}"[:4]
     for fact in (service.jobs[0].name, service.datasets["SFT"], f"weekly, run {run.run_id}", f"Training cost {paid}"):
         assert fact in version
@@ -273,6 +273,7 @@ def test_a_rollback_says_what_will_serve_and_answers_before_the_endpoint_has_mov
         in page
     )
     assert "This rejects support/2, support/3." in page
+    assert "This sends no asset event" in page
     assert statuses(service) == ["Approved"] * 3
 
     service.before("UpdateInferenceComponent", lambda _: go_on.wait(60))

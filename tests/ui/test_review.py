@@ -5,12 +5,12 @@ import re
 from urllib.parse import quote
 
 import pytest
-from airflow.sdk import DAG, Asset, task
+from airflow.sdk import DAG, Asset, AssetWatcher, task
 
 import airflow_agentrft as rft
-from airflow_agentrft.registry.review import QUESTION_KEY
+from airflow_agentrft.registry.review import QUESTION_KEY, Question
 from airflow_agentrft.registry.verdict import GATE_KEY, REVIEW_KEY
-from airflow_agentrft.ui import rows
+from airflow_agentrft.ui import pages, readings, rows
 from tests.support.registry import answering, defaults, statuses
 from tests.ui.reading import main_of, text_of, until
 
@@ -113,6 +113,12 @@ def test_a_waiting_review_and_a_rejection_that_comes_too_late(client, approved, 
     assert (remains in summary["markdown"], f"models rollback {group}" in summary["markdown"]) == (True, True)
     assert summary["outcome"] != "rejected"
 
+    service.client().update_model_package(ModelPackageArn=service.packages()[1].arn, ModelApprovalStatus="Rejected")
+    readings.forget()
+    rolled_back = review.text(browser)
+    assert f"Review Not in use {group}/2" in rolled_back
+    assert (f"In use now: {group}/1" in rolled_back, "stays approved" in rolled_back) == (True, False)
+
     # `dag.test()` cannot pause, so the task is put back to its first wait.
     xcoms = f"/api/v2/dags/reviewed/dagRuns/{quote(approved.run_id)}/taskInstances/review/xcomEntries"
     browser.delete(f"{xcoms}/{REVIEW_KEY}").raise_for_status()
@@ -131,3 +137,22 @@ def test_a_waiting_review_and_a_rejection_that_comes_too_late(client, approved, 
     with create_session() as session:
         session.get(DagModel, "serve").is_paused = False
     assert "A deployment follows: the asset approved starts a DAG that deploys." in review.text(browser)
+
+
+def test_a_review_announces_the_deployment_that_a_watcher_starts(service, run_dag):
+    from airflow.models import DagModel
+    from airflow.utils.session import create_session
+
+    watcher = AssetWatcher(name="registry", trigger=rft.ModelInUseTrigger(service.group))
+    with DAG("follow", schedule=[Asset("in_use", watchers=[watcher])], default_args=defaults(service)) as follow:
+        rft.DeployEndpointOperator(task_id="deploy", model="unused", endpoint_name="support")
+    run_dag(follow)
+    with create_session() as session:
+        session.get(DagModel, "follow").is_paused = False
+    run_dag(follow)  # Airflow stores the watchers of a DAG only once it is unpaused.
+
+    package = service.add_package()
+    other = package.replace(service.group, "other")
+    said = [pages._on_approval(Question(each, None, promotions=["promote"])) for each in (package, other)]
+    assert "A deployment follows: the asset in_use starts a DAG that deploys." in said[0]
+    assert "deploy" not in said[1]

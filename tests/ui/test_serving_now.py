@@ -5,7 +5,13 @@ from dataclasses import replace
 import pytest
 from airflow.sdk import DAG, Asset
 
-from airflow_agentrft import CustomizationHook, DeployEndpointOperator, LatestModelOperator, PromoteModelOperator
+from airflow_agentrft import (
+    CustomizationHook,
+    DeleteEndpointOperator,
+    DeployEndpointOperator,
+    LatestModelOperator,
+    PromoteModelOperator,
+)
 from airflow_agentrft.registry.verdict import Decision
 from airflow_agentrft.runtime import summary
 from airflow_agentrft.runtime.compat.panel_links import Run, runs_started_by
@@ -95,6 +101,15 @@ def test_a_deployment_that_was_replaced_rolled_back_or_deleted(client, promote, 
     outside.delete("live").run()
     readings.forget()
     assert "Deleted since Endpoint live Serves now Nothing" in first.text(browser)
+
+
+def test_a_deletion_says_when_its_endpoint_is_back(client, promote, serve, run_dag, local_sagemaker, task_at):
+    with DAG("clean_up", default_args=defaults(local_sagemaker)) as dag:
+        DeleteEndpointOperator(task_id="delete", endpoint_name="live")
+    deleted = task_at("clean_up", run_dag(dag).check().run_id, "delete")
+    promote()
+    serve()
+    assert f"Deleted Endpoint live Serves now {local_sagemaker.group}/1" in deleted.text(client())
 
 
 def test_the_runs_that_a_promotion_started_are_found(promote, serve):

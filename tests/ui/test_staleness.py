@@ -104,12 +104,12 @@ def test_a_task_that_waits_for_a_worker_shows_no_running_job(client, waiting_tas
         assert "Last seen in progress" in task.text(client(), "run")
 
     task.set_state("scheduled", next_method="execute_complete")
-    assert_stale("The task needs a worker")
+    assert_stale("The task needs a free worker")
 
     # The triggerer was away while the job ended, so the last heartbeat is long overdue when a worker takes over.
     at_step(task, 25)
     task.set_state("running")
-    assert_stale("A worker is reading how the job stands")
+    assert_stale("A worker is reading the job's status")
 
     # On Airflow 3.4 the clear starts a try with no XComs, so this is read from the try before.
     task.clear()
@@ -130,7 +130,7 @@ def test_a_job_that_its_task_stopped_is_not_said_to_run_on(client, waiting_task)
         xcoms.note_dropped(task.job.name)
     assert "SageMaker accepted the stop" in task.text(client())
     assert "may still run" not in task.text(client())
-    assert "Stopped by its task" in task.text(client(), "run")
+    assert all(words in task.text(client(), "run") for words in ("Stopped by its task", "Jobs ended 1 of 1"))
     assert "Training, until it was stopped" in task.text(client())
     for route in ("task", "run"):
         text = task.text(client(), route)

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from types import SimpleNamespace
 
 from airflow.sdk import DAG
 
@@ -62,6 +63,12 @@ def test_the_chart_draws_the_metric_that_chose_and_always_the_winner(
     assert "Winner" not in best.text(browser, "run")
 
 
+def test_a_small_lead_is_drawn_small():
+    trials = [sweep_view.Trial("", None, xcom_values.RankedTrial("", None, None, each, [])) for each in (0.563, 0.559)]
+    axis = sweep_view.Sweep(SimpleNamespace(choice=None), trials).score_axis
+    assert 0 < axis.percent(0.563) - axis.percent(0.559) < 10
+
+
 def test_evaluators_scores_come_before_the_training_curves(
     client, run_dag, local_sagemaker_with_mlflow, arguments, task_at
 ):
@@ -80,7 +87,7 @@ def test_evaluators_scores_come_before_the_training_curves(
         BestModelOperator(task_id="best", trials=scorers, metric="accuracy")
     best = task_at("panel", run_dag(dag).check().run_id, "best")
 
-    scores, _, curves = card_of(best.text(client(), "run")).partition("Training curves, which did not decide")
+    scores, _, curves = card_of(best.text(client(), "run")).partition("Training curves (not used for the choice)")
     assert "for the highest accuracy in its evaluation: 0.8. seed 2 Winner 0.8 seed 1 0.6" in scores
     assert "total_loss" not in scores
     assert "seed 2 0.9 Winner seed 1 0.1" in curves

@@ -1,11 +1,13 @@
 """What an asset's event starts. Only the API server imports this, since a worker cannot find out."""
 
+import logging
 from collections.abc import Collection
 
-from airflow.models import DagModel
+from airflow.models import DagModel, Trigger
 from airflow.models.asset import (
     AssetAliasModel,
     AssetModel,
+    AssetWatcherModel,
     DagScheduleAssetAliasReference,
     DagScheduleAssetNameReference,
     DagScheduleAssetReference,
@@ -13,6 +15,23 @@ from airflow.models.asset import (
 from airflow.models.serialized_dag import SerializedDagModel
 from airflow.utils.session import create_session
 from sqlalchemy import select, union
+
+log = logging.getLogger(__name__)
+
+
+def assets_watching(group_arn: str) -> list[str]:
+    """The names of the assets that a `ModelInUseTrigger` on this package group updates."""
+    names_of_group = {group_arn.lower(), group_arn.rpartition("/")[2].lower()}
+    watchers = select(AssetModel.name, Trigger).select_from(AssetWatcherModel).join(AssetModel).join(Trigger)
+    found = []
+    with create_session() as session:
+        for name, trigger in session.execute(watchers.where(Trigger.classpath.endswith(".ModelInUseTrigger"))):
+            try:
+                if trigger.kwargs["model_package_group"].lower() in names_of_group:
+                    found.append(name)
+            except Exception as error:  # Such as a Fernet key that has changed. The review's card must still open.
+                log.warning("Could not read the watcher of the asset %s: %r", name, error)
+    return found
 
 
 def operators_started_by(names: Collection[str]) -> set[str]:

@@ -67,7 +67,7 @@ class Costs:
 
     @property
     def by_tag(self) -> dict[str, dict[str, Total]]:
-        """For each key, its values from the dearest."""
+        """For each key, its values, the most expensive first."""
         found = {}
         for key in sorted({key for job in self.jobs for key in job.tags}):
             totals = _totals((job.tags.get(key, "(not tagged)"), job) for job in self.jobs)
@@ -82,7 +82,7 @@ def period_start() -> datetime:
 
 
 def read_jobs(hook: CustomizationHook, account: Account) -> list[PaidJob]:
-    """All of Airflow's in this account, since finding one DAG's jobs takes the tags of every job anyway."""
+    """Every job that Airflow started in this account. Finding one DAG's would need every job's tags anyway."""
     prices, ended = hook.price_list, _ended_jobs(account, datetime.now(UTC).toordinal())
     return [
         PaidJob(
@@ -98,7 +98,7 @@ def read_jobs(hook: CustomizationHook, account: Account) -> list[PaidJob]:
 
 @lru_cache(maxsize=16)
 def _ended_jobs(account: Account, day: int) -> EndedJobs:
-    """`day` lets edited tags take effect."""
+    """A cache that starts afresh each day, so that edited tags show up."""
     return {}
 
 

@@ -54,7 +54,7 @@ class Group:
         return list(dict.fromkeys(account_of(use) for use in self.uses if use.role == role)) or [self.account]
 
     def use_for_rollback(self, endpoint: str | None, may_edit: May) -> GroupUse:
-        """The use whose connection makes the changes. Raises unless the user could make them through DAGs as well."""
+        """Picks the DAG whose connection makes the changes. The user must be allowed to edit it."""
         role = "decides" if any(use.role == "decides" for use in self.all_uses) else "deploys"
         editable = [use for use in self.uses if use.role in {"decides", "deploys"} and may_edit(use.dag_id)]
         if (deciding := next((use for use in editable if use.role == role), None)) is None:

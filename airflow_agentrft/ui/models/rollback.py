@@ -63,7 +63,7 @@ class LastRollback:
     details: Details
 
     def is_open(self, standing: Standing) -> bool:
-        """Whether it is under way or has failed, and nothing has since brought the group to rest."""
+        """Whether the page should still report it: it is under way, or it failed and nobody has finished it since."""
         in_use, details = standing.in_use.value, self.details
         if self.event == MOVED or in_use is None:
             return False

@@ -99,7 +99,9 @@ class VersionPage:
                 [(number, each.facts["scores"][metric]) for number, each in scored.items() if each.is_usable == usable]
                 for usable in (True, False)
             ]
-            found.append(Trend(metric, Chart.of(curves), scored))
+            # One score is no trend, so it is charted only if the table lacks it.
+            if len(scored) > 1 or any(each not in self.versions for each in scored.values()):
+                found.append(Trend(metric, Chart.of(curves), scored))
         return found
 
 
