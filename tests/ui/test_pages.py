@@ -193,7 +193,7 @@ def test_a_custom_xcom_backend_is_read_and_written(client, waiting_task, object_
     assert waiting.job.name in text_of(client().get(waiting.url()))
     assert waiting.stop(client()).status_code == 204
     assert waiting.xcom("agentrft_stop").startswith("file:")
-    assert "Reason noted: alice stopped it" in text_of(client().get(waiting.url()))
+    assert "Stopping alice stopped it" in text_of(client().get(waiting.url()))
 
     for file in tmp_path.rglob("*"):
         if file.is_file():
