@@ -120,6 +120,7 @@ class _Size:
         """The least and the most that the rows have on average. None if that is not known.
 
         A picture's address says nothing of its tokens, so a row that has one counts as a whole sequence.
+        Guess: AWS bills no more than that for such a row.
         """
         if not self.rows or self.tokens is None or (self._media_rows and not sequence_length):
             return None
