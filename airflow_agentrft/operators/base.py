@@ -401,6 +401,14 @@ class JobOperator(DeferringOperator):
     def resumes_after_clear(self) -> bool:
         return False
 
+    def data_version(self, step_args: StepArgs) -> str:
+        from airflow_agentrft.jobs.requests.arguments import Arguments
+        from airflow_agentrft.jobs.requests.reuse import data_label
+
+        aws = self.hook.aws
+        arguments = Arguments({"check_dataset": getattr(self, "check_dataset", False)}, aws.region)
+        return data_label(aws, step_args) if arguments.flag("check_dataset", default=True) else ""
+
     def data_changed_since(self, earlier: list[Job]) -> bool:
         return False
 

@@ -28,7 +28,8 @@ class KnownMetrics:
     shares: str = ""
     #: Matches every name that there can be, but for `names`. None if there is no telling.
     others: str | None = None
-    any_case: bool = False
+    #: Those of `names` whose case is not known.
+    any_case: Collection[str] = ()
 
     @classmethod
     def of_benchmark(cls, benchmark: str) -> KnownMetrics:
@@ -42,9 +43,9 @@ class KnownMetrics:
         return cls([*own, *_TEXT_SHARES, "bleu"], "|".join(name for name in _TEXT_SHARES if name not in own))
 
     @classmethod
-    def of_judge(cls, builtin: Collection[str], *, has_custom: bool) -> KnownMetrics:
-        """`builtin` may be written in any case, whereas the scores have AWS's spelling."""
-        return cls(builtin, others=None if has_custom else ".+_stderr", any_case=True)
+    def of_judge(cls, builtin: Collection[str], custom: Collection[str] | None) -> KnownMetrics:
+        """`builtin` may be written in any case. `custom` is None if the file that names them cannot be read yet."""
+        return cls([*builtin, *(custom or ())], others=None if custom is None else ".+_stderr", any_case=builtin)
 
     @classmethod
     def of_agent(cls) -> KnownMetrics:
@@ -71,7 +72,7 @@ class KnownMetrics:
                     )
 
     def _rules_out(self, metric: str) -> bool:
-        if metric in self.names or (self.any_case and metric.lower() in map(str.lower, self.names)):
+        if metric in self.names or metric.lower() in map(str.lower, self.any_case):
             return False
         if self.others and not re.fullmatch(self.others, metric):
             return True

@@ -17,7 +17,7 @@ REASON_PROPERTY = "agentrft:gate-rejected"
 def note_rejection(sagemaker: Any, package_arn: str, scores: Mapping[str, Any], verdict: Verdict) -> None:
     """The approval status stays as it is, so that a person can still overrule the gate."""
     # SageMaker takes no commas, quotes or brackets in a property.
-    reason = re.sub(r"[,']", "", " ".join(verdict.failures)).replace(" (", " - ").replace(")", "")
+    reason = re.sub(r"[,')]", "", re.sub(r", | \(", " - ", " ".join(verdict.failures)))
     if len(reason) > MAX_VALUE_LENGTH:
         reason = f"{reason[: MAX_VALUE_LENGTH - 3].rpartition(' ')[0]}..."
     entries = {REASON_PROPERTY: reason, **metrics_entry([verdict])}

@@ -11,9 +11,11 @@ from airflow.sdk import XComArg
 
 from airflow_agentrft import rendered
 from airflow_agentrft.datasets import storage
+from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.requests.arguments import Arguments
 from airflow_agentrft.jobs.requests.evaluation import sampling_settings
-from airflow_agentrft.jobs.requests.lookups import dataset_location
+from airflow_agentrft.jobs.requests.judges import metric_names
+from airflow_agentrft.jobs.requests.lookups import dataset_location, unless_denied
 from airflow_agentrft.registry.evaluation import differing_settings
 from airflow_agentrft.registry.known_metrics import TRIED_METRICS_KEY, KnownMetrics
 from airflow_agentrft.registry.noise import fewest_rows
@@ -81,7 +83,7 @@ def _known_metrics(evaluation: LaterTask) -> KnownMetrics:
         return KnownMetrics.of_benchmark(benchmark.lower())
     if evaluation.value("evaluator_model"):
         builtin = [name.rpartition(".")[2] for name in rendered.names(evaluation.value("builtin_metrics"))]
-        return KnownMetrics.of_judge(builtin, has_custom=not rendered.is_empty(evaluation.value("custom_metrics")))
+        return KnownMetrics.of_judge(builtin, _custom_metric_names(evaluation))
     if evaluation.value("evaluator") in ("prime_math", "prime_code"):
         return KnownMetrics.of_scorer([])
     scorers = upstream.sources(evaluation.task, "evaluator")
@@ -89,6 +91,16 @@ def _known_metrics(evaluation: LaterTask) -> KnownMetrics:
         [each.pull(TRIED_METRICS_KEY) for each in RunReader(evaluation.context).instances(*scorers)] if scorers else []
     )
     return KnownMetrics.of_scorer(tried[0]) if len(tried) == 1 and tried[0] else KnownMetrics()
+
+
+def _custom_metric_names(evaluation: LaterTask) -> list[str] | None:
+    """None if they cannot be told yet. The evaluation's own check reports a faulty file."""
+    with suppress(NotKnownYet, InvalidInputError), unless_denied("the check of the gate's metrics"):
+        if not (uri := rendered.text("custom_metrics", evaluation.value("custom_metrics"))):
+            return []
+        evaluation.require_final_inputs()
+        return metric_names(evaluation.aws, uri) if uri.startswith("s3://") else None
+    return None
 
 
 def _evaluations(gate: LaterTask, argument: str) -> list[LaterTask]:

@@ -1,5 +1,7 @@
 """No job is paid for when a later task is bound to refuse its result, and none is refused on a guess."""
 
+import json
+
 import pytest
 from airflow.sdk import DAG, task
 
@@ -62,6 +64,22 @@ def test_training_does_not_start_before_an_evaluation_that_would_refuse(
     error = str(run_in_memory(dag)["sft"].error)
 
     assert ("task after would fail later" in error, message in error, service.jobs) == (True, True, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "instructions", "message"),
+    [
+        ("tone", "Is {{prediction}} polite?", "reports no 'Tone'"),
+        ("Tone", "Is {{response}} polite?", "Put {{prediction}}"),
+    ],
+)
+def test_a_mistake_in_a_judges_own_metric_costs_no_job(run_in_memory, service, dag, sft, name, instructions, message):
+    metrics = json.dumps([{"customMetricDefinition": {"name": name, "instructions": instructions}}])
+    files = {"dataset": service.put(TEST, orders(9)), "custom_metrics": service.put("s3://acme/m.json", metrics)}
+    after = ModelEvaluationOperator(task_id="after", model=sft.output, **files, **JUDGE)
+    QualityGateOperator(task_id="gate", scores=after.output, floors={"Tone": 0.5})
+
+    assert (message in str(run_in_memory(dag)["sft"].error), service.jobs) == (True, [])
 
 
 def test_a_dataset_from_a_task_that_has_ended_is_checked(run_in_memory, service, dag, sft):
@@ -179,8 +197,9 @@ def test_training_does_not_start_for_a_metric_that_the_baseline_lacks(run_in_mem
     [
         (KnownMetrics.of_benchmark("mmlu"), ["acuracy", "Accuracy", "mmlu-accuracy"], ["accuracy_stderr", "f1"]),
         (KnownMetrics.of_scorer(["score_en", "helpful"]), ["helpfull"], ["score_es", "unhelpful", "rouge3"]),
-        (KnownMetrics.of_judge(["correctness"], has_custom=False), ["Helpfulness"], ["Correctness"]),
-        (KnownMetrics.of_judge(["Correctness"], has_custom=True), ["Corectness"], ["Tone"]),
+        (KnownMetrics.of_judge(["correctness"], []), ["Helpfulness"], ["Correctness"]),
+        (KnownMetrics.of_judge(["correctness"], ["tone"]), ["Tone", "Style"], ["Correctness", "tone"]),
+        (KnownMetrics.of_judge(["Correctness"], None), ["Corectness"], ["Tone"]),
         (KnownMetrics.of_agent(), ["reward", "eval/rewrd/mean"], ["eval/reward/pass_at_4", "eval/turns/max"]),
     ],
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 from datetime import UTC, datetime
 from typing import Any
 
@@ -64,18 +65,34 @@ def custom_metrics(aws: AwsClients, arguments: Arguments) -> str | None:
         return None
     with arguments.problems.collect(), unless_denied("the check of custom_metrics"):
         content = read_file(aws, "custom_metrics", uri)
-        try:
-            definitions = json.loads(content)
-        except ValueError as error:
-            raise InvalidInputError(f"custom_metrics: {uri} is not JSON in UTF-8 ({error}). Fix the file.") from None
-        if not (isinstance(definitions, list) and definitions and all(map(_is_definition, definitions))):
-            raise InvalidInputError(
-                f'custom_metrics: {uri} must hold a list of {{"customMetricDefinition": {{"name": ..., '
-                '"instructions": ...}}.'
-            )
+        definitions = _definitions(uri, content)
         if json.detect_encoding(content) != "utf-8":
             return _clean_copy(aws, arguments, definitions)
     return uri
+
+
+def metric_names(aws: AwsClients, uri: str) -> list[str]:
+    definitions = _definitions(uri, read_file(aws, "custom_metrics", uri))
+    return [str(entry["customMetricDefinition"]["name"]) for entry in definitions]
+
+
+def _definitions(uri: str, content: bytes) -> list[Any]:
+    try:
+        definitions = json.loads(content)
+    except ValueError as error:
+        raise InvalidInputError(f"custom_metrics: {uri} is not JSON in UTF-8 ({error}). Fix the file.") from None
+    if not (isinstance(definitions, list) and definitions and all(map(_is_definition, definitions))):
+        raise InvalidInputError(
+            f'custom_metrics: {uri} must hold a list of {{"customMetricDefinition": {{"name": ..., '
+            '"instructions": ...}}.'
+        )
+    for metric in (entry["customMetricDefinition"] for entry in definitions):
+        if not re.search(r"{{\s*prediction\s*}}", str(metric["instructions"])):
+            raise InvalidInputError(
+                f"custom_metrics: {uri} does not show the judge the answer for {metric['name']!r}. "
+                "Put {{prediction}} in its instructions."
+            )
+    return definitions
 
 
 def _is_definition(entry: Any) -> bool:

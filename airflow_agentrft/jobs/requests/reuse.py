@@ -44,6 +44,16 @@ def evaluation_label(aws: AwsClients, step_args: StepArgs) -> str:
     return _label(aws, work, _datasets(step_args) + metrics_file)
 
 
+def data_label(aws: AwsClients, step_args: StepArgs) -> str:
+    """A digest of the data's contents alone. Empty if they cannot be told, or if the data is gone."""
+    from airflow_agentrft.datasets.storage import LocationError
+
+    try:
+        return _label(aws, {}, _datasets(step_args))
+    except LocationError:
+        return ""
+
+
 def label_of(job: Job) -> str:
     """The label in a job's name, before the random part. Empty if it has none."""
     match = re.search(rf"-([0-9a-f]{{{_LABEL_LENGTH}}})-[0-9a-f]+$", job.name)

@@ -14,6 +14,7 @@ from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.job import KINDS, Job, JobKind
 from airflow_agentrft.jobs.outcome import failure_of
 from airflow_agentrft.jobs.owner import owner_of
+from airflow_agentrft.jobs.requests.step_args import StepArgs
 from airflow_agentrft.jobs.submission import quota
 from airflow_agentrft.jobs.submission.events import Slot, TryState, WaitEvent, WaitOutcome
 from airflow_agentrft.jobs.submission.record import FROM_REQUEST_FIELDS, FROM_TEMPLATE_FIELDS, Fingerprint, Record
@@ -99,6 +100,8 @@ class Lifecycle:
             self._lose_contact(event)
 
         has_turn = event is not None and event.outcome is WaitOutcome.TURN
+        if has_turn and self.submission.record:
+            self._drop_request_if_data_changed()
         if has_turn and self.submission.record and self.record.step_args is None:
             self._follow_edits(self.record.earlier)
         step = self.submission.advance(self._fingerprint(), has_turn=has_turn)
@@ -151,6 +154,16 @@ class Lifecycle:
             if record and record.fingerprint_scheme == FROM_TEMPLATE_FIELDS:
                 self.submission.save(record.with_new_fingerprint(task.fingerprint(FROM_TEMPLATE_FIELDS), new))
         return Fingerprint(state.arguments, state.fingerprint_scheme)
+
+    def _drop_request_if_data_changed(self) -> None:
+        """The request that waited was checked and priced for the data as it was then."""
+        record = self.record
+        if record.step_args and self._data_version(StepArgs.from_json(record.step_args)) != record.data_version:
+            log.info("The data may have changed while the task waited, so it is checked and priced again.")
+            self.submission.save(record.without_request())
+
+    def _data_version(self, step_args: StepArgs) -> str:
+        return self.submission.retrying(lambda: self.submission.task.data_version(step_args))
 
     def _follow_edits(self, stages: list[Job]) -> bool:
         """Fingerprint the arguments again before a request is built from them in the middle of a try.
@@ -221,7 +234,9 @@ class Lifecycle:
     def _queue(self, step: NeedsSlot) -> Queued:
         state, step_args = self.state, step.step_args
         stored = None if step_args.may_hold_secrets else step_args.to_json()
-        record = self.submission.save(self.record.queued(stored, state.deadline))
+        # A request that goes back into the queue keeps the version that was checked.
+        version = self._data_version(step_args) if stored and not self.record.step_args else self.record.data_version
+        record = self.submission.save(self.record.queued(stored, version, state.deadline))
         state.waits_for, state.queued_at = "slot", state.queued_at or time.time()
         note, queue = "Waiting for a turn to create the job.", quota.name_of(step_args)
         if step.for_money:

@@ -64,6 +64,8 @@ class Record(TaskJobs):
     label: str = ""
     #: Kept only while waiting for a slot, to spare each wake-up the lookups and the dataset check.
     step_args: dict[str, Any] | None = None
+    #: Of the data as it was checked for `step_args`. Empty if it was not checked.
+    data_version: str = ""
     fingerprint_scheme: int = FROM_TEMPLATE_FIELDS
     #: Airflow's counters in the latest try of this generation.
     counters: TryCounters | None = None
@@ -100,8 +102,12 @@ class Record(TaskJobs):
         """A later try will create the job that an earlier one only named."""
         return replace(self._in("named"), generation=generation, abandoned=False, step_args=None)
 
-    def queued(self, step_args: dict[str, Any] | None, deadline: float | None) -> Record:
-        return replace(self._in("named"), step_args=step_args, deadline=deadline)
+    def queued(self, step_args: dict[str, Any] | None, data_version: str, deadline: float | None) -> Record:
+        return replace(self._in("named"), step_args=step_args, data_version=data_version, deadline=deadline)
+
+    def without_request(self) -> Record:
+        """The request that waited is out of date, so the task builds and checks another."""
+        return replace(self, step_args=None, data_version="")
 
     def creating(self, aws_conn_id: str | None) -> Record:
         """The connection may have been corrected since the name was chosen."""

@@ -81,6 +81,9 @@ class JobTask(Protocol):
     def resumes_after_clear(self) -> bool:
         """Whether a clear after a failed job goes on from that job's checkpoint."""
 
+    def data_version(self, step_args: StepArgs) -> str:
+        """A digest of the data that the request names. Empty if the task does not check its data."""
+
     def data_changed_since(self, earlier: list[Job]) -> bool:
         """Whether these finished stages read data that has been replaced since."""
 

@@ -191,6 +191,27 @@ def test_a_full_quota_is_waited_out_without_a_retry(run_dag, service, technique,
     assert len(service.calls_to("DescribeHubContent")) == 1
 
 
+@pytest.mark.parametrize(("copies", "message"), [(0, "s3://acme/sft.jsonl"), (200, "max_cost"), (2, None)])
+def test_data_that_changes_in_the_queue_is_checked_again(run_in_memory, service, monkeypatch, copies, message):
+    monkeypatch.setenv("AIRFLOW__AGENTRFT__PRICES", '{"SFT/*": {"million_tokens": 100}}')
+    rows = service.read(service.datasets["SFT"])
+    data = service.put("s3://acme/sft.jsonl", rows)
+    service.quotas["customization"] = 1
+    [other] = service.add_jobs(1, "SFT")
+
+    def overwrite_once_the_task_waits(_):
+        if service.calls_to("Create*Job") and other.running:
+            service.put(data, rows * copies or b"not rows")
+            other.complete()
+
+    service.after("List*Jobs", overwrite_once_the_task_waits)
+
+    result = run_in_memory(one_task(service, "SFT", training_dataset=data, max_cost=50))["train"]
+
+    assert (result.state, len(service.jobs)) == (("failed", 1) if message else ("success", 2))
+    assert (message or "None") in str(result.error)
+
+
 @both_apis
 def test_quota_timeout_ends_the_wait(run_in_memory, service, technique):
     service.quotas[QUOTA[technique][0]] = 1

@@ -139,7 +139,7 @@ def test_airflows_own_timeout_in_the_queue_blames_the_limit_that_passed(service,
         ("named", Record.done),
         ("done", Record.unwatched),
         ("deferred", lambda record: record.creating(None)),
-        ("running", lambda record: record.queued(None, None)),
+        ("running", lambda record: record.queued(None, "", None)),
         ("done", lambda record: record.watched(by_trigger=True, deadline=None)),
     ],
 )
