@@ -1,8 +1,12 @@
-"""Train a small model on a large one's right answers, and approve it if it is no more than 5 points worse."""
+"""Train a small model on a large one's right answers.
+
+Approve it if it is no more than 5 points worse than the large one, and beats the small model in use.
+"""
 
 from airflow.sdk import DAG
 
 from airflow_agentrft import (
+    LatestModelOperator,
     ModelEvaluationOperator,
     PrepareDatasetOperator,
     PromoteModelOperator,
@@ -37,7 +41,8 @@ with DAG("smaller_model", max_active_runs=1, default_args=shared):
     scorer = RegisterEvaluatorOperator(task_id="scorer", name="queue", reward_function=names_the_queue, dataset=test)
 
     # An evaluation keeps each answer with its score, so this one writes the student's training data.
-    answers = ModelEvaluationOperator(task_id="answers", model=TEACHER, evaluator=scorer.output, dataset=train)
+    teaching = {"model": TEACHER, "evaluator": scorer.output, "reuse": True}  # Pay once for the same prompts.
+    answers = ModelEvaluationOperator(task_id="answers", dataset=train, **teaching)
     good = PrepareDatasetOperator(
         task_id="good",
         sources=answers.output["rows_uri"],
@@ -46,9 +51,15 @@ with DAG("smaller_model", max_active_runs=1, default_args=shared):
     )
     sft = SFTOperator(task_id="sft", model=STUDENT, training_dataset=good.output["train"])
 
-    teacher = ModelEvaluationOperator(task_id="teacher", model=TEACHER, evaluator=scorer.output, dataset=test)
+    teacher = ModelEvaluationOperator(task_id="teacher", dataset=test, **teaching)
     student = ModelEvaluationOperator(task_id="student", model=sft.output, evaluator=scorer.output, dataset=test)
     gate = QualityGateOperator(
         task_id="gate", scores=student.output, baseline=teacher.output, min_gain={"reward": -0.05}
     )
-    gate >> PromoteModelOperator(task_id="promote", model=sft.output, scores=student.output)
+
+    in_use = LatestModelOperator(task_id="in_use", fallback=STUDENT)
+    before = ModelEvaluationOperator(task_id="before", model=in_use.output, evaluator=scorer.output, dataset=test)
+    better = QualityGateOperator(
+        task_id="better", scores=student.output, baseline=before.output, min_gain={"reward": 0}
+    )
+    gate >> better >> PromoteModelOperator(task_id="promote", model=sft.output, scores=student.output)

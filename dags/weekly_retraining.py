@@ -53,6 +53,7 @@ with DAG("weekly_retraining", schedule=MONDAYS, max_active_runs=1, params={"revi
 
     in_use = LatestModelOperator(task_id="in_use", fallback=BASE)
     before = ModelEvaluationOperator(task_id="before", model=in_use.output, evaluator=scorer.output, dataset=test)
+    sft >> before  # If the data cannot be trained on, pay for no evaluation either.
     after = ModelEvaluationOperator(task_id="after", model=dpo.output, evaluator=scorer.output, dataset=test)
     gate = QualityGateOperator(
         task_id="gate", scores=after.output, baseline=before.output, min_gain={"reward": 0.01}, slices=["topic"]

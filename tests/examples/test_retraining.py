@@ -101,6 +101,7 @@ def test_a_failed_job_fails_the_run_and_still_sends_the_message(run_example, ser
     run = run_example("weekly_retraining.py")
 
     assert (run.state, run["promote"].state) == ("failed", "upstream_failed")
+    assert [job.kind for job in service.jobs] == ["SFT"]
     assert "weekly_retraining: failed" in run["summary"].log
 
 
