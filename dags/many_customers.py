@@ -3,7 +3,7 @@
 On AWS the endpoint bills by the hour from the first deployment, until `DeleteEndpointOperator` removes it.
 """
 
-from airflow.sdk import DAG, task_group
+from airflow.sdk import DAG, Asset, task_group
 
 from airflow_agentrft import (
     DeployEndpointOperator,
@@ -19,6 +19,7 @@ from airflow_agentrft import (
 CUSTOMERS = ["acme", "globex"]
 CUSTOMER = "{{ customers[ti.map_index] }}"  # In a mapped task, this renders as that task's customer.
 ROOT, BASE = "{{ var.value.agentrft_s3_root }}", "{{ var.value.agentrft_model }}"
+APPROVED = Asset("approved_adapter")
 GROUP = "{{ var.value.agentrft_model_package_group }}-" + CUSTOMER
 shared = {
     "role": "{{ var.value.agentrft_role_arn }}",
@@ -42,6 +43,7 @@ def retrain(customer, evaluator):
         technique="SFT",
         destination=f"{ROOT}/prepared/{CUSTOMER}",
         split={"train": 0.8, "test": 0.2},
+        max_bad_share=0.01,
         skip_if_unchanged=True,
     )
     sft = SFTOperator(task_id="sft", model=BASE, training_dataset=data.output["train"], tags={"customer": customer})
@@ -50,16 +52,26 @@ def retrain(customer, evaluator):
     before = ModelEvaluationOperator(task_id="before", model=in_use.output, **scoring)
     after = ModelEvaluationOperator(task_id="after", model=sft.output, **scoring)
     gate = QualityGateOperator(task_id="gate", scores=after.output, baseline=before.output, min_gain={"reward": 0.01})
-    promote = gate >> PromoteModelOperator(task_id="promote", model=sft.output, scores=after.output)
+    gate >> PromoteModelOperator(task_id="promote", model=sft.output, scores=after.output, outlets=[APPROVED])
+
+
+@task_group(default_args={"model_package_group": GROUP, "map_index_template": CUSTOMER})
+def serve(customer):
+    in_use = LatestModelOperator(task_id="in_use")  # Skips a customer who has no approved adapter yet.
     DeployEndpointOperator(
         task_id="deploy",
-        model=promote.output,
+        model=in_use.output,
         endpoint_name="approved-models",
         adapter_name=customer,
         smoke_test=["Where is my order?"],
     )
 
 
-with DAG("many_customers", max_active_runs=1, user_defined_macros={"customers": CUSTOMERS}, default_args=shared):
+settings = {"max_active_runs": 1, "user_defined_macros": {"customers": CUSTOMERS}, "default_args": shared}
+
+with DAG("many_customers", **settings):
     scorer = RegisterEvaluatorOperator(task_id="scorer", name="customer-resolved", reward_function=resolved)
     scorer >> retrain.partial(evaluator=scorer.output).expand(customer=CUSTOMERS)
+
+with DAG("serve_customers", schedule=[APPROVED], **settings):
+    serve.expand(customer=CUSTOMERS)

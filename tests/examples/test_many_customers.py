@@ -1,5 +1,5 @@
 from airflow_agentrft.local.demo.weekly import add_day_of_chats
-from airflow_agentrft.local.service import Outcome
+from airflow_agentrft.local.service import DeploymentOutcome, Outcome
 
 
 def test_a_customer_is_retrained_only_for_its_own_data_and_holds_up_no_other(run_example, service, unpaced):
@@ -13,9 +13,11 @@ def test_a_customer_is_retrained_only_for_its_own_data_and_holds_up_no_other(run
     def run(**trained):
         """Only these customers may start a training job, and each must."""
         outcomes.update(trained)
-        state = run_example("many_customers.py").state
+        training = run_example("many_customers.py", dag_id="many_customers")
         assert outcomes == {}
-        return state, set(service.endpoints["approved-models"].serves)
+        if any(task.asset_events for task in training.mapped("retrain.promote")):
+            run_example("many_customers.py", dag_id="serve_customers").check()
+        return training.state, set(service.endpoints["approved-models"].serves)
 
     def newest(customer):
         return service.packages(f"{service.group}-{customer}")[-1].arn
@@ -32,3 +34,19 @@ def test_a_customer_is_retrained_only_for_its_own_data_and_holds_up_no_other(run
     add_day_of_chats(service, 100, "customers/acme")
     assert run(acme=Outcome(quality=0.95)) == ("success", {newest("acme"), first})
     assert [job.tags["customer"] for job in service.jobs[jobs_so_far:]] == ["acme"] * 3
+
+
+def test_a_failed_deployment_costs_no_job_and_the_next_one_serves_the_adapter(run_example, service, unpaced):
+    def run(dag_id):
+        return run_example("many_customers.py", dag_id=dag_id)
+
+    service.script(Outcome(quality=0.9), Outcome(quality=0.9), kind="SFT")
+    run("many_customers").check()
+    jobs_so_far = len(service.jobs)
+    service.script_deployment(DeploymentOutcome(failure="The container did not start"))
+
+    assert [run(dag_id).state for dag_id in ("serve_customers", "many_customers")] == ["failed", "success"]
+    run("serve_customers").check()
+
+    approved = {service.packages(f"{service.group}-{name}")[0].arn for name in ("acme", "globex")}
+    assert (set(service.endpoints["approved-models"].serves), len(service.jobs)) == (approved, jobs_so_far)
