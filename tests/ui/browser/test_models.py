@@ -42,7 +42,7 @@ def test_from_the_navigation_to_a_rollback(log_in, service, stack):
     models.get_by_role("button", name="Roll back to billing/1").click()
     expect(models.locator("#confirm-error")).to_contain_text("has changed since")
 
-    models.locator("#choices").get_by_role("link", name="The last that served well").click()
+    models.locator("#choices").get_by_role("link", name="The last version that served well").click()
     expect(models.locator("#plan")).to_contain_text("This rejects billing/2.")
     models.get_by_role("button", name="Roll back to billing/1").click()
     expect(models.locator("#standing")).to_contain_text("Version 1 Matches")
