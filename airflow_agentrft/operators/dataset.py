@@ -9,6 +9,7 @@ from airflow_agentrft.aws.arns import check_arn
 from airflow_agentrft.aws.s3 import is_s3_uri
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.requests.lookups import dataset_location
+from airflow_agentrft.jobs.requests.workload import Workload
 from airflow_agentrft.operators.aws import AwsOperator, HeedsPlan
 from airflow_agentrft.rendered import Problems, is_empty, text, whole_number
 from airflow_agentrft.runtime.kinds import TaskKind
@@ -119,7 +120,7 @@ class ValidateDatasetOperator(HeedsPlan):
         if report.errors:
             raise InvalidInputError(report.errors)
         if plans and report.usable_uri != dataset:
-            push_unwritten(context, {report.usable_uri: (report.rows, report.estimated_tokens or 0)})
+            push_unwritten(context, {report.usable_uri: Workload().take_size(report)})
         return str(text("dataset", self.dataset)) if report.usable_uri == dataset else report.usable_uri
 
     def _location(self, name: str) -> str | None:

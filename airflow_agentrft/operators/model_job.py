@@ -112,6 +112,6 @@ class ModelJobOperator(JobOperator):
         if data in unwritten:
             self.log.info("%s is only planned, so it is not checked against this job.", data)
             arguments.given = {**arguments.given, "check_dataset": False}
-            arguments.workload.rows, arguments.workload.tokens = unwritten[data]
+            arguments.workload = unwritten[data]
         elif str(arguments.given.get("validation_dataset")) in unwritten:
             arguments.given = {**arguments.given, "check_dataset": False}

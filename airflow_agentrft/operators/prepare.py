@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_agentrft.aws.s3 import is_s3_uri
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.jobs.requests.workload import Workload
 from airflow_agentrft.operators.aws import AwsOperator, HeedsPlan
 from airflow_agentrft.rendered import flag
 from airflow_agentrft.runtime.compat.task_sdk import redact
@@ -168,8 +169,7 @@ class PrepareDatasetOperator(HeedsPlan):
             self._skip_if_repeated(context, last, may_skip)
         if self._plans(context):
             uris = preparation.publish(write=False)
-            splits = {uri: report.splits[name] for name, uri in uris.items()}
-            push_unwritten(context, {uri: (split.rows_out, split.estimated_tokens) for uri, split in splits.items()})
+            push_unwritten(context, {uri: Workload().take_size(preparation.check(name)) for name, uri in uris.items()})
             return uris
         if last:
             last.claim()

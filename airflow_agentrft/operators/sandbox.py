@@ -16,6 +16,7 @@ from airflow.sdk import Context
 from airflow_agentrft import rendered
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.hooks.sandbox import SandboxHook
+from airflow_agentrft.jobs.requests.workload import Workload
 from airflow_agentrft.operators.aws import HeedsPlan
 from airflow_agentrft.operators.episodes import EpisodeOperator, SandboxOperator
 from airflow_agentrft.rendered import real_number, whole_number
@@ -65,7 +66,7 @@ class SandboxDatasetOperator(SandboxOperator, HeedsPlan):
             if self._plans(context):
                 from airflow_agentrft.datasets.rules.measures import BYTES_PER_TOKEN
 
-                push_unwritten(context, {destination: (len(tasks), rows.tell() // BYTES_PER_TOKEN)})
+                push_unwritten(context, {destination: Workload(len(tasks), rows.tell() // BYTES_PER_TOKEN)})
                 return destination
             self._store(Path(rows.name), destination)
         self.log.info("Wrote %d rows of %d tasks to %s", len(tasks), len({one.task_id for one in tasks}), destination)

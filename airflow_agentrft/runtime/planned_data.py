@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from airflow_agentrft.jobs.requests.workload import Workload
 from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.upstream import Instance, RunReader, ancestors, as_written
 
@@ -15,13 +17,13 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _KEY = "planned_data"
-#: The rows and the estimated tokens, by URI.
-Sizes = Mapping[str, tuple[int, int]]
+#: By URI.
+Sizes = Mapping[str, Workload]
 
 
 def push_unwritten(context: Context, sizes: Sizes) -> None:
     log.info("plan_only is set, so nothing was written. Only other plans can use %s.", ", ".join(sizes))
-    context["ti"].xcom_push(_KEY, [[uri, *size] for uri, size in sizes.items()])
+    context["ti"].xcom_push(_KEY, [[uri, asdict(size)] for uri, size in sizes.items()])
 
 
 def unwritten_data(context: Context) -> Sizes:
@@ -32,4 +34,4 @@ def unwritten_data(context: Context) -> Sizes:
 
 
 def planned_by(instance: Instance) -> Sizes:
-    return {uri: (rows, tokens) for uri, rows, tokens in instance.pull(_KEY) or ()}
+    return {uri: Workload(**size) for uri, size in instance.pull(_KEY) or ()}

@@ -10,6 +10,8 @@ from typing import IO, Any, NamedTuple, cast
 
 from airflow_agentrft.datasets import storage
 from airflow_agentrft.datasets.asked import Unread, examples_in
+from airflow_agentrft.datasets.check.checker import check_dataset
+from airflow_agentrft.datasets.check.report import Report
 from airflow_agentrft.datasets.findings import count, losses, some, too_long
 from airflow_agentrft.datasets.intake import ReadOptions
 from airflow_agentrft.datasets.keys import prompt_key
@@ -133,6 +135,11 @@ class Preparation:
         for split, uri in uris.items():
             report.splits[split].uri = uri
         return {split: uris[split] for split in options.shares}
+
+    def check(self, name: str) -> Report:
+        """Measure an unwritten split as a job's own check would, so that a plan gets the job's estimate."""
+        (path,) = (split.path for split in self._sorter.splits if split.name == name)
+        return check_dataset(str(path), self._options.schema.name, nova=self._target.nova, write=False)
 
     def _store(self, local: Path, name: str) -> str:
         uri = f"{self._options.destination}/{name}"
