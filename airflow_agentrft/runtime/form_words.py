@@ -53,7 +53,9 @@ class FormWords:
     def reword_error(self, error: Exception) -> None:
         """Errors that quote AWS stay as they are, and so does the end of a job's log."""
         if isinstance(error, InvalidInputError):
+            note = str(error).removeprefix(str(InvalidInputError(error.problems)))  # Such as that a job still runs.
             InvalidInputError.__init__(error, map(self.reword, error.problems))
+            error.args = (f"{error}{note}",)
         elif isinstance(error, CostCapError | JobStoppedError):
             ours, heading, log = str(error).partition(LOG_HEADING)
             error.args = (self.reword(ours) + heading + log,)

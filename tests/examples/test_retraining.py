@@ -86,13 +86,14 @@ def test_a_person_who_is_asked_has_the_last_word(week, service, monkeypatch):
     run = week(0.9, review=True)
 
     assert "| reward |" in questions[0]
-    assert (run["gate"].output["passed"], run["promote"].state, statuses(service)) == (True, "skipped", ["Rejected"])
+    assert (run["gate"].output["passed"], run["promote"].state) == (True, "skipped")
+    assert statuses(service) == [None, "Rejected"]  # The SFT stage's package is never judged.
     assert "reviewer rejected" in run["summary"].log
 
     questions = answering(monkeypatch, "Approve")
     run = run.clear("review", "promote").check()
 
-    assert (run["promote"].output, statuses(service)) == (run["dpo"].output, ["Approved"])
+    assert (run["promote"].output, statuses(service)) == (run["dpo"].output, [None, "Approved"])
 
 
 def test_a_failed_job_fails_the_run_and_still_sends_the_message(run_example, service):
