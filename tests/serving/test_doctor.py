@@ -32,7 +32,7 @@ def test_an_endpoint_is_followed_from_a_free_name_to_a_whole_one(service, tasks,
     task = tasks.endpoint(package := service.add_package()).step()
     assert verdict().startswith("warn: The trial support-trial-")
     service.pending_changes[0].finish()
-    while "support" not in service.endpoints.by_name:
+    while "support" not in service.endpoints:
         task.step()
     assert re.match(
         "warn: (AWS is changing support|support is half-made or untested, unless the run serve/run1)", verdict()

@@ -1,7 +1,7 @@
 """SageMaker's endpoints. A rolled-back update leaves one `InService`, with its old config and a `FailureReason`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -136,6 +136,9 @@ class Endpoints(HostingApi):
     def __init__(self, account: Account) -> None:
         super().__init__(account)
         self.by_name: dict[str, Endpoint] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self.by_name))
 
     def __getitem__(self, name: str) -> Endpoint:
         if name.lower() not in self.by_name:
