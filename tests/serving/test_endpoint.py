@@ -327,7 +327,7 @@ def test_long_names_that_start_alike_stay_apart(service, tasks):
         ({}, {"request_overrides": {"StoppingCondition": {}}}, "(?s)StoppingCondition.*request_overrides=None"),
         ({}, {"request_overrides": {"ProductionVariants": [{"InstanceType": "x"}]}}, "cannot set InstanceType"),
         ({}, {"model": "arn:aws:sagemaker:us-west-2:123456789012:model-package/none/1"}, "was not found"),
-        ({}, {"model": "arn:aws:sagemaker:eu-west-1:123456789012:model-package/far/1"}, "set region_name"),
+        ({}, {"model": "arn:aws:sagemaker:eu-west-1:123456789012:model-package/far/1"}, "Set region_name"),
         ({}, {"endpoint_name": "my_endpoint", "role": "admin"}, r"(?s)2 problems.*role.*endpoint_name"),
         ({}, {"instance_type": "ml.t2.medium"}, "or use: ml.g6e.12xlarge, "),
         ({}, {"alarms": [f"alarm{n}" for n in range(11)]}, "at most 10"),

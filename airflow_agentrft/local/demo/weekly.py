@@ -14,6 +14,7 @@ STEPS = 8
 #: The run of this id trains a model that the gate rejects.
 WEAK_RUN = "a_weak_model"
 _SFT_JOBS, _DPO_JOBS = "weekly-retraining-sft", "weekly-retraining-dpo"
+_BASELINE_JOBS = "weekly-retraining-before"
 _EXCHANGES = (
     ("delivery", "Where is order {}?", "Order {} is on its way."),
     ("cancellation", "Please cancel order {}.", "Order {} is cancelled."),
@@ -57,6 +58,9 @@ class WeeklyModels:
             weak = {"Key": "airflow:run-id", "Value": WEAK_RUN} in call.params.get("Tags", ())
             answers = partial(self._answer, self._weeks - 1, weak)
             self._service.script(Outcome(answers=answers, steps=STEPS), name=call.job_name)
+        if call.job_name.startswith(_BASELINE_JOBS):
+            # The model in use may come from another example, and has not seen these chats either.
+            self._service.script(Outcome(answers=partial(self._answer, self._weeks - 2, False)), name=call.job_name)
 
     def _answer(self, week: int, weak: bool, row: Json) -> str:
         skill = _WEAK if weak else _FRESH[week % len(_FRESH)] if week == self._weeks - 1 else _STALE
