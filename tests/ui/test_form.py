@@ -147,7 +147,7 @@ def test_a_field_of_another_technique_is_not_read(submit):
 def test_the_runs_tab_lists_every_wrong_field(submit, local_sagemaker, client, task_at):
     run = submit(learning_rate="0,002", max_epochs="0")
     story = task_at("fine_tune_form", run.run_id, "choose").text(client(), "run")
-    assert story.startswith('choose failed "Learning rate" is 0,002')
+    assert story.startswith(f'Run {run.run_id} of fine_tune_form choose failed "Learning rate" is 0,002')
     assert '"Epochs" is 0' in story
     assert not local_sagemaker.jobs
 
