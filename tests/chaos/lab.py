@@ -23,7 +23,7 @@ AT_ONCE = 12
 RELEASE_0_2 = HERE.parents[1] / "build/release-0.2/bin/python"
 
 
-def stack_for(kind, trials, folder, service, small_account):
+def stack_for(kind, trials, folder, service, small_account, variables):
     if kind == "upgrade" and not RELEASE_0_2.exists():
         raise StackError(f"Release 0.2 is not installed at {RELEASE_0_2}. Run the upgrade through `make chaos`.")
     dags, plugins = folder / "dags", folder / "plugins"
@@ -45,7 +45,7 @@ def stack_for(kind, trials, folder, service, small_account):
         parallelism=AT_ONCE + 4 if kind == "main" else 4,
         env=service.env,
         component_env={"scheduler": worker_only},  # LocalExecutor's workers are the scheduler's children.
-        variables=seed_examples(service),
+        variables=variables,
         connections={"small_account": {"conn_type": "aws", "extra": {"endpoint_url": small_account.url}}},
         settings={
             "core.plugins_folder": plugins,
@@ -94,9 +94,9 @@ def playing(scenarios, folder):
             trial = Trial(scenario, f"chaos{number:03}x", account, scenario.name if scenario.tasks else CHAIN)
             groups.setdefault(scenario.stack, []).append(trial)
 
-        results = {}
+        results, variables = {}, seed_examples(service)
         for kind, trials in sorted(groups.items()):  # Celery first, so that a missing Redis is told at once.
-            stack = undo.enter_context(stack_for(kind, trials, folder / kind, service, small))
+            stack = undo.enter_context(stack_for(kind, trials, folder / kind, service, small, variables))
             undo.callback(keep_logs, stack, folder / kind)
             database = create_engine(stack.environment()["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"])
             undo.callback(database.dispose)
