@@ -21,6 +21,8 @@ _EXCHANGES = (
     ("damage", "Order {} arrived broken.", "We are sending order {} again."),
 )
 _WRONG_ANSWERS = ("I cannot find that order.", "Please write to our support team.", "Your order has been delivered.")
+#: For a prompt with no ground truth, such as a smoke test's.
+_SMALL_TALK = "Let me look that up for you."
 #: About the share of chats that a model gets right: week by week while it is the newest, later on, and if it is weak.
 _FRESH, _STALE, _WEAK = (0.92, 0.96, 0.94, 0.98), 0.55, 0.4
 _LUCK = 0.12
@@ -64,7 +66,7 @@ class WeeklyModels:
 
     def _answer(self, week: int, weak: bool, row: Json) -> str:
         skill = _WEAK if weak else _FRESH[week % len(_FRESH)] if week == self._weeks - 1 else _STALE
-        truth = reference_text(row)
+        truth = reference_text(row) or _SMALL_TALK
         # All models find the same chats hard, give or take some luck.
         difficulty, luck = random.Random(truth).random(), random.Random(f"{week} {truth}")
         return truth if difficulty + luck.gauss(0, _LUCK) < skill else luck.choice(_WRONG_ANSWERS)
