@@ -202,7 +202,8 @@ def read_jobs(row: InstanceRow) -> TaskJobs:
 def _task_view(row: InstanceRow, now: datetime, *, with_jobs: bool) -> TaskView:
     if BaseClass.key in row.xcoms:
         with suppress(InvalidInputError):
-            row = replace(row, operator=BaseClass.from_json(_resolved(row.xcoms[BaseClass.key])).name)
+            stored = _resolved(lazy_curves.parse(BaseClass.key, row.xcoms[BaseClass.key]))
+            row = replace(row, operator=BaseClass.from_json(stored).name)
     runs_jobs = JobStatus.key in row.xcoms or row.operator in JOB_OPERATORS
     readers = _READERS | _JOB_READERS if runs_jobs else _READERS
     values: dict[str, Any] = {}
