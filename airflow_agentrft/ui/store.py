@@ -186,7 +186,7 @@ def _with_work(views: list[TaskView]) -> list[TaskView]:
 
 def _read_work(view: TaskView, row: InstanceRow) -> TaskView:
     try:
-        xcoms = {key: _resolved(lazy_curves.parse(key, row.xcoms[key])) for key in row.xcoms.keys() & jobless.KEYS}
+        xcoms = {key: _xcom(row, key) for key in row.xcoms.keys() & jobless.KEYS}
         return replace(view, work=jobless.read_work(row.operator, row.state, xcoms))
     except InvalidInputError as error:
         return replace(view, unreadable=view.unreadable | {jobless.RESULT: str(error)})
@@ -202,8 +202,7 @@ def read_jobs(row: InstanceRow) -> TaskJobs:
 def _task_view(row: InstanceRow, now: datetime, *, with_jobs: bool) -> TaskView:
     if BaseClass.key in row.xcoms:
         with suppress(InvalidInputError):
-            stored = _resolved(lazy_curves.parse(BaseClass.key, row.xcoms[BaseClass.key]))
-            row = replace(row, operator=BaseClass.from_json(stored).name)
+            row = replace(row, operator=BaseClass.from_json(_xcom(row, BaseClass.key)).name)
     runs_jobs = JobStatus.key in row.xcoms or row.operator in JOB_OPERATORS
     readers = _READERS | _JOB_READERS if runs_jobs else _READERS
     values: dict[str, Any] = {}
@@ -211,7 +210,7 @@ def _task_view(row: InstanceRow, now: datetime, *, with_jobs: bool) -> TaskView:
     for key in row.xcoms.keys() & readers.keys():
         name, read = readers[key]
         try:
-            values[name] = read(_resolved(lazy_curves.parse(key, row.xcoms[key])))
+            values[name] = read(_xcom(row, key))
         except InvalidInputError as error:
             unreadable[key] = str(error)
     job = values["status"].job if "status" in values else None
@@ -237,6 +236,10 @@ def _read_dropped(row: InstanceRow, job: Job) -> DroppedJob | None:
         if stored := panel_store.variable_starting_with(DroppedJob.variable_prefix(row.task, job.name)):
             return DroppedJob.from_json(json.loads(stored))
     return None
+
+
+def _xcom(row: InstanceRow, key: str) -> Any:
+    return _resolved(lazy_curves.parse(key, row.xcoms[key]))
 
 
 def _resolved(stored: Any) -> Any:
