@@ -80,9 +80,11 @@ def test_a_planned_dataset_is_not_written(run_dag, connections, tmp_path):
     with DAG("plan", default_args={"plan_only": True}) as dag:
         SandboxDatasetOperator(task_id="data", env_type="boxes", destination=str(tmp_path / "rows.jsonl"), min_rows=50)
 
-    ((uri, rows, _),) = run_dag(dag, connections=connections).check()["data"].xcom["planned_data"]
+    ((uri, size),) = run_dag(dag, connections=connections).check()["data"].xcom["planned_data"]
 
-    assert (uri, rows >= 50, (tmp_path / "rows.jsonl").exists()) == (str(tmp_path / "rows.jsonl"), True, False)
+    assert uri == str(tmp_path / "rows.jsonl")
+    assert size["rows"] >= 50
+    assert not (tmp_path / "rows.jsonl").exists()
 
 
 def test_rollouts_feed_the_gate_within_their_concurrency(run_dag, connections, sandbox, model_server, tmp_path):
