@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import quote, urlencode
 
 from airflow.sdk import BaseOperatorLink, conf
@@ -44,9 +44,15 @@ class _LinkedJob:
 
 
 class _JobLink(BaseOperatorLink):
+    #: Airflow asks each link in turn with the same object, so they share one read of its status.
+    _last_read: ClassVar[tuple[object, Any]] = (None, None)
+
     def get_link(self, operator: BaseOperator, *, ti_key: TaskInstanceKey) -> str:
         """Empty, which hides the button, while the task has no job."""
-        stored = TaskXComs.of(ti_key).pull_quietly(JobStatus.key)
+        asker, stored = _JobLink._last_read
+        if asker is not ti_key:
+            stored = TaskXComs.of(ti_key).pull_quietly(JobStatus.key)
+            _JobLink._last_read = ti_key, stored
         if not stored or (job := JobStatus.from_json(stored).job) is None:
             return ""
         group = None if job.is_evaluation else getattr(operator, "model_package_group", None)

@@ -26,7 +26,6 @@ from airflow_agentrft.runtime import loops, upstream
 from airflow_agentrft.runtime.comparison import producers, same_sides, starter_of, swapped_sides
 from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.preflight import LaterTask, NotKnownYet
-from airflow_agentrft.runtime.upstream import RunReader
 
 if TYPE_CHECKING:
     from airflow_agentrft.jobs.results.rows import ScoredRow
@@ -87,9 +86,7 @@ def _known_metrics(evaluation: LaterTask) -> KnownMetrics:
     if evaluation.value("evaluator") in ("prime_math", "prime_code"):
         return KnownMetrics.of_scorer([])
     scorers = upstream.sources(evaluation.task, "evaluator")
-    tried = (
-        [each.pull(TRIED_METRICS_KEY) for each in RunReader(evaluation.context).instances(*scorers)] if scorers else []
-    )
+    tried = [each.pull(TRIED_METRICS_KEY) for task in scorers for each in evaluation.instances_in_run(task)]
     return KnownMetrics.of_scorer(tried[0]) if len(tried) == 1 and tried[0] else KnownMetrics()
 
 

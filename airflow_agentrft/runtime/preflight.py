@@ -27,7 +27,7 @@ from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.planned_data import planned_by
-from airflow_agentrft.runtime.upstream import RunReader, Task
+from airflow_agentrft.runtime.upstream import Instance, RunReader, Task
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -93,7 +93,9 @@ class LaterTask:
             raise NotKnownYet(name)
         if name not in task.template_fields:
             return written
-        return self.context["task"].render_template(written, self._its_context)
+        render = partial(self.context["task"].render_template, written, self._its_context)
+        # Several tasks take the same output, and each rendering is a request to Airflow.
+        return self.once(("output", str(written)), render) if _is_plain_output(written) else render()
 
     @property
     def _asker(self) -> Task:
@@ -122,7 +124,7 @@ class LaterTask:
                 raise NotKnownYet("input")
 
     def _planned(self, task: Task) -> bool:
-        return any(planned_by(each) for each in RunReader(self.context).instances(task))
+        return any(planned_by(each) for each in self.instances_in_run(task))
 
     def model_to_come(self) -> str:
         """The argument `model`, or a stand-in with the same base: the model that its chain of trainers starts from."""
@@ -151,20 +153,19 @@ class LaterTask:
         if self.task.trigger_rule != "all_success":
             return []
         sources = [task for task in upstream.sources(self.task, name) if task in self.task.upstream_list]
-        instances = RunReader(self.context).instances(*sources) if sources else []
+        instances = [each for task in sources for each in self.instances_in_run(task)]
         return [each.label for each in instances if each.state == "failed" and not each.id.is_mapped]
 
     def has_succeeded(self, task: Task) -> bool:
-        def look() -> bool:
-            instances = RunReader(self.context).instances(task)
-            return bool(instances) and all(each.state == "success" for each in instances)
-
-        return self.once(("succeeded", task.task_id), look)
+        instances = self.instances_in_run(task)
+        return bool(instances) and all(each.state == "success" for each in instances)
 
     def has_begun(self) -> bool:
         """Whether an instance of the task has a state, as after a clear of only the running task."""
-        reader = RunReader(self.context)
-        return self.once(("begun", self.task.task_id), lambda: any(each.state for each in reader.instances(self.task)))
+        return any(each.state for each in self.instances_in_run(self.task))
+
+    def instances_in_run(self, task: Task) -> list[Instance]:
+        return self.once(("instances", task.task_id), lambda: RunReader(self.context).instances(task))
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Share a costly answer among all the tasks that are asked."""
@@ -205,6 +206,11 @@ def ask_later_tasks(context: Context) -> None:
         problems += [f"No job was created, since task {task.task_id} would fail later. {each}" for each in found]
     if problems:
         raise InvalidInputError(problems)
+
+
+def _is_plain_output(value: Any) -> bool:
+    """Whether it is one XCom of one task, such as `data.output["test"]`, and not the result of `map` or `zip`."""
+    return isinstance(value, XComArg) and hasattr(value, "key")
 
 
 def _is_spelled_out(values: Any) -> bool:
