@@ -256,7 +256,7 @@ def sweep_by_database(aws: AwsClients) -> Sweep:
 
 @app.command()
 def orphans(
-    stop: Annotated[bool, typer.Option("--stop", help="Stop them. By default they are only listed.")] = False,
+    stop: Annotated[bool, typer.Option("--stop", help="Stop the jobs and delete the endpoints.")] = False,
     grace: Annotated[
         str, typer.Option(metavar="TIME", help="With --stop, first wait this long and check again. 0 does not wait.")
     ] = "10m",
@@ -265,20 +265,28 @@ def orphans(
     profile: Profile = None,
     region: Region = None,
 ) -> None:
-    """List running jobs whose Airflow task has ended or is gone. Run it where the `airflow` command works."""
+    """List the running jobs and trial endpoints that Airflow has left behind. Run it where `airflow` works."""
     from airflow_agentrft.cli import views
+    from airflow_agentrft.runtime.compat import database
+    from airflow_agentrft.serving import orphaned_trials
 
     wait = 0 if grace.rstrip("smhd") == "0" else _seconds(grace)
     sweep = sweep_by_database(connect(profile, region))
+    trials, deleted = orphaned_trials.find(sweep.aws, sweep.installations, database.run_is_active), []
+    if stop and trials:
+        confirm(f"Delete {', '.join(trial.name for trial in trials)}?", yes)
+        deleted = [trial for trial in trials if orphaned_trials.delete(sweep.aws, trial)]
     found = sweep.find()
     if stop and (certain := [orphan.job.name for orphan in found if orphan.is_certain]):
         confirm(f"Stop {', '.join(certain)}?", yes)
         note(f"Waiting {grace}, then stopping the jobs that are that old and are still orphans.")
         found = sweep.stop(found, wait)
     if as_json:
-        print_json([views.listed(each.job) | each.findings() for each in found])
-    elif found:
+        endpoints = [{"name": t.name, "kind": "Endpoint", "arn": t.arn, "stopped": t in deleted} for t in trials]
+        print_json([*(views.listed(each.job) | each.findings() for each in found), *endpoints])
+    elif found or trials:
         print_lines(f"{each}{' It was stopped.' * each.stopped}" for each in found)
+        print_lines(f"{trial}{' It was deleted.' * (trial in deleted)}" for trial in trials)
     else:
         note(f"No orphan of this Airflow runs in {sweep.aws.region}.")
 

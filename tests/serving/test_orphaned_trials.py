@@ -1,5 +1,6 @@
 """The sweep deletes a trial endpoint that its DAG run has left behind, and no other."""
 
+import json
 import sys
 
 import pytest
@@ -7,8 +8,10 @@ from airflow.models import DagRun
 from airflow.sdk import DAG
 from airflow.utils.session import create_session
 from sqlalchemy import update
+from typer.testing import CliRunner
 
 from airflow_agentrft import DeployEndpointOperator, StopOrphanedJobsOperator
+from airflow_agentrft.cli import build_app
 from airflow_agentrft.serving import names, orphaned_trials
 from tests.serving.tasks import trials
 
@@ -39,7 +42,8 @@ def set_run_state(state):
         session.execute(update(DagRun).filter_by(dag_id="dies").values(_state=state))
 
 
-def test_the_trial_of_a_task_whose_last_try_died_is_deleted_once_its_run_has_ended(service, tasks, run_dag):
+@pytest.mark.parametrize("by", ["operator", "command"])
+def test_the_trial_of_a_task_whose_last_try_died_is_deleted_once_its_run_has_ended(service, tasks, run_dag, by):
     serving = tasks.serving()
     with DAG("dies") as dies:
         DeployEndpointOperator(
@@ -57,6 +61,12 @@ def test_the_trial_of_a_task_whose_last_try_died_is_deleted_once_its_run_has_end
     trial = service.endpoints[names.trial("support")].arn
 
     def swept(stop):
+        if by == "command":
+            flags = ["--stop", "--yes"] if stop else []
+            result = CliRunner().invoke(build_app(), ["jobs", "orphans", "--json", *flags], catch_exceptions=False)
+            found = json.loads(result.stdout)
+            assert all(each["stopped"] is stop for each in found)
+            return [each["arn"] for each in found], bool(trials(service))
         return run_dag(sweep, conf={"stop": stop}).check()["sweep"].xcom["trial_endpoints"], bool(trials(service))
 
     set_run_state("running")

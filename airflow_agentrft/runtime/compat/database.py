@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from airflow.models import TaskInstance, Variable
+from airflow.models import DagRun, TaskInstance, Variable
 from airflow.models.task_state_store import TaskStateStoreModel
 from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
@@ -83,6 +83,12 @@ def read_status(task: TaskInstanceId) -> TaskStatus | None:
     with create_session() as session:
         ti = find_task_instance(task, session)
         return TaskStatus(ti.state, ti.dag_run.state, stored_xcoms(ti, session).get("job_arn")) if ti else None
+
+
+def run_is_active(dag_id: str, run_id: str) -> bool:
+    with create_session() as session:
+        run = session.scalar(select(DagRun).filter_by(dag_id=dag_id, run_id=run_id))
+        return run is not None and run.state in {"queued", "running"}
 
 
 def variable_keys() -> list[str]:
