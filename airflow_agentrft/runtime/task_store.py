@@ -16,6 +16,7 @@ from airflow.sdk import Variable
 
 from airflow_agentrft.formats import Stored
 from airflow_agentrft.jobs import variables
+from airflow_agentrft.jobs.submission.record import STATE_KEY
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.runtime.compat.task_sdk import identify
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 KEY_PREFIX = "agentrft_state_"
+_UNWANTED_KEY = "agentrft_unwanted_job"
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,22 @@ def latest_copy(task: TaskInstanceId, key: str) -> Any:
     """What the task instance stored last under `key`, or None. For a trigger, which cannot read the state store."""
     names = Variable.keys(variables.key_without_date(KEY_PREFIX, task, key))
     return StateCopy.from_json(json.loads(Variable.get(max(names)))).value if names else None
+
+
+def note_unwanted_job(task: TaskInstanceId, name: str) -> None:
+    """A trigger calls this before it stops a job. The next try would otherwise adopt one whose record has no copy."""
+    try:
+        if not latest_copy(task, STATE_KEY):
+            key = variables.key_without_date(KEY_PREFIX, task, _UNWANTED_KEY) + variables.today()
+            copy = StateCopy(name, "", 0, 0, _UNWANTED_KEY, task.label)
+            Variable.set(key, json.dumps(copy.to_json()), f"Tells {task} not to adopt a job that is being stopped.")
+    except Exception as error:
+        log.warning("Could not note that job %s is being stopped: %r", name, error)
+
+
+def unwanted_job(task: TaskInstanceId) -> str | None:
+    name: str | None = latest_copy(task, _UNWANTED_KEY)
+    return name
 
 
 class TaskStore:

@@ -21,7 +21,7 @@ from airflow_agentrft.jobs.progress_log import HEARTBEAT_EVERY, ProgressLog
 from airflow_agentrft.jobs.submission.events import Slot, Wait, WaitEvent, WaitOutcome
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.rendered import digest
-from airflow_agentrft.runtime import task_states
+from airflow_agentrft.runtime import task_states, task_store
 from airflow_agentrft.runtime.task_xcoms import TaskXComs
 from airflow_agentrft.triggers.live_reporter import LiveReporter
 
@@ -82,6 +82,7 @@ class JobTrigger(BaseTrigger):
             self.log.warning("The trigger was cancelled, but the task is still active. Job %s keeps running.", job.name)
             return
         self.log.info("The task was marked, cleared or deleted. Stopping job %s.", job.name)
+        await asyncio.to_thread(task_store.note_unwanted_job, xcoms.task, job.name)
         with await self._poller() as poller:
             await poller.stop(job, self.wait.outage_limit)
         await asyncio.to_thread(xcoms.note_dropped, job.name)

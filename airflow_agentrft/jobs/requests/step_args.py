@@ -21,6 +21,8 @@ _OUTSIDE_TAGS = re.compile(r"[^\w .:/=+@-]")
 MAX_TAGS = 50
 _HIDDEN = "***"
 MAX_NAME_LENGTH = 63
+#: What a label of 12 characters, a random part of 10 and their hyphens leave of a name.
+_PREFIX_BESIDE_LABEL = MAX_NAME_LENGTH - 24
 _NAME_FIELDS = {"TrainingJobName", "JobName"}
 #: The fields that the provider can send and its oldest botocore cannot, each with a version that is known to have it.
 BOTOCORE_NEEDED = {"SequenceLength": "1.43.66"}
@@ -149,8 +151,12 @@ def _with_version(problem: str) -> str:
 def new_job_name(prefix: str, label: str = "") -> str:
     """A readable prefix, cut so that the label and the random part always survive."""
     suffix = "-".join(filter(None, [label, secrets.token_hex(5)]))
-    readable = re.sub(r"[^a-zA-Z0-9]+", "-", prefix)[: MAX_NAME_LENGTH - len(suffix) - 1].strip("-")
-    return f"{readable or 'job'}-{suffix}"
+    return f"{start_of_name(prefix, MAX_NAME_LENGTH - len(suffix) - 1)}-{suffix}"
+
+
+def start_of_name(prefix: str, length: int = _PREFIX_BESIDE_LABEL) -> str:
+    """By default, what the names of all jobs with this prefix start with."""
+    return re.sub(r"[^a-zA-Z0-9]+", "-", prefix)[:length].strip("-") or "job"
 
 
 def tag_value(text: str) -> str:

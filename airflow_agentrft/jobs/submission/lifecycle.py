@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import logging
 import time
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain
+from dataclasses import dataclass
 
 from airflow_agentrft import errors
-from airflow_agentrft.aws.errors import error_message, is_denied
 from airflow_agentrft.jobs.client import JobClient
-from airflow_agentrft.jobs.job import KINDS, Job, JobKind
+from airflow_agentrft.jobs.job import Job, JobKind
 from airflow_agentrft.jobs.outcome import failure_of
-from airflow_agentrft.jobs.owner import owner_of
 from airflow_agentrft.jobs.requests.step_args import StepArgs
 from airflow_agentrft.jobs.submission import quota
 from airflow_agentrft.jobs.submission.events import Slot, TryState, WaitEvent, WaitOutcome
 from airflow_agentrft.jobs.submission.record import FROM_REQUEST_FIELDS, FROM_TEMPLATE_FIELDS, Fingerprint, Record
+from airflow_agentrft.jobs.submission.recovery import recover_record
 from airflow_agentrft.jobs.submission.submit import Draining, NeedsSlot, Submission
 
 log = logging.getLogger(__name__)
@@ -82,8 +79,7 @@ class Lifecycle:
         The trigger stops it too, but not if no triggerer runs, or if the task restarts before it is cancelled.
         """
         submission = self.submission
-        if submission.record is None and submission.counters.run_clears:
-            self._recover_lost_record()
+        recover_record(submission)
         if submission.record and self.record.phase == "deferred" and submission.cleared:
             job = submission.recorded_job()
             if job and job.status == "InProgress":
@@ -182,49 +178,6 @@ class Lifecycle:
             return False
         submission.save(self.record.with_fingerprint(fingerprint))
         return True
-
-    def _recover_lost_record(self) -> None:
-        """Find a running job by its tags, after Airflow 3.4 cleared away a record of which 0.2 kept no copy.
-
-        Its arguments are unknown, so it is never adopted: it is recorded as a cleared task's, and so is stopped.
-        """
-        submission = self.submission
-        owner = submission.task.job_owner()
-        if submission.counters.try_number == 1 and not (owner.task.is_mapped or owner.task.in_loop):
-            return  # It has never run. Only mapped tasks and iterations are replaced by instances that start at 1.
-        for kind in KINDS:
-            if job := submission.retrying(partial(self._running_job, kind)):
-                log.warning("A clear has deleted this task's record of job %s, which still runs.", job.name)
-                record = Record(
-                    name=job.name,
-                    kind=kind,
-                    fingerprint="",
-                    generation=submission.generation - 1,
-                    region=submission.aws.region,
-                    aws_conn_id=submission.aws_conn_id,
-                    phase="deferred",
-                )
-                submission.save(record.charged(record.charge))
-                return
-
-    def _running_job(self, kind: JobKind) -> Job | None:
-        aws, ours = self.submission.aws, self.submission.task.job_owner()
-        try:
-            # In this order, so that a job is not missed if the cleared task's trigger stops it between the listings.
-            listings = (JobClient(aws.client).list(kind, status=status) for status in ("InProgress", "Stopping"))
-            for job in chain.from_iterable(listings):
-                owner = owner_of(aws, job)
-                if (
-                    owner
-                    and owner.installation == ours.installation
-                    and replace(owner.task, trajectory=ours.task.trajectory) == ours.task
-                ):
-                    return job
-        except Exception as error:
-            if not (is_denied(error) or isinstance(error, errors.InvalidInputError)):
-                raise
-            log.warning("Cannot tell whether a %s from before the clear still runs: %s", kind, error_message(error))
-        return None
 
     def _ended(self, job: Job) -> Ended:
         if self.record.phase in {"named", "done"}:  # The try did not see the job start, or Airflow resumed it twice.

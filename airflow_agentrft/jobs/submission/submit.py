@@ -1,10 +1,11 @@
-"""Takes step arguments to a running job. The worker may crash at any line without paying for a job twice."""
+"""Adopts a task's job or creates it. The worker may crash at any line without paying for a job twice."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Any, Protocol, TypeVar
 
 from airflow_agentrft.aws.clients import AwsClients
@@ -49,7 +50,7 @@ class Plan:
 
 
 class JobTask(Protocol):
-    """What the lifecycle asks of a task. `JobOperator` implements it."""
+    """What the lifecycle asks of a task. `JobTaskOperator` implements it."""
 
     def check_options(self) -> None:
         """Raise on a bad value of an option that is read only after the job exists."""
@@ -71,6 +72,12 @@ class JobTask(Protocol):
     def job_name_prefix(self) -> str: ...
 
     def job_owner(self) -> Owner: ...
+
+    def run_after(self) -> datetime:
+        """The earliest time at which its DAG run could start."""
+
+    def unwanted_job(self) -> str | None:
+        """The name of a job without a record that the task's cancelled trigger has set out to stop."""
 
     def queues_first(self) -> bool:
         """Whether it waits for a turn even before its first create call, as the instances of a mapped task must."""
@@ -133,7 +140,7 @@ def _charged(record: Record, plan: Plan, steps_before: int = 0) -> Record:
 
 @dataclass
 class Submission:
-    """Holds a task's record, and takes it to a running job. Only `Lifecycle` drives it."""
+    """Holds a task's record, and adopts or creates the job that it names. `Lifecycle` drives it."""
 
     task: JobTask
     store: Store

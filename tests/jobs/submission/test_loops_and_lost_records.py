@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from datetime import timedelta
+from unittest.mock import AsyncMock
 from uuid import uuid4
 
 import pytest
@@ -10,6 +11,7 @@ from airflow.sdk import DAG, task_group
 
 from airflow_agentrft import errors
 from airflow_agentrft.jobs.clears import TryCounters
+from airflow_agentrft.jobs.polling.shared_poller import SharedPoller
 from airflow_agentrft.jobs.submission.record import STATE_KEY, Record
 from airflow_agentrft.local.service import Outcome
 from airflow_agentrft.runtime import task_store
@@ -32,6 +34,12 @@ def deferred(service, monkeypatch, airflow=None, map_index=-1, **options):
     )
     work(task)
     return task
+
+
+def lose_copies(task):
+    """Release 0.2 kept none."""
+    for key in [key for key in task.airflow.variables if key.startswith(task_store.KEY_PREFIX)]:
+        del task.airflow.variables[key]
 
 
 def work(task):
@@ -85,16 +93,15 @@ def test_an_iteration_that_replaces_another_gets_one_new_job(run_dag, service):
 def test_a_job_whose_record_went_with_a_clear_is_stopped_before_the_next_starts(
     service, monkeypatch, map_index, has_copy, stopping
 ):
-    task = deferred(service, monkeypatch, map_index=map_index)
+    task = deferred(service, monkeypatch, map_index=map_index, check_dataset=stopping)  # Or else it has no label.
     deferred(service, monkeypatch, task.airflow, map_index=1)
     old, siblings = service.jobs
 
     task.clear(signal_in_time=False)  # No triggerer cancels the trigger.
     if stopping:
         service.client().stop_training_job(TrainingJobName=old.name)
-    if not has_copy:  # Release 0.2 kept none.
-        for key in [key for key in task.airflow.variables if key.startswith(task_store.KEY_PREFIX)]:
-            del task.airflow.variables[key]
+    if not has_copy:
+        lose_copies(task)
     if map_index >= 0:
         task.try_number, task.max_tries, task.region_id = 0, task.retries, uuid4()
     work(task)
@@ -110,6 +117,76 @@ def test_a_job_whose_record_went_with_a_clear_is_stopped_before_the_next_starts(
         service.jobs[2].name,
     ]
     assert siblings.status == "InProgress"
+
+
+@pytest.mark.parametrize("map_index", [-1, 0], ids=["state deleted", "mapped task replaced"])
+def test_a_running_job_without_a_record_is_adopted(service, monkeypatch, map_index):
+    task = deferred(service, monkeypatch, map_index=map_index, max_cost=1000)
+    (job,) = service.jobs
+
+    task.clear(signal_in_time=False)
+    lose_copies(task)
+    if map_index >= 0:
+        task.try_number, task.max_tries, task.region_id = 0, task.retries, uuid4()
+    work(task)
+    job.complete()
+    task.poll()
+    work(task)
+
+    assert (task.state, task.output, service.jobs, job.stop_calls) == ("success", job.package_arn, [job], 0)
+    assert task.xcom["cost"]["usd"] > 0
+
+
+@pytest.mark.parametrize("why", ["its data changed", "its trigger is about to stop it"])
+def test_a_running_job_without_a_record_is_replaced_if(service, monkeypatch, why):
+    rows = service.read(service.datasets["SFT"])
+    data = service.put(f"s3://{service.bucket}/rows.jsonl", rows)
+    task = deferred(service, monkeypatch, training_dataset=data)
+    (old,) = service.jobs
+
+    cancelled = task.clear(signal_in_time=False)
+    lose_copies(task)
+    if why == "its data changed":
+        service.put(data, b"".join(rows.splitlines(keepends=True)[1:]))
+    else:
+        monkeypatch.setattr(SharedPoller, "stop", AsyncMock())  # The call still waits for its turn.
+        task.kill_trigger(cancelled)
+    work(task)
+
+    assert (task.error, old.status) == (None, "Stopping")
+
+
+def test_max_cost_counts_finished_jobs_without_a_record(service, monkeypatch):
+    task = deferred(service, monkeypatch, technique="RLVR", max_cost=100)
+    for _ in range(2):
+        service.jobs[-1].complete()
+        task.poll()
+        work(task)
+        spent = task.xcom["cost"]["usd"]
+        task.clear(signal_in_time=False)
+        lose_copies(task)
+        work(task)
+
+    cost = task.xcom["cost"]
+    assert [job["name"] for job in cost["jobs"]] == [job.name for job in service.jobs]
+    assert spent > 0
+    assert cost["allowance"] == pytest.approx(100 - spent)
+
+
+def test_an_agents_checkpoint_is_resumed_without_a_record(service, monkeypatch):
+    task = deferred(service, monkeypatch, technique="AgentRFT", resume=True)
+    service.jobs[0].step(2)
+    service.jobs[0].fail("ClientError: the agent is down")
+    task.poll()
+    work(task)
+    checkpoint = task.xcom["job"]["resumable_checkpoint_arn"]
+
+    task.clear(signal_in_time=False)
+    lose_copies(task)
+    work(task)
+
+    assert checkpoint
+    assert task.xcom["job"]["source_model"] == checkpoint
 
 
 @pytest.mark.parametrize(
