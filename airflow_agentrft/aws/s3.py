@@ -1,4 +1,4 @@
-"""S3 URIs."""
+"""S3 URIs, and how objects are encrypted."""
 
 import re
 
@@ -16,3 +16,8 @@ def split_s3_uri(uri: str) -> tuple[str, str]:
     parts = _BUCKET_AND_KEY.fullmatch(uri.removeprefix(_SCHEME))
     assert parts is not None
     return parts[1], parts[2]
+
+
+def encrypted_with(kms_key_id: str | None) -> dict[str, str]:
+    """The arguments of an upload. Without a key, the bucket's own encryption applies."""
+    return {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key_id} if kms_key_id else {}

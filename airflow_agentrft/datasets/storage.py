@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from airflow_agentrft.aws.errors import is_transient
-from airflow_agentrft.aws.s3 import is_s3_uri, split_s3_uri
+from airflow_agentrft.aws.s3 import encrypted_with, is_s3_uri, split_s3_uri
 from airflow_agentrft.errors import AgentRFTError
 
 #: As many as botocore keeps connections for by default.
@@ -150,7 +150,7 @@ def store(local: Path, uri: str, s3: Any, kms_key_id: str | None) -> None:
             return
         from boto3.s3.transfer import TransferConfig, create_transfer_manager
 
-        encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key_id} if kms_key_id else {}
+        encryption = encrypted_with(kms_key_id)
         # Not upload_file, which hides the error's code in a message.
         with create_transfer_manager(s3, TransferConfig(preferred_transfer_client="classic")) as transfers:
             transfers.upload(str(local), *split_s3_uri(uri), extra_args=encryption).result()

@@ -11,7 +11,7 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_code
-from airflow_agentrft.aws.s3 import is_s3_uri, split_s3_uri
+from airflow_agentrft.aws.s3 import encrypted_with, is_s3_uri, split_s3_uri
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.evaluators.handler import question, text_of
 from airflow_agentrft.evaluators.protocol import WRONG_ANSWER, right_answer
@@ -69,7 +69,7 @@ def store_prompt(aws: AwsClients, prompt: str, folder_uri: str, kms_key_id: str 
     uri = f"{folder_uri}/{hashlib.sha256(content).hexdigest()[:16]}.jinja"
     if _read_s3(aws, uri) != content:
         bucket, key = split_s3_uri(uri)
-        encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key_id} if kms_key_id else {}
+        encryption = encrypted_with(kms_key_id)
         aws.client("s3").put_object(Bucket=bucket, Key=key, Body=content, **encryption)
     return uri
 

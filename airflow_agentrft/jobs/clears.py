@@ -1,4 +1,4 @@
-"""Tells a clear from a retry. Airflow gives a task no flag for it, only counters."""
+"""Distinguishes a clear from a retry. Airflow gives a task no flag for it, only counters."""
 
 from __future__ import annotations
 

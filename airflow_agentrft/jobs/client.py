@@ -14,8 +14,9 @@ from typing import Any
 from airflow_agentrft.aws.errors import error_code, is_absent, is_denied
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import InvalidInputError, JobNotFoundError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.apis import api_of
-from airflow_agentrft.jobs.apis.base import Call, JobApi, Json
+from airflow_agentrft.jobs.apis.base import Call, JobApi
 from airflow_agentrft.jobs.job import KINDS, Job, JobKind, all_kinds, parse_kind, parse_reference
 from airflow_agentrft.techniques import technique_names
 

@@ -22,6 +22,11 @@ KINDS: tuple[JobKind, ...] = (TRAINING_JOB, "AgentRFT", "AgentRFTEvaluation")
 
 #: The `technique` of a job that scores a model, and SageMaker's word for such a job or recipe.
 EVALUATION = "Evaluation"
+#: The hyperparameter `task` of a judge's first job, which only answers. It takes no settings from the user.
+ANSWERS_ONLY = "inference_only"
+DAY = 24 * 3600
+#: The seconds after which SageMaker stops a training job, unless the request says otherwise.
+DEFAULT_RUNTIME = DAY
 #: The statuses of a job that has stopped running.
 ENDED_STATUSES = frozenset({"Completed", "Failed", "Stopped", "Deleting", "DeleteFailed"})
 

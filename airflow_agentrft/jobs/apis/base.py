@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Protocol
 
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.job import Job, JobKind
 
-Json = dict[str, Any]
 Operation = Literal["create", "list_page", "stop", "delete"]
 
 #: AWS allows an account 5 Describes, 2 Lists and 1 Stop of training jobs a second. Some are left to workers and people.

@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 
 from airflow_agentrft.aws.arns import parse_arn
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.jobs.apis.base import Json, Quota
+from airflow_agentrft.formats import Json
+from airflow_agentrft.jobs.apis.base import Quota
 from airflow_agentrft.jobs.apis.replies import part, read_count, read_inputs, read_mlflow, read_progress
 from airflow_agentrft.jobs.apis.sagemaker import SageMakerJobApi
 from airflow_agentrft.jobs.job import EVALUATION, Job, JobKind

@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import UTC, datetime
 from typing import Any
 
-from airflow_agentrft.jobs.apis.base import Json
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.job import MlflowRun, TrainingProgress
 
 

@@ -6,7 +6,8 @@ from abc import abstractmethod
 from contextlib import suppress
 from typing import ClassVar
 
-from airflow_agentrft.jobs.apis.base import Call, JobApi, Json
+from airflow_agentrft.formats import Json
+from airflow_agentrft.jobs.apis.base import Call, JobApi
 from airflow_agentrft.jobs.apis.replies import read_time
 from airflow_agentrft.jobs.job import Job, Transition
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from airflow_agentrft.aws.errors import error_code, is_absent
-from airflow_agentrft.jobs.apis.base import Call, JobApi, Json
+from airflow_agentrft.formats import Json
+from airflow_agentrft.jobs.apis.base import Call, JobApi
 from airflow_agentrft.jobs.apis.replies import read_time
 from airflow_agentrft.jobs.job import Job
 

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import ClassVar
 
-from airflow_agentrft.jobs.apis.base import Json, Quota
+from airflow_agentrft.formats import Json
+from airflow_agentrft.jobs.apis.base import Quota
 from airflow_agentrft.jobs.apis.replies import part, read_count, read_inputs, read_mlflow, read_progress
 from airflow_agentrft.jobs.apis.sagemaker import SageMakerJobApi
 from airflow_agentrft.jobs.job import EVALUATION, TRAINING_JOB, Job

@@ -1,1 +1,1 @@
-"""Dollars: prices, the estimate before a job, the caps while it runs, and the account afterwards."""
+"""Prices, the estimate before a job, the caps while it runs, and its cost afterwards."""

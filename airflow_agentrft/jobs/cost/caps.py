@@ -118,7 +118,8 @@ class CapGuard(Stored):
         return frozenset([STEP_TOKENS] if api_of(self.charge.kind).logs_step_tokens else [])
 
     def has_room(self, job: Job, now: datetime, logged: Sequence[Point]) -> bool:
-        return not self.charge.is_past(min(self.charge.allowance or 0.0, self.caps.left_to_task), job, now, logged)
+        allowance = min(self.charge.allowance or 0.0, self.caps.left_to_task)
+        return (self.charge.used(job, now, logged) or 0.0) <= allowance + ROUNDING
 
     def stop_reason(self, job: Job, now: datetime, logged: Sequence[Point], budget: RunBudget) -> str | None:
         """For a job that has used its allowance. None if the run's budget gives it more, as after a cheap job."""

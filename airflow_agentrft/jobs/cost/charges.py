@@ -146,9 +146,6 @@ class Charge:
         # Leave out the latest step if its tokens may still be logged, since the estimate for a step is very high.
         return max(0, steps - api_of(job.kind).logs_step_tokens) * per_step
 
-    def is_past(self, allowance: float | None, job: Job, now: datetime, logged: Sequence[Point] = ()) -> bool:
-        return (self.used(job, now, logged) or 0.0) > (allowance or 0.0) + ROUNDING
-
     def stop_reason(self, used: float) -> str:
         return f"{_REASON_START}the job has used about {dollars(used)} of its {dollars(self.allowance)}; {self.limit}"
 

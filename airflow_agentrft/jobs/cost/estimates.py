@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from airflow_agentrft.jobs.cost.accounting import EstimateSummary, tokens_usd
 from airflow_agentrft.jobs.cost.prices import Price, dollars
 from airflow_agentrft.jobs.cost.products import MILLION_TOKENS
-from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.job import ANSWERS_ONLY, DEFAULT_RUNTIME, Job
 from airflow_agentrft.jobs.requests.workload import Workload
 from airflow_agentrft.rendered import literal, names
 from airflow_agentrft.techniques import find_technique
@@ -38,12 +38,9 @@ _BENCHMARK_ROWS = {
 _QUESTION_TOKENS = (50, 1000)
 #: An answer that reasons step by step.
 _USUAL_ANSWER = 500
-#: The `task` of a judge's first job. It takes no settings from the user.
-ANSWERS_ONLY = "inference_only"
 #: With shorter answers than this, a score would mostly measure how often they were cut off.
 _LEAST_USEFUL_ANSWER = 64
 _ANSWER_TOKENS = 8192
-DEFAULT_RUNTIME = 24 * 3600
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import Any
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.jobs.cost.charges import Charge
-from airflow_agentrft.jobs.cost.estimates import ANSWERS_ONLY, estimate
+from airflow_agentrft.jobs.cost.estimates import estimate
 from airflow_agentrft.jobs.cost.prices import PriceList
 from airflow_agentrft.jobs.cost.unchecked_data import measure
-from airflow_agentrft.jobs.job import EVALUATION, TRAINING_JOB, Job
+from airflow_agentrft.jobs.job import ANSWERS_ONLY, EVALUATION, TRAINING_JOB, Job
 from airflow_agentrft.jobs.requests import hyperparameters, lookups
 from airflow_agentrft.jobs.requests.arguments import Arguments
 from airflow_agentrft.jobs.requests.recipes import Recipe, find_recipe, read_spec
@@ -76,7 +76,7 @@ class FutureJob:
         if benchmark := arguments.text("benchmark"):
             settings = settings | {"task": benchmark.lower(), "subtask": ",".join(names(self.given.get("subtasks")))}
         inputs = {"validation": uri} if (uri := arguments.text("validation_dataset")) else {}
-        details |= {"hyperparameters": settings, "inputs": inputs, "max_runtime": arguments.seconds("max_runtime")}
+        details |= {"hyperparameters": settings, "inputs": inputs, "max_runtime": arguments.max_runtime()}
         return Job("", kind, "", "Planned", technique=self.technique, **details)
 
     def _workload(self, aws: AwsClients, arguments: Arguments) -> Workload | None:

@@ -8,10 +8,10 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import groupby
-from typing import Any
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.retry import retry_transient
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.cost.accounting import CAVEAT, JobCost, Total, cost_of, price_or_reason
 from airflow_agentrft.jobs.cost.prices import PriceList
@@ -19,7 +19,6 @@ from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.owner import Owner, tags_of
 from airflow_agentrft.jobs.requests.step_args import tag_value
 
-Json = dict[str, Any]
 #: By ARN, a job's tags, and its description if it was wanted.
 EndedJobs = dict[str, tuple[dict[str, str], Job | None]]
 

@@ -16,11 +16,11 @@ from airflow_agentrft.errors import CostCapBusyError, CostCapError
 from airflow_agentrft.jobs.cost.accounting import CAVEAT, JobCost, TaskCost
 from airflow_agentrft.jobs.cost.caps import CapGuard, Caps
 from airflow_agentrft.jobs.cost.charges import ROUNDING, Charge
-from airflow_agentrft.jobs.cost.estimates import DEFAULT_RUNTIME, estimate
+from airflow_agentrft.jobs.cost.estimates import estimate
 from airflow_agentrft.jobs.cost.prices import NoPriceError, PriceList, dollars
 from airflow_agentrft.jobs.cost.run_budget import Others, RunBudget
 from airflow_agentrft.jobs.cost.unchecked_data import measure
-from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.job import DEFAULT_RUNTIME, Job
 from airflow_agentrft.jobs.requests.step_args import StepArgs
 from airflow_agentrft.jobs.requests.workload import Workload
 from airflow_agentrft.jobs.results.metrics import MetricsUnavailableError, MlflowClient

@@ -10,6 +10,7 @@ from airflow_agentrft import rendered
 from airflow_agentrft.aws.arns import check_arn
 from airflow_agentrft.aws.s3 import is_s3_uri, split_s3_uri
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.jobs.job import DAY
 from airflow_agentrft.jobs.requests.step_args import read_tags
 from airflow_agentrft.jobs.requests.workload import Workload
 
@@ -36,10 +37,16 @@ class Arguments:
             return rendered.flag(name, self.given.get(name), default)
         return default
 
-    def seconds(self, name: str) -> int | None:
+    def max_runtime(self, max_days: int = 28) -> int | None:
+        """In whole seconds."""
         with self.problems.collect():
-            value = rendered.seconds(name, self.given.get(name))
-            return None if value is None else max(1, round(value))
+            if (seconds := rendered.seconds("max_runtime", self.given.get("max_runtime"))) is None:
+                return None
+            if seconds > max_days * DAY:
+                raise InvalidInputError(
+                    f"max_runtime is {seconds:.0f} s, and SageMaker allows {max_days} days. Lower it."
+                )
+            return max(1, round(seconds))
         return None
 
     def mapping(self, name: str) -> dict[str, Any]:

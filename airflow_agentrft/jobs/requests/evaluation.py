@@ -14,7 +14,7 @@ from typing import Any
 from airflow_agentrft import rendered
 from airflow_agentrft.aws.arns import parse_arn
 from airflow_agentrft.aws.clients import AwsClients
-from airflow_agentrft.jobs.job import EVALUATION, Job
+from airflow_agentrft.jobs.job import ANSWERS_ONLY, DEFAULT_RUNTIME, EVALUATION, Job
 from airflow_agentrft.jobs.requests import hyperparameters, judges, lookups
 from airflow_agentrft.jobs.requests.arguments import Arguments, listed_name
 from airflow_agentrft.jobs.requests.benchmarks import BENCHMARKS, Benchmark
@@ -26,7 +26,6 @@ from airflow_agentrft.jobs.requests.step_args import StepArgs
 from airflow_agentrft.jobs.requests.training import JOB_SCHEMA_VERSION, without_absent
 from airflow_agentrft.techniques import S3_PATH_HYPERPARAMETERS
 
-_DAY = 24 * 3600
 _PRESET_SCORERS = ("prime_math", "prime_code")
 _SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "max_model_len", "aggregation", "postprocessing")
 #: AWS's recipes, its guide and its SDK spell these differently. The service reads the recipe, so these are its names.
@@ -83,7 +82,7 @@ def agent_evaluation_step_args(aws: AwsClients, arguments: Arguments) -> StepArg
             "HyperParameters": settings,
         },
         "ModelPackageConfig": model.source_package_arn and {"InputModelPackageArn": model.source_package_arn},
-        "StoppingCondition": _runtime(arguments, max_days=3),
+        "StoppingCondition": {"MaxRuntimeInSeconds": arguments.max_runtime(max_days=3) or DEFAULT_RUNTIME},
         "VpcConfig": arguments.networking(),
     }
     request = {"JobCategory": "AgentRFTEvaluation", "JobConfigSchemaVersion": JOB_SCHEMA_VERSION}
@@ -122,7 +121,7 @@ def model_evaluation_step_args(aws: AwsClients, arguments: Arguments, answers: J
             "SourceModelPackageArn": str(package),
         },
         "MlflowConfig": lookups.resolve_mlflow(aws, arguments),
-        "StoppingCondition": _runtime(arguments, max_days=28),
+        "StoppingCondition": {"MaxRuntimeInSeconds": arguments.max_runtime() or DEFAULT_RUNTIME},
         "VpcConfig": arguments.networking(),
     }
     return _finish(arguments, "CreateTrainingJob", request)
@@ -254,7 +253,7 @@ def _judge(aws: AwsClients, arguments: Arguments, model: Model, answers: Job | N
     custom = judges.custom_metrics(aws, arguments)
     if answers is None:
         dataset = _judged_dataset(aws, arguments)
-        return _Work("BenchmarkEvaluation", {"name": _ANSWERS, "task": "inference_only"}, dataset)
+        return _Work("BenchmarkEvaluation", {"name": _ANSWERS, "task": ANSWERS_ONLY}, dataset)
     return _Work(
         "LLMAJEvaluation",
         {
@@ -332,13 +331,6 @@ def _dataset(
 ) -> str | None:
     given = Datasets(arguments.dataset("dataset", required=True))
     return usable_datasets(aws, arguments, given, rows, scorer=scorer, nova=nova).training
-
-
-def _runtime(arguments: Arguments, max_days: int) -> dict[str, int]:
-    seconds = arguments.seconds("max_runtime") or _DAY
-    if seconds > max_days * _DAY:
-        arguments.problems.append(f"max_runtime is {seconds} s, and this job may run for {max_days} days. Lower it.")
-    return {"MaxRuntimeInSeconds": seconds}
 
 
 def _finish(arguments: Arguments, operation: str, request: dict[str, Any]) -> StepArgs:

@@ -6,7 +6,7 @@ import json
 import re
 from typing import Literal
 
-from airflow_agentrft.aws.arns import parse_arn
+from airflow_agentrft.aws.arns import Arn, parse_arn
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.s3 import is_s3_uri
 from airflow_agentrft.errors import InvalidInputError
@@ -40,22 +40,18 @@ def resolve_evaluator(aws: AwsClients, arguments: Arguments, name: str, wanted: 
         return None
     if (arn := parse_arn(arguments.arn(name, "evaluator"))) is None:
         return None
-    _, hub, _, content, version = arn.path
     with arguments.problems.collect(), unless_denied(f"the check of {name}"):
         try:
             with must_exist(f"{name}: the evaluator {arn} does not exist. Check its name and version."):
-                reply = aws.client("sagemaker").describe_hub_content(
-                    HubName=hub, HubContentType="JsonDoc", HubContentName=content, HubContentVersion=version
-                )
+                kind, reference = _content(aws, arn)
         except InvalidInputError:
-            if not _PLANNED.fullmatch(version):
+            if not _PLANNED.fullmatch(arn.path[-1]):
                 raise
             if arguments.flag("plan_only"):
                 return str(arn)
             raise InvalidInputError(
                 f"{name}: the evaluator {arn} was only planned. Register it first, in a run that is not a dry run."
             ) from None
-        kind, reference = _content(reply["HubContentDocument"])
         if kind != wanted:
             found = _IN_WORDS.get(kind, "not an evaluator")
             raise InvalidInputError(f"{name} must be {_IN_WORDS[wanted]}, but {arn} is {found}. Use another ARN.")
@@ -66,19 +62,18 @@ def resolve_evaluator(aws: AwsClients, arguments: Arguments, name: str, wanted: 
 
 def reference_of(aws: AwsClients, evaluator_arn: str) -> str | None:
     """The Lambda function or the prompt's file that a registered evaluator refers to."""
-    if (arn := parse_arn(evaluator_arn, "evaluator")) is None:
-        return None
-    _, hub, _, content, version = arn.path
-    reply = aws.client("sagemaker").describe_hub_content(
-        HubName=hub, HubContentType="JsonDoc", HubContentName=content, HubContentVersion=version
-    )
-    return _content(reply["HubContentDocument"])[1]
+    arn = parse_arn(evaluator_arn, "evaluator")
+    return _content(aws, arn)[1] if arn else None
 
 
-def _content(document: str) -> tuple[str, str]:
+def _content(aws: AwsClients, evaluator: Arn) -> tuple[str, str]:
     """An evaluator's type, and the Lambda function or the prompt's file that it refers to."""
+    _, hub, _, name, version = evaluator.path
+    reply = aws.client("sagemaker").describe_hub_content(
+        HubName=hub, HubContentType="JsonDoc", HubContentName=name, HubContentVersion=version
+    )
     try:
-        content = json.loads(json.loads(document)["JsonContent"])
+        content = json.loads(json.loads(reply["HubContentDocument"])["JsonContent"])
         return str(content["EvaluatorType"]), str(content.get("Reference"))
     except (ValueError, KeyError, TypeError):
         return "", ""

@@ -11,7 +11,7 @@ from typing import Any
 from airflow_agentrft import rendered
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_code, error_message
-from airflow_agentrft.aws.s3 import split_s3_uri
+from airflow_agentrft.aws.s3 import encrypted_with, split_s3_uri
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.requests.arguments import Arguments, listed_name
 from airflow_agentrft.jobs.requests.lookups import read_file, unless_denied
@@ -105,8 +105,7 @@ def _clean_copy(aws: AwsClients, arguments: Arguments, definitions: list[Any]) -
     uri = f"{output}/custom-metrics/{rendered.digest(definitions)[:16]}.json"
     if not arguments.flag("plan_only") and not arguments.problems:
         bucket, key = split_s3_uri(uri)
-        kms_key = arguments.text("kms_key_id")
-        encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if kms_key else {}
+        encryption = encrypted_with(arguments.text("kms_key_id"))
         aws.client("s3").put_object(Bucket=bucket, Key=key, Body=json.dumps(definitions).encode(), **encryption)
     log.info("custom_metrics is not plain UTF-8, so the judge reads a copy: %s", uri)
     return uri

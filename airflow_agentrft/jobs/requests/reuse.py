@@ -85,7 +85,7 @@ def find_reusable(
     """The newest completed job with this label whose result can still be used. By default that is its package."""
     api = JobClient(aws.client)
     with unless_denied("looking for a job to reuse"):
-        for summary in api.list(step_args.kind, name_contains=label) if label else ():
+        for summary in api.list(step_args.kind, name_contains=label):
             job = api.find(summary.name, summary.kind) if summary.status == "Completed" else None
             if job and not failure_of(job) and (has_result or _has_package)(aws, job):
                 return job

@@ -54,11 +54,8 @@ def resolve_reward(aws: AwsClients, technique: Technique, arguments: Arguments, 
 def _check_reply_form(aws: AwsClients, arguments: Arguments, evaluator_arn: str, model: Model) -> None:
     """Nova's training reads only a bare list of results, and open-weight training only an HTTP reply."""
     ours = None
-    with (
-        unless_denied("the check of the reward's reply"),
-        suppress(InvalidInputError),
-        must_exist("It is only planned."),
-    ):
+    # An evaluator that was only planned does not exist yet, so there is nothing to check.
+    with unless_denied("the check of the reward's reply"), suppress(InvalidInputError), must_exist(evaluator_arn):
         ours = _OUR_LAMBDA.search(reference_of(aws, evaluator_arn) or "")
     if ours and (ours[1] == "http") == model.nova:
         arguments.problems.append(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from airflow_agentrft.aws.clients import AwsClients
+from airflow_agentrft.jobs.job import DAY
 from airflow_agentrft.jobs.requests import hyperparameters, lookups
 from airflow_agentrft.jobs.requests.arguments import Arguments
 from airflow_agentrft.jobs.requests.inputs import Datasets, channels, usable_datasets
@@ -20,8 +21,7 @@ from airflow_agentrft.techniques import Technique, technique_named
 log = logging.getLogger(__name__)
 
 JOB_SCHEMA_VERSION = "1.0.0"
-MAX_RUNTIME = 28 * 24 * 3600
-_RUNTIME_QUOTA = 5 * 24 * 3600
+_RUNTIME_QUOTA = 5 * DAY
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,8 @@ def _resolve(aws: AwsClients, arguments: Arguments, technique: Technique) -> _Tr
     training_type = (arguments.text("training_type") or "LORA").upper()
     if training_type not in {"LORA", "FULL"}:
         arguments.problems.append(f"training_type must be LORA or FULL, not {training_type!r}.")
-    lora, sequence_length, recipe = (
-        training_type != "FULL",
-        _sequence_length(aws, arguments),
-        unread_recipe(technique.name),
-    )
+    lora, sequence_length = training_type != "FULL", _sequence_length(aws, arguments)
+    recipe = unread_recipe(technique.name)
     with arguments.problems.collect():
         recipe = find_recipe(aws, model, technique.name, lora=lora, sequence_length=sequence_length)
 
@@ -85,10 +82,8 @@ def _resolve(aws: AwsClients, arguments: Arguments, technique: Technique) -> _Tr
 
 
 def _single_turn_request(aws: AwsClients, arguments: Arguments, training: _Training) -> tuple[str, dict[str, Any]]:
-    model, runtime = training.model, arguments.seconds("max_runtime")
-    if runtime and runtime > MAX_RUNTIME:
-        arguments.problems.append(f"max_runtime is {runtime} s, and SageMaker allows 28 days. Lower it.")
-    elif runtime and runtime > _RUNTIME_QUOTA:
+    model, runtime = training.model, arguments.max_runtime()
+    if runtime and runtime > _RUNTIME_QUOTA:
         log.warning("max_runtime is over five days. Lower it, unless the account's quota was raised.")
     request = {
         "HyperParameters": training.defaults | training.chosen,

@@ -13,7 +13,7 @@ from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.aws.s3 import split_s3_uri
 from airflow_agentrft.errors import MissingScoresError
 from airflow_agentrft.jobs.apis import api_of
-from airflow_agentrft.jobs.job import Job
+from airflow_agentrft.jobs.job import ANSWERS_ONLY, Job
 from airflow_agentrft.jobs.results.metrics import MetricsUnavailableError, MlflowClient
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def _error_of_mean(spread: float | None, samples: float | None) -> float | None:
 
 def read_scores(aws: AwsClients, job: Job) -> dict[str, float] | None:
     """A completed job's scores. None for a job that is not meant to have any, such as a training job."""
-    if not job.is_evaluation or job.hyperparameters.get("task") == "inference_only":
+    if not job.is_evaluation or job.hyperparameters.get("task") == ANSWERS_ONLY:
         return None
     if api_of(job.kind).writes_scores_to_s3:
         return retry_transient(lambda: _model_scores(aws.client("s3"), job), RETRY_SECONDS)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from airflow_agentrft import rendered
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_message
-from airflow_agentrft.aws.s3 import split_s3_uri
+from airflow_agentrft.aws.s3 import encrypted_with, split_s3_uri
 from airflow_agentrft.errors import AgentRFTError, JobFailedError, JobStoppedError
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.requests.verl.launch import INCOMPLETE
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def upload(aws: AwsClients, files: Mapping[str, bytes], kms_key_id: str | None) -> None:
-    encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key_id} if kms_key_id else {}
+    encryption = encrypted_with(kms_key_id)
     for uri, content in files.items():
         bucket, key = split_s3_uri(uri)
         aws.client("s3").put_object(Bucket=bucket, Key=key, Body=content, **encryption)

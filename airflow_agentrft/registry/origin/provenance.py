@@ -13,7 +13,7 @@ from datetime import datetime, timedelta
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_code, error_message, is_denied
-from airflow_agentrft.aws.s3 import is_s3_uri, split_s3_uri
+from airflow_agentrft.aws.s3 import encrypted_with, is_s3_uri, split_s3_uri
 from airflow_agentrft.formats import Stored
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.requests.lookups import dataset_location
@@ -68,7 +68,7 @@ def record(aws: AwsClients, job: Job, run: StartedBy, *, try_started_at: datetim
     # An older job was reused or adopted, and another version of the DAG may have started it.
     if not job.created_at or job.created_at <= try_started_at - _CLOCK_SLACK:
         return
-    encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key_id} if kms_key_id else {}
+    encryption = encrypted_with(kms_key_id)
     try:
         bucket, key = _place(job)
         body = json.dumps(Provenance(str(job.arn), run, data_of(aws, job)).to_json()).encode()

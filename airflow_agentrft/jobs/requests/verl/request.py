@@ -14,9 +14,10 @@ from airflow_agentrft import rendered
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.s3 import is_s3_uri
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.jobs.job import DEFAULT_RUNTIME
 from airflow_agentrft.jobs.requests import lookups
 from airflow_agentrft.jobs.requests.arguments import Arguments
-from airflow_agentrft.jobs.requests.inputs import channel
+from airflow_agentrft.jobs.requests.inputs import channel, unreadable
 from airflow_agentrft.jobs.requests.step_args import StepArgs
 from airflow_agentrft.jobs.requests.training import without_absent
 from airflow_agentrft.jobs.requests.verl import config, launch
@@ -32,7 +33,6 @@ _CODE_CHANNEL = "agentrft"
 _CHANNELS = "/opt/ml/input/data/"
 _DATASETS = {"train": "training_dataset", "validation": "validation_dataset"}
 _SCRIPT = Path(launch.__file__)
-_DAY = 24 * 3600
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+|/.+")
 
 # verl prints `step:3 - actor/pg_loss:np.float64(0.02) - ...`.
@@ -56,8 +56,10 @@ class VerlJob:
 @dataclass(frozen=True)
 class _Input:
     uri: str
-    #: None if that cannot be told: the job's role may be able to read what Airflow's cannot.
+    #: None if they cannot be listed.
     files: list[DataFile] | None
+    #: Airflow's role may not list them. The job's role may be allowed to.
+    denied: bool = False
 
 
 def verl_job(aws: AwsClients, arguments: Arguments, workspace_for: Callable[[str], str], dag_folder: Path) -> VerlJob:
@@ -73,8 +75,6 @@ def verl_job(aws: AwsClients, arguments: Arguments, workspace_for: Callable[[str
     in_request, overflow = split_at_limits(overrides_of(settings))
     if arguments.text("model_package_group"):
         lookups.resolve_group(aws, arguments, "model_package_group")
-    if (runtime := arguments.seconds("max_runtime") or _DAY) > 28 * _DAY:
-        arguments.problems.append(f"max_runtime is {runtime} s, and SageMaker allows 28 days. Lower it.")
     request = {
         "RoleArn": arguments.arn("role", "role", required=True),
         "AlgorithmSpecification": {
@@ -95,7 +95,7 @@ def verl_job(aws: AwsClients, arguments: Arguments, workspace_for: Callable[[str
             "KmsKeyId": arguments.text("kms_key_id"),
             "CompressionType": "NONE",
         },
-        "StoppingCondition": {"MaxRuntimeInSeconds": runtime},
+        "StoppingCondition": {"MaxRuntimeInSeconds": arguments.max_runtime() or DEFAULT_RUNTIME},
         "Environment": _environment(arguments, mlflow),
         "VpcConfig": arguments.networking(),
         "Tags": arguments.tags(),
@@ -159,9 +159,10 @@ def _listed(aws: AwsClients, arguments: Arguments, uri: str) -> _Input:
         return _Input(uri, storage.list_files(uri, aws.client("s3")))
     except storage.LocationError as error:
         arguments.problems.append(str(error))
+        return _Input(uri, None)
     except storage.AccessError as denied:
         log.warning("%s, so its files are not checked.", denied)
-    return _Input(uri, None)
+        return _Input(uri, None, denied=True)
 
 
 def _contents(inputs: Mapping[str, _Input]) -> str:
@@ -217,7 +218,11 @@ def _row_problems(aws: AwsClients, values: Mapping[str, Any], inputs: Mapping[st
     from airflow_agentrft.jobs.requests.verl.rows import row_problems
 
     for name, argument in _DATASETS.items():
-        if name in inputs and (files := [file for file in inputs[name].files or () if launch.is_data(file.uri)]):
+        if (data := inputs.get(name)) is None:
+            continue
+        if data.denied:
+            yield unreadable(data.uri)
+        elif files := [file for file in data.files or () if launch.is_data(file.uri)]:
             yield from row_problems(argument, files, aws.client("s3"), values)
 
 
