@@ -129,6 +129,7 @@ def test_a_running_job_without_a_record_is_adopted(service, monkeypatch, map_ind
     if map_index >= 0:
         task.try_number, task.max_tries, task.region_id = 0, task.retries, uuid4()
     work(task)
+    job.step(2)
     job.complete()
     task.poll()
     work(task)
