@@ -48,7 +48,7 @@ with DAG("weekly_retraining", schedule=MONDAYS, max_active_runs=1, params={"revi
     scorer = RegisterEvaluatorOperator(task_id="scorer", name="resolved", reward_function=resolved, dataset=test)
 
     sft = SFTOperator(task_id="sft", model=BASE, training_dataset=data.output["train"])
-    dpo = DPOOperator(task_id="dpo", model=sft.output, training_dataset=votes.output["train"])
+    dpo = DPOOperator(task_id="dpo", model=sft.output, training_dataset=votes.output["train"], optional=True)
     [votes, scorer] >> sft  # Find a fault in either before paying for a job.
 
     in_use = LatestModelOperator(task_id="in_use", fallback=BASE)

@@ -6,7 +6,7 @@ from typing import Any
 from airflow_agentrft.datasets import storage
 from airflow_agentrft.datasets.findings import Place, in_words
 from airflow_agentrft.datasets.intake import Intake, ReadOptions
-from airflow_agentrft.datasets.keys import asked_key
+from airflow_agentrft.datasets.keys import asked_keys
 from airflow_agentrft.datasets.read.readers import looks_like_data
 from airflow_agentrft.datasets.read.text import UnreadableError
 from airflow_agentrft.datasets.rules.rows import Example
@@ -40,13 +40,10 @@ def examples_in(files: Sequence[DataFile], reading: ReadOptions, s3: Any, unread
 
 
 def asked_in(uri: str, technique: str, s3: Any) -> set[int]:
-    """The `asked_key` of every prompt that training on `uri` teaches. A chat teaches an answer to each of its turns."""
+    """The `asked_key` of every prompt that training on `uri` teaches."""
     listed = storage.list_files(uri, s3)
     if not (files := [file for file in listed if looks_like_data(file.uri)] or listed):
         raise LocationError(f"There is nothing at {uri}.")
-    schema, keys = Schema.named(technique), set[int]()
-    for example in examples_in(files, ReadOptions(schema, convert=True), s3, Unread()):
-        asked = example.questions
-        first = 1 if schema.rule == "demonstration" else len(asked)
-        keys.update(asked_key(asked[:end]) for end in range(first, len(asked) + 1))
-    return keys
+    schema = Schema.named(technique)
+    examples = examples_in(files, ReadOptions(schema, convert=True), s3, Unread())
+    return {key for example in examples for key in asked_keys(example.questions, schema)}

@@ -79,8 +79,6 @@ class Chat(Struct, gc=False):
     form: str = MESSAGES
     #: What the row was, such as "the Alpaca layout". None if it is in a form that some job takes.
     layout: str | None = None
-    #: Whether it is one logged call, whose last turn is the reply. A later call may hold all of it again.
-    is_call: bool = False
     #: Whether the reader corrected the spelling of a role in `record`.
     respelt: bool = False
     #: What the reader could not place, or the writer had no room for.

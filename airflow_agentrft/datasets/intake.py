@@ -24,7 +24,7 @@ from airflow_agentrft.datasets.rules import families, marks
 from airflow_agentrft.datasets.rules import nova as nova_rules
 from airflow_agentrft.datasets.rules.agent_tasks import read_task
 from airflow_agentrft.datasets.rules.rows import Example, cut_back_to_truth, has_truth, judge
-from airflow_agentrft.datasets.schema import EVALUATION, Doubt, LeftOut, Row, RowError, Schema
+from airflow_agentrft.datasets.schema import CHAT_FIELDS, EVALUATION, Doubt, LeftOut, Row, RowError, Schema
 from airflow_agentrft.datasets.write import nova as nova_writer
 from airflow_agentrft.datasets.write import open_weights
 
@@ -93,7 +93,7 @@ class _Plan(Struct):
         if reading.lone_vote and schema.rule in ("demonstration", EVALUATION):
             renames = renames | marks.respelt(tuple(dict.fromkeys([*names, *saved])))
         plain = frozenset(renames.get(name, name) for name in names)
-        fields = () if schema.takes_tables else tuple(name for name in serialized.CHAT_FIELDS if name in plain)
+        fields = () if schema.takes_tables else tuple(name for name in CHAT_FIELDS if name in plain)
         # The service takes any first column as an agent's prompt, so a trainer must not read it as a layout.
         read = reader_for(frozenset() if schema.takes_tables and not reading.convert else plain, schema)
         if reading.convert:

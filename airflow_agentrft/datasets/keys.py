@@ -79,3 +79,9 @@ def asked_key(questions: list[str]) -> int:
     """Equal for prompts in which the user says the same things, however they are spelled."""
     said = [loose(bare(question)) for question in questions]
     return stable_hash(b"\0".join([words for words in said if words not in _GREETINGS] or said))
+
+
+def asked_keys(questions: list[str], schema: Schema) -> list[int]:
+    """The `asked_key` of every prompt that a row teaches. For SFT, a chat teaches an answer to each of its turns."""
+    first = 1 if schema.rule == "demonstration" else len(questions)
+    return [asked_key(questions[:end]) for end in range(first, len(questions) + 1)]

@@ -11,6 +11,8 @@ Row = dict[str, Any]
 
 EVALUATION = "evaluation"
 ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython")
+#: The fields from which a job reads a chat or a part of one.
+CHAT_FIELDS = ("messages", "prompt", "completion", "chosen", "rejected")
 NULL = "is null. Fill it in, or drop the row"
 #: Why a row that is not bad may be left out. Each completes "3 rows ...".
 LEFT_OUT = {

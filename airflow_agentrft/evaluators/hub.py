@@ -106,7 +106,7 @@ def _create_hub(client: Any, hub: str, title: str) -> None:
 
 @contextmanager
 def _unless_it_exists() -> Iterator[None]:
-    """Whether the version exists already, because another task created it or our own call was repeated."""
+    """Another task may have created the same thing, or our own call was repeated."""
     try:
         yield
     except Exception as error:

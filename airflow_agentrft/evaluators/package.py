@@ -159,9 +159,15 @@ def _place(source: Source, root: Path | None) -> tuple[str, str]:
 def _check_imports(source: Source, modules: set[str]) -> None:
     """Reads the imports from the source, since the sample rows may not reach every branch."""
     if missing := sorted(modules - {*sys.stdlib_module_names, *RUNTIME_MODULES}):
+        advice = "Name the folder of your own modules in source_folder, and packages to install in requirements."
+        if "verl" in missing:
+            advice = (
+                "verl needs PyTorch, which does not fit there. Pass one of its scorers, such as gsm8k.compute_score,"
+                " and not a function that imports them when it is called, such as default_compute_score."
+            )
         raise InvalidInputError(
             f"The reward function {source.name} in {source.path.name} imports {', '.join(missing)}, which Lambda would"
-            " lack. Name the folder of your own modules in source_folder, and packages to install in requirements."
+            f" lack. {advice}"
         )
 
 

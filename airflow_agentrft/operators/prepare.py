@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from airflow_agentrft.aws.s3 import is_s3_uri
@@ -11,10 +12,12 @@ from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.requests.workload import Workload
 from airflow_agentrft.operators.aws import AwsOperator, HeedsPlan
 from airflow_agentrft.rendered import flag
+from airflow_agentrft.runtime import upstream
 from airflow_agentrft.runtime.compat.task_sdk import redact
-from airflow_agentrft.runtime.kinds import TaskKind
+from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.openlineage import keeps_result
 from airflow_agentrft.runtime.planned_data import push_unwritten, unwritten_data
+from airflow_agentrft.runtime.preflight import LaterTask, NotKnownYet
 from airflow_agentrft.runtime.task_xcoms import skipping
 
 if TYPE_CHECKING:
@@ -56,7 +59,8 @@ class PrepareDatasetOperator(HeedsPlan):
       :doc:`a log's failed calls </reference/layouts>`.
     - ``bad_reasons``, ``converted``, ``lost``: rows by fault, by layout, and by the part that they lost.
     - ``splits``: each split's ``uri``, ``rows_in``, ``duplicates``, ``rows_out``, ``estimated_tokens``, ``too_long``,
-      and ``lengths`` in tokens (``median``, ``p95`` and ``max``).
+      ``asked_in_train`` (rows whose question ``train`` has with another answer), and ``lengths`` in tokens
+      (``median``, ``p95`` and ``max``).
     - ``manifest_uri``, ``bad_rows_uri``: where those files are.
     - ``rows_digest``: a hash that stays the same while each split has the same rows.
     - ``technique``, and the report's ``version``, which is 1.
@@ -81,7 +85,7 @@ class PrepareDatasetOperator(HeedsPlan):
     :param model: The model to train: a hub id, or a hub or package ARN. Rows are written in its family's form, Nova or
         open-weight, and compared with its recipe's sequence length.
     :param max_bad_share: The share of rows that may be bad, such as 0.01. With more than that, the task fails.
-    :param skip_if_unchanged: Skip if the last run had the same rows and the same work downstream, and has not failed.
+    :param skip_if_unchanged: Skip if the last run had the same rows and the same jobs, and none of those failed.
     :param encoding: The code page of files that are not UTF-8, UTF-16 or UTF-32, such as ``"cp1252"``.
     :param kms_key_id: The KMS key that encrypts what is written to S3.
     """
@@ -136,6 +140,8 @@ class PrepareDatasetOperator(HeedsPlan):
         from airflow_agentrft.jobs.requests.data_target import find_target
 
         options = read_options(transform=self.transform, **{name: getattr(self, name) for name in _OPTIONS})
+        if self.downstream_task_ids and _feeds_only_optional_trainers(context):
+            options = replace(options, may_be_empty=True)
         if self._plans(context) and unwritten_data(context).keys() & set(options.sources):
             raise skipping(context, "A source was not written because of plan_only, so there is nothing to read.")
         may_skip = flag("skip_if_unchanged", self.skip_if_unchanged)
@@ -184,7 +190,8 @@ class PrepareDatasetOperator(HeedsPlan):
 
     def _skip_if_repeated(self, context: Context, last: LastRun, may_skip: bool) -> None:
         if may_skip and (run_id := last.same_run()):
-            raise skipping(context, f"The run {run_id} had the same data and the same jobs, and has not failed.")
+            why = f"The run {run_id} had the same data and the same jobs, and none of them has failed."
+            raise skipping(context, f"{why} To repeat a later step, such as a deployment, clear its task in that run.")
 
     def _last_run(self, options: Options, context: Context, rows_digest: str) -> LastRun:
         from airflow_agentrft.datasets.prepare.options import read_sources
@@ -209,3 +216,17 @@ class PrepareDatasetOperator(HeedsPlan):
             self.log.info(
                 "Read %.0f of %.0f MB (%.0f%%), %s rows.", read, total, 100 * read / total, f"{progress.rows:,}"
             )
+
+
+def _feeds_only_optional_trainers(context: Context) -> bool:
+    """Such a trainer starts no job on an empty split, so a week without votes is no error."""
+    me = upstream.as_written(context["task"])
+    readers = [
+        task for task in me.downstream_list if any(me in upstream.sources(task, name) for name in task.template_fields)
+    ]
+    if not readers or not all(is_kind(task, TaskKind.JOB) for task in readers):
+        return False
+    try:
+        return all(flag("optional", LaterTask(context, task, {}).value("optional")) for task in readers)
+    except NotKnownYet:
+        return False

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow_agentrft import rendered
+from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.requests.arguments import Arguments, normal_form
+from airflow_agentrft.jobs.requests.inputs import TooFewRows
 from airflow_agentrft.jobs.requests.reuse import find_reusable, work_label
 from airflow_agentrft.jobs.requests.training import training_step_args
 from airflow_agentrft.jobs.submission.submit import Plan
 from airflow_agentrft.operators.model_job import Dict, ModelJobOperator, Text
+from airflow_agentrft.runtime import reporting
 from airflow_agentrft.runtime.preflight import LaterTask
+from airflow_agentrft.runtime.task_xcoms import skipping
 from airflow_agentrft.runtime.template_fields import declared, unless_misplaced
 from airflow_agentrft.stopping import StopCondition
 from airflow_agentrft.techniques import technique_named
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
+
+    from airflow_agentrft.jobs.submission.events import TryState, WaitEvent
 
 
 class TrainingOperator(ModelJobOperator):
@@ -96,7 +103,8 @@ class TrainingOperator(ModelJobOperator):
         given = {name: later.value(name) for name in declared(cls, "request_fields") if name != "model"}
         # The model may be a stand-in, whose licence is for the task that trains it to accept.
         given |= {"model": later.model_to_come(), "accept_eula": True, "plan_only": True}
-        training_step_args(later.aws, Arguments(given, later.aws.region), cls.technique)
+        with suppress(TooFewRows):
+            training_step_args(later.aws, Arguments(given, later.aws.region), cls.technique)
         return []
 
 
@@ -106,9 +114,12 @@ class SingleTurnOperator(TrainingOperator):
     :param training_type: ``"LORA"`` trains an adapter, and ``"FULL"`` trains all weights.
     :param sequence_length: Chooses among a model's recipes by their length in tokens, such as ``"8K"``.
     :param max_runtime: Seconds or a timedelta after which SageMaker stops the job. By default, one day.
+    :param optional: For a later stage, whose ``model`` is a package. If the rows do not fill one batch, start no job
+        and return ``model``. The log, the Fine-tuning tab and the XCom ``not_trained`` say so.
     """
 
-    request_fields: ClassVar[Sequence[str]] = ("training_type", "sequence_length", "max_runtime")
+    request_fields: ClassVar[Sequence[str]] = ("training_type", "sequence_length", "max_runtime", "optional")
+    incidental_fields: ClassVar[Sequence[str]] = ("optional",)
     template_fields: Sequence[str] = (*TrainingOperator.template_fields, *request_fields)
 
     def __init__(
@@ -117,12 +128,34 @@ class SingleTurnOperator(TrainingOperator):
         training_type: Text = "LORA",
         sequence_length: Text | None = None,
         max_runtime: float | timedelta | Text | None = None,
+        optional: bool | Text = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.training_type = training_type
         self.sequence_length = sequence_length
         self.max_runtime = max_runtime
+        self.optional = optional
+
+    def _run(self, context: Context, state: TryState, event: WaitEvent | None) -> Any:
+        try:
+            return super()._run(context, state, event)
+        except TooFewRows as shortage:
+            return self._pass_model_on(context, str(shortage))
+
+    def _pass_model_on(self, context: Context, shortage: str) -> str:
+        model = rendered.required_text("model", self.model)
+        if ":model-package/" not in model or not self.wait_for_completion:
+            raise InvalidInputError(
+                f"{shortage} Add rows. optional applies only if model is a package, and wait_for_completion is on."
+            )
+        note = f"{shortage} No {self.technique} job was started, and the run goes on with {model}."
+        if rendered.flag("plan_only", self.plan_only):
+            raise skipping(context, note)
+        if self._lifecycle.open_job_name:  # An earlier try's, which had other arguments.
+            self._lifecycle.abandon()
+        reporting.push_not_trained(context, self, model, note)
+        return model
 
 
 class SFTOperator(SingleTurnOperator):

@@ -20,6 +20,7 @@ from airflow_agentrft.runtime.upstream import Task
 #: Airflow allows 250 characters in a Variable's key, and as many in a DAG's id alone.
 _MAX_NAME = 200
 _FAILED = ("failed", "upstream_failed")
+_USES_A_MODEL = TaskKind.GATE | TaskKind.REVIEW | TaskKind.PROMOTION | TaskKind.DEPLOYMENT
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class LastRun:
 
     def _uses_the_data(self, last: LastData) -> bool:
         me, ti, index = self._task, self._ti, -1 if last.map_index is None else last.map_index
-        downstream = {task.task_id: task for task in me.get_flat_relatives(upstream=False)}
+        downstream = {task.task_id: task for task in _work_after(me)}
         states = latest_states(ti.dag_id, last.run_id, [me.task_id, *downstream])
         if states.get((me.task_id, index), "removed") in (*_FAILED, "skipped", "removed"):
             return False
@@ -107,6 +108,21 @@ class LastRun:
         # Airflow gives no XCom of another run's loop. A skipped task that may have had `plan_only` counts as planned.
         ids = [task.task_id for task in downstream if enclosing_loop(task) and upstream.argument(task, "plan_only")]
         return bool(ids and ti.get_ti_count(dag_id=ti.dag_id, run_ids=[run_id], task_ids=ids, states=["skipped"]))
+
+
+def _work_after(data: Task) -> list[Task]:
+    """The tasks downstream, except those that only act on a finished model. To mend one of those takes no new job."""
+    downstream = data.get_flat_relatives(upstream=False)
+    jobs = [task for task in downstream if is_kind(task, TaskKind.JOB | TaskKind.WAIT)]
+    needed = set(data.downstream_task_ids)
+    for job in jobs:
+        needed |= {job.task_id, *job.get_flat_relative_ids(upstream=True)}
+    later = {task.task_id for task in downstream if is_kind(task, _USES_A_MODEL)}
+    for task in downstream:
+        has_model = is_kind(task, TaskKind.JOB | TaskKind.WAIT) and not is_kind(task, TaskKind.EVALUATION)
+        if is_kind(task, _USES_A_MODEL) or (has_model and upstream.argument(task, "wait_for_completion") is not False):
+            later |= task.get_flat_relative_ids(upstream=False)
+    return [task for task in downstream if task.task_id in needed or task.task_id not in later]
 
 
 def _group(task: Task) -> str | None:

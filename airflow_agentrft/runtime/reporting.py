@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 PLAN_KEY = "step_args"
+NOT_TRAINED_KEY = "not_trained"
 
 
 def outage_limit() -> float:
@@ -94,6 +95,15 @@ def push_model(context: Context, task: ReportsLineage, job: Job) -> None:
     log.info("Output model package: %s", job.output_model_package_arn)
     context["ti"].xcom_push("output_model_package_arn", job.output_model_package_arn)
     tell_outlets(context, task, {"model_package_arn": job.output_model_package_arn, "job_arn": job.arn})
+
+
+def push_not_trained(context: Context, task: BaseOperator, package: str, why: str) -> None:
+    """Publish the package that an optional trainer was given as its own result."""
+    log.warning("%s", why)
+    TaskXComs.of(context["ti"]).note_warnings([why])
+    context["ti"].xcom_push(NOT_TRAINED_KEY, why)
+    context["ti"].xcom_push("output_model_package_arn", package)
+    tell_outlets(context, task, {"model_package_arn": package, "job_arn": None})
 
 
 def tell_outlets(context: Context, task: BaseOperator, extra: dict[str, Any]) -> None:

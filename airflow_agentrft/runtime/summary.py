@@ -18,6 +18,7 @@ from airflow_agentrft.registry.packages import APPROVED, REJECTED, name_of
 from airflow_agentrft.registry.verdict import DECISION_KEY, GATE_KEY, REVIEW_KEY, Decision, Review, Row, Verdict
 from airflow_agentrft.runtime.cost import recorded_costs
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
+from airflow_agentrft.runtime.reporting import NOT_TRAINED_KEY
 from airflow_agentrft.runtime.upstream import Instance, RunReader
 from airflow_agentrft.serving.status import STATUS_KEY, DeploymentStatus
 
@@ -60,6 +61,7 @@ def run_summary(context: Context) -> Json:
         "outcome": _outcome(failed, is_rejected, decisions, deployments),
         "failed_tasks": failed,
         "models": run.xcoms(TaskKind.JOB, "output_model_package_arn"),
+        "not_trained": run.xcoms(TaskKind.JOB, NOT_TRAINED_KEY),
         "scores": run.xcoms(TaskKind.EVALUATION, "return_value"),
         "gates": {
             name: {key: asdict(gate)[key] for key in ("passed", "failures", "warnings", "rows")}
@@ -146,7 +148,9 @@ def _paragraphs(summary: Json) -> Iterator[str]:
 def _facts(summary: Json) -> Iterator[str]:
     if summary["failed_tasks"]:
         yield f"Failed: {escaped(', '.join(summary['failed_tasks']))}"
-    yield from (f"{escaped(name)} made {short_name(arn)}" for name, arn in summary["models"].items())
+    for name, arn in summary["models"].items():
+        did = "had too few rows to train on, and passed on" if name in summary["not_trained"] else "made"
+        yield f"{escaped(name)} {did} {short_name(arn)}"
     for name, scores in () if summary["gates"] else summary["scores"].items():
         shown = [f"{key} {format_number(value)}" for key, value in scores.items() if not key.endswith("_stderr")]
         yield escaped(f"{name} scored {', '.join(shown[:_METRICS_SHOWN])}")

@@ -518,3 +518,13 @@ def test_a_librarys_reward_is_packed_without_what_the_rest_of_its_module_imports
     assert reward_of(pack(Source.of(library.by_size))) == 3
     with pytest.raises(InvalidInputError, match="imports rl_library, which Lambda would lack"):
         pack(Source.of(library.by_source))
+
+
+def test_a_reward_that_imports_verl_is_told_to_pass_one_scorer():
+    def dispatch(data_source, solution_str, ground_truth):
+        from verl.utils.reward_score import gsm8k
+
+        return gsm8k.compute_score(solution_str, ground_truth)
+
+    with pytest.raises(InvalidInputError, match=r"imports verl, .* Pass one of its scorers"):
+        pack(Source.of(dispatch))

@@ -1,5 +1,6 @@
 """The whole loop: `weekly_retraining` fills the registry, and `on_new_model` serves what it says."""
 
+import json
 import re
 from unittest.mock import ANY
 
@@ -78,6 +79,33 @@ def test_five_weeks(week, run_example, run_dag, service):
     assert answer_after(run_dag(dag).check()["back"]) == from_model_of(first)
 
     assert (len(service.jobs), service.running) == (4 + 4 + 4, [])
+
+
+def test_a_week_with_too_few_pairs_goes_on_with_the_sft_model_and_new_pairs_alone_are_trained_on(week, service):
+    def log_only(votes):
+        """The same good answers, of which the first `votes` get a rival that was voted down."""
+        for uri, calls in logs.items():
+            good = [call for call in calls if call.get("vote") != "down"]
+            bad = [call for call in calls if call.get("vote") == "down"]
+            service.put(uri, good + bad[:votes])
+
+    listed = service.client("s3").list_objects_v2(Bucket=service.bucket, Prefix="chats/")["Contents"]
+    uris = [f"s3://{service.bucket}/{each['Key']}" for each in listed]
+    logs = {uri: list(map(json.loads, service.read(uri).splitlines())) for uri in uris}
+
+    log_only(votes=0)
+    service.script(Outcome(quality=0.7), kind="SFT")
+    first = week(None)
+    assert first["promote"].output == first["dpo"].output == first["sft"].output
+    assert "has 0 rows, and a batch needs 16" in first["dpo"].xcom["not_trained"]
+    assert "dpo had too few rows to train on" in first["summary"].output["markdown"]
+    assert "DPO" not in [job.kind for job in service.jobs]
+
+    log_only(votes=30)
+    service.script(Outcome(quality=0.98), kind="DPO")
+    second = week(None)
+    assert second["data"].xcom["report"]["rows_digest"] == first["data"].xcom["report"]["rows_digest"]
+    assert second["promote"].output == second["dpo"].output != second["sft"].output
 
 
 def test_a_person_who_is_asked_has_the_last_word(week, service, monkeypatch):

@@ -44,6 +44,7 @@ def test_a_job_that_left_no_usable_scores_is_not_reused(task_in_memory, score, s
 def test_a_judges_two_jobs_are_reused_apart(score, service):
     def define(instructions):
         definition = {"name": "Tone", "instructions": instructions + " {{prediction}}"}
+        definition |= {"ratingScale": [{"definition": "Yes", "value": {"floatValue": 1}}]}
         return service.put("s3://acme/m.json", json.dumps([{"customMetricDefinition": definition}]))
 
     given = {"evaluator_model": "amazon.nova-pro-v1:0", "dataset": service.datasets["Evaluation"]}

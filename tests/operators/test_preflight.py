@@ -74,7 +74,8 @@ def test_training_does_not_start_before_an_evaluation_that_would_refuse(
     ],
 )
 def test_a_mistake_in_a_judges_own_metric_costs_no_job(run_in_memory, service, dag, sft, name, instructions, message):
-    metrics = json.dumps([{"customMetricDefinition": {"name": name, "instructions": instructions}}])
+    scale = {"ratingScale": [{"definition": "Yes", "value": {"floatValue": 1}}]}
+    metrics = json.dumps([{"customMetricDefinition": {"name": name, "instructions": instructions, **scale}}])
     files = {"dataset": service.put(TEST, orders(9)), "custom_metrics": service.put("s3://acme/m.json", metrics)}
     after = ModelEvaluationOperator(task_id="after", model=sft.output, **files, **JUDGE)
     QualityGateOperator(task_id="gate", scores=after.output, floors={"Tone": 0.5})

@@ -7,8 +7,15 @@ from airflow.sdk.log import mask_secret
 from airflow.utils.session import create_session
 from sqlalchemy import select, update
 
-from airflow_agentrft import CustomizationHook, ModelEvaluationOperator, PrepareDatasetOperator, SFTOperator
+from airflow_agentrft import (
+    CustomizationHook,
+    ModelEvaluationOperator,
+    PrepareDatasetOperator,
+    PromoteModelOperator,
+    SFTOperator,
+)
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.local.service import Outcome
 from tests.datasets.chats import ASK, numbered
 
 
@@ -134,6 +141,40 @@ def test_a_run_that_only_planned_its_job_has_not_used_the_data(service, run_dag,
 
     states = [run_dag(dag, conf={"plan": plan}).check()["data"].state for plan in (True, False, False)]
     assert (states, len(service.jobs)) == (["success", "success", "skipped"], 1)
+
+
+def test_only_a_failure_before_the_jobs_have_ended_is_trained_again(service, run_dag):
+    service.put("s3://raw/chats/mon.jsonl", numbered(range(80)))
+    with DAG("retrain", default_args={"role": service.role_arn, "s3_output_path": service.output_path}) as dag:
+        rows = preparing(service, skip_if_unchanged=True).output["train"]
+        sft = SFTOperator(task_id="sft", model=service.model, training_dataset=rows, model_package_group=service.group)
+        PromoteModelOperator(task_id="promote", model=sft.output) >> task(lambda: 1 / 0, task_id="deploy")()
+    service.script(Outcome(failure="ClientError: no good"), kind="SFT")
+
+    runs = [run_dag(dag) for _ in range(3)]
+
+    assert [(run["sft"].state, run["deploy"].state) for run in runs] == [
+        ("failed", "upstream_failed"),
+        ("success", "failed"),
+        ("skipped", "skipped"),
+    ]
+
+
+@pytest.mark.parametrize(("optional", "is_package"), [(True, True), (True, False), (False, True)])
+def test_only_an_optional_later_stage_does_without_a_batch_of_rows(service, run_in_memory, optional, is_package):
+    service.put("s3://raw/chats/mon.jsonl", numbered(range(3)))
+    model = service.add_package() if is_package else service.model
+    with DAG("retrain", default_args={"role": service.role_arn, "s3_output_path": service.output_path}) as dag:
+        given = {"training_dataset": preparing(service).output["train"], "model_package_group": service.group}
+        SFTOperator(task_id="sft", model=model, optional=optional, **given)
+
+    sft = run_in_memory(dag)["sft"]
+
+    assert service.jobs == []
+    if optional and is_package:
+        assert (sft.output, "has 3 rows" in sft.xcom["not_trained"]) == (model, True)
+    else:
+        assert (isinstance(sft.error, InvalidInputError), "has 3 rows" in str(sft.error)) == (True, True)
 
 
 def test_a_new_base_model_or_reward_is_new_work(service, run_dag):

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import IO
 
-from airflow_agentrft.datasets.duplicates import PromptIndex, RowIndex
+from airflow_agentrft.datasets.asked import Unread
+from airflow_agentrft.datasets.check.duplicates import PromptIndex, RowIndex
 from airflow_agentrft.datasets.findings import Place, Tally, count, losses
 from airflow_agentrft.datasets.intake import Intake, ReadOptions
 from airflow_agentrft.datasets.keys import prompt_key
@@ -159,7 +160,7 @@ class Scan:
     def clean_lines(self, uri: str, stream: IO[bytes]) -> Iterator[bytes]:
         """The rows of a file that passed, as JSONL. A row that needs no change keeps its exact text."""
         one_form, mixed = self._copy_has_one_form(), cells.mixed(self._columns)
-        for examples in self._batches(Intake(uri, self.reading, _Ignored()), stream):
+        for examples in self._batches(Intake(uri, self.reading, Unread()), stream):
             lines = [example.line.strip() + b"\n" for example in examples]
             lines = [cells.with_text_in(line, mixed) for line in lines] if mixed else lines
             yield b"".join([in_one_form(line, self.reading.schema) for line in lines] if one_form else lines)
@@ -180,16 +181,4 @@ class Scan:
             self.unfit_rows += 1
             self._unfit.add(place, unfit)
         self._doubts.add(place, [(doubt.field, doubt.reason) for doubt in doubts if not doubt.unfit])
-        return True
-
-
-class _Ignored:
-    """Findings of a second pass, which the first has reported."""
-
-    gave_up = False
-
-    def add_bad_row(self, place: Place, error: RowError, line: bytes) -> None:
-        pass
-
-    def add_doubts(self, place: Place, doubts: list[Doubt], line: bytes, example: Example) -> bool:
         return True

@@ -6,7 +6,6 @@ from airflow_agentrft.datasets.read.parsing import parse_if_json
 from airflow_agentrft.datasets.schema import ROLES, Row
 
 NAME = "chats stored as JSON text"
-CHAT_FIELDS = ("messages", "prompt", "completion", "chosen", "rejected")
 _SPEAKERS = (*ROLES, "human", "gpt")
 
 

@@ -22,7 +22,7 @@ from airflow_agentrft.datasets.fingerprints import (
     stable_hashes,
 )
 from airflow_agentrft.datasets.intake import Intake, ReadOptions
-from airflow_agentrft.datasets.keys import bare, loose, opening, prompt_key
+from airflow_agentrft.datasets.keys import asked_keys, bare, loose, opening, prompt_key
 from airflow_agentrft.datasets.prepare import feedback
 from airflow_agentrft.datasets.prepare.bodies import Bodies
 from airflow_agentrft.datasets.prepare.reshape import Reshape, value_at
@@ -52,6 +52,7 @@ TABLES = {
     "replies": 2,  # An answer that the chat goes on from, with its question.
     "cut_off": 2,  # The same key for a reply that was cut off. It has no row.
     "taught": 3,  # With `split_by`, the chat without its system prompt. Then whether it is the whole row.
+    "asked": 3,  # With `split_by`, each of its `asked_keys`. Then whether it is the last.
     "prompts": 2,  # For pairs, the whole prompt.
 }
 #: A longer opening is no greeting, however many chats share it.
@@ -98,7 +99,7 @@ class Chunk:
     converted: Counter[str] = field(default_factory=Counter)
     lost: Counter[str] = field(default_factory=Counter)
     forms: set[str] = field(default_factory=set)
-    unseen_columns: set[str] = field(default_factory=set)
+    seen_columns: set[str] = field(default_factory=set)
     unclear_vote: str | None = None
     rows_with_split_by: int = 0
     columns: Columns = field(default_factory=dict)
@@ -189,7 +190,7 @@ class Judge:
         chunk.dropped += intake.left_out + Counter(votes=len(votes))
         chunk.rows = len(examples) - len(voted_down) + len(chunk.bad_rows) + chunk.dropped.total()
         chunk.converted, chunk.lost = intake.converted, intake.lost
-        chunk.unseen_columns = self.reshape.unseen if self.reshape else set()
+        chunk.seen_columns = self.reshape.seen if self.reshape else set()
         if examples:
             chunk.columns = chunk.columns or text_columns(examples[0].chat.fields)
             self._note_rows(chunk, examples, voted_down)
@@ -254,6 +255,9 @@ class Judge:
             whole, earlier = prints.without_system(self.split_by)
             chunk.note("taught", whole, rows, True)
             chunk.note("taught", *earlier, False)
+            prompts = [asked_keys(example.questions, schema) for example in examples]
+            entries = [(key, row, key == its[-1]) for row, its in enumerate(prompts) for key in set(its)]
+            chunk.note("asked", *np.array(entries, np.int64).reshape(-1, 3).T)
         chunk.positions = positions.tobytes()
         short = {
             row: bare(examples[row].questions[asked])

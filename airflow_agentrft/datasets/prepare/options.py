@@ -37,6 +37,8 @@ class Options:
     split_by: str | None
     exclude: list[str]
     pairs_from: str | None
+    #: Whether a split may get no rows, because the tasks that read it can do without.
+    may_be_empty: bool = False
 
     @property
     def uses_s3(self) -> bool:

@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, Any, NamedTuple
 
 from airflow_agentrft.datasets import storage
 from airflow_agentrft.datasets.asked import Unread, examples_in
 from airflow_agentrft.datasets.check.checker import check_dataset
 from airflow_agentrft.datasets.check.report import Report
-from airflow_agentrft.datasets.findings import count, losses, some, too_long
+from airflow_agentrft.datasets.findings import some
 from airflow_agentrft.datasets.intake import ReadOptions
 from airflow_agentrft.datasets.keys import prompt_key
 from airflow_agentrft.datasets.manifest import MANIFEST_NAME, Manifest, OutputFile, SourceFile, write_manifest
-from airflow_agentrft.datasets.prepare import feedback, history, sources
+from airflow_agentrft.datasets.prepare import feedback, history, problems, sources
 from airflow_agentrft.datasets.prepare.bodies import Bodies
 from airflow_agentrft.datasets.prepare.chunks import Judge, Lines, lines_of
 from airflow_agentrft.datasets.prepare.cores import judging, usable_cores
@@ -24,20 +24,16 @@ from airflow_agentrft.datasets.prepare.options import Options
 from airflow_agentrft.datasets.prepare.report import PreparationReport
 from airflow_agentrft.datasets.prepare.reshape import Reshape
 from airflow_agentrft.datasets.prepare.sorter import Sorter
-from airflow_agentrft.datasets.prepare.splits import MAX_WINDOWS, is_far_from_its_share
 from airflow_agentrft.datasets.read import cells
 from airflow_agentrft.datasets.read.spelling import with_layout_columns
-from airflow_agentrft.datasets.rules.forms import in_one_form, mixed_forms_warning, mixes_families, needs_one_form
+from airflow_agentrft.datasets.rules.forms import in_one_form, needs_one_form
 from airflow_agentrft.datasets.schema import EVALUATION, Schema
 from airflow_agentrft.datasets.storage import AccessError, DataFile, LocationError
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.rendered import digest
 
-#: The shortest sequence length in the hub documents that are on record.
-USUAL_SEQUENCE_TOKENS = 4096
 _NAME_LENGTH = 32
 _BAD_ROWS_FOLDER = "bad-rows"
-_SHOWN = 10
 #: Below this, starting processes takes longer than it saves.
 PARALLEL_FROM_BYTES = 4 << 20
 
@@ -84,9 +80,8 @@ class Preparation:
         self._s3 = s3
         self._folder = folder
         self._files: list[DataFile] = []
-        self._unclear_vote: str | None = None
         self._sha256: dict[str, str] = {}
-        self._reshape = Reshape(options.columns, options.transform, redact)
+        self._redact = redact
         self._sorter = Sorter(options.shares, folder, allows_bad_rows=options.max_bad_share > 0)
         self._bodies = Bodies(s3)
         self._history = history.History(folder)
@@ -101,13 +96,14 @@ class Preparation:
                 return
             self._files = files
             self._read_files(on_progress)
-            if not self._reading_errors():
+            if not problems.reading_errors(self._sorter, options):
                 self._sort()
         except LocationError as error:
             report.errors.append(str(error))
             return
         self._count()
-        report.errors += self._reading_errors() or self._whole_errors()
+        sorter = self._sorter
+        report.errors += problems.reading_errors(sorter, options) or problems.whole_errors(report, sorter, options)
         if not report.errors:
             self._finish()
 
@@ -161,7 +157,8 @@ class Preparation:
 
     def _judge(self) -> Judge:
         options = self._options
-        reshape = self._reshape if options.columns or options.transform else None
+        reshapes = options.columns or options.transform
+        reshape = Reshape(options.columns, options.transform, self._redact) if reshapes else None
         schema, nova = (feedback.ANSWERS, False) if options.pairs_from else (options.schema, self._target.nova)
         reading = ReadOptions(
             with_layout_columns(schema, *options.columns.values()),
@@ -197,9 +194,9 @@ class Preparation:
         def work(opened: Iterator[tuple[DataFile, IO[bytes]]]) -> Iterator[Lines]:
             nonlocal bytes_read
             for file, stream in opened:
-                counted, before = _Counted(stream), bytes_read
-                for lines in lines_of(file.uri, cast(IO[bytes], counted), judge.reading, self._bodies):
-                    bytes_read = before + counted.bytes_read
+                before = bytes_read
+                for lines in lines_of(file.uri, stream, judge.reading, self._bodies):
+                    bytes_read = before + stream.tell()
                     yield lines
                     if file.uri in sorter.unreadable:
                         break
@@ -210,8 +207,6 @@ class Preparation:
         with judging(judge, cores) as judged, storage.open_each(self._files, self._s3) as opened:
             for chunk in judged(work(opened)):
                 sorter.add(chunk)
-                self._reshape.unseen &= chunk.unseen_columns
-                self._unclear_vote = self._unclear_vote or chunk.unclear_vote
                 on_progress(ReadProgress(bytes_read, total, sorter.rows))
                 if sorter.gave_up:
                     return
@@ -246,7 +241,7 @@ class Preparation:
 
     def _count(self) -> None:
         report, sorter = self.report, self._sorter
-        limit = self._target.sequence_tokens or USUAL_SEQUENCE_TOKENS
+        limit = self._target.sequence_tokens or problems.USUAL_SEQUENCE_TOKENS
         splits = {split.name: split.report(limit) for split in sorter.splits}
         report.splits = {name: splits[name] for name in self._options.shares}
         report.complete = not sorter.gave_up and not sorter.unreadable
@@ -255,97 +250,12 @@ class Preparation:
         report.dropped, report.bad_reasons = dict(sorter.dropped), sorter.faults.counts()
         report.converted, report.lost = dict(sorter.converted), dict(sorter.lost)
 
-    def _reading_errors(self) -> list[str]:
-        sorter, options, bad_rows = self._sorter, self._options, self._sorter.dropped["bad"]
-        # Nobody knows how many rows a damaged file holds, so `max_bad_share` does not apply to it.
-        errors = list(sorter.unreadable.values())[:_SHOWN]
-        if hidden := len(sorter.unreadable) - len(errors):
-            errors.append(f"And {count(hidden, 'more file')} that cannot be read.")
-        if sorter.rows and self._reshape.unseen:
-            errors.append(
-                f"columns: no row has {some(sorted(self._reshape.unseen))}. "
-                "Put your own column second, as in {'prompt': 'Ticket'}."
-            )
-        if self._unclear_vote:
-            errors.append(
-                f"pairs_from: {options.pairs_from!r} holds {some([self._unclear_vote])}, which is neither a good nor "
-                "a bad vote. Turn it into true or false with a transform."
-            )
-        if bad_rows and bad_rows / sorter.rows > options.max_bad_share:
-            found = f"{bad_rows:,} of {'the first ' if sorter.gave_up else ''}{count(sorter.rows, 'row')}"
-            errors.append(
-                f"{found} ({100 * bad_rows / sorter.rows:.3g}%) cannot be used, and max_bad_share is "
-                f"{options.max_bad_share:g}. Fix them, leave them out with a transform, or raise max_bad_share."
-            )
-            errors += sorter.faults.messages()
-        return errors
-
-    def _whole_errors(self) -> list[str]:
-        report, sorter, options = self.report, self._sorter, self._options
-        if not report.rows_in:
-            return [f"There are no rows in {some(options.sources)}."]
-        if not report.rows_out:
-            return ["No row is left: each one is bad, or was dropped.", *self._unpaired(), *sorter.faults.messages()]
-        if options.split_by and not sorter.rows_with_split_by:
-            return [f"split_by: no row has {options.split_by!r}. A dot reaches into an object: 'metadata.user'."]
-        if mixes_families(sorter.forms, options.schema):
-            return ["Some rows are in Nova's form and some are not. Name the model, so that they can be converted."]
-        advice = "Use another destination to start afresh" if sorter.kept_in_train else "Add rows, or raise its share"
-        return [
-            f"The split {name!r} gets none of the {count(report.rows_out, 'row')}, because {self._why_uneven()}. "
-            f"{advice}."
-            for name, split in report.splits.items()
-            if not split.rows_out
-        ]
-
-    def _why_uneven(self) -> str:
-        if kept := self._sorter.kept_in_train:
-            return f"{kept:,} rows stay in train, where an earlier preparation put them or rows like them"
-        if split_by := self._options.split_by:
-            return f"rows with the same {split_by!r} stay together"
-        return "many rows open with the same question and stay together"
-
-    def _unpaired(self) -> list[str]:
-        if not (unpaired := self._sorter.unpaired):
-            return []
-        return [
-            f"No partner was found for {count(unpaired[feedback.UP], 'good answer')}, "
-            f"{count(unpaired[feedback.DOWN], 'bad answer')} and {count(unpaired[feedback.NO_VOTE], 'row')} with no "
-            f"{self._options.pairs_from!r}. A pair needs a good and a bad answer to the very same prompt."
-        ]
-
     def _finish(self) -> None:
-        report, sorter, options = self.report, self._sorter, self._options
-        if not needs_one_form(sorter.forms, options.schema):
-            report.warnings += mixed_forms_warning("The data", sorter.forms)
+        report, sorter = self.report, self._sorter
         digests = {split.name: split.digests() for split in sorter.splits}
         self._sha256 = {name: whole for name, (whole, _) in digests.items()}
         report.rows_digest = digest({name: rows for name, (_, rows) in digests.items()})
-        report.warnings += [f"Left out: {fault}" for fault in sorter.faults.messages()] + sorter.doubts.messages()
-        report.warnings += losses(sorter.lost) + self._unpaired()
-        if options.split_by and (others := sorter.rows_judged - sorter.rows_with_split_by):
-            report.warnings.append(
-                f"{options.split_by!r} is missing from {count(others, 'row')}. Such rows are split by their question."
-            )
-        if sorter.stray_votes:
-            report.warnings.append(f"Ignored {count(sorter.stray_votes, 'vote')} whose id matches no row.")
-        if sorter.chats_cut:
-            report.warnings.append(
-                f"{count(sorter.chats_cut, 'chat')} of over {MAX_WINDOWS:,} overlapping rows had to be cut, so a few "
-                "turns at the cuts are in two splits. Set split_by to choose which rows stay together."
-            )
-        known = self._target.sequence_tokens
-        limit = (
-            f"the recipe's {known:,} tokens" if known else f"{USUAL_SEQUENCE_TOKENS:,} tokens, a common recipe's limit"
-        )
-        for name, split in report.splits.items():
-            if split.too_long:
-                report.warnings.append(too_long(f"The split {name!r}", split.too_long, limit))
-            if is_far_from_its_share(split.rows_out, report.rows_out, share := options.shares[name]):
-                report.warnings.append(
-                    f"The split {name!r} has {split.rows_out / report.rows_out:.1%} of the rows, not {share:.1%}, "
-                    f"because {self._why_uneven()}."
-                )
+        report.warnings += problems.warnings(report, sorter, self._options, self._target.sequence_tokens)
 
     def _manifest(self) -> Manifest:
         options, report, transform = self._options, self.report, self._options.transform
@@ -374,16 +284,3 @@ class Preparation:
 def _name_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:_NAME_LENGTH]
-
-
-class _Counted:
-    """A stream that counts what is read from it."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
-        self.bytes_read = 0
-
-    def read(self, size: int) -> bytes:
-        chunk = self._stream.read(size)
-        self.bytes_read += len(chunk)
-        return chunk

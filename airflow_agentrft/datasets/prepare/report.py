@@ -28,6 +28,8 @@ class SplitReport:
     #: The "median", "p95" and "max" of the rows' lengths in estimated tokens. Empty if there are no rows.
     lengths: dict[str, int]
     too_long: int
+    #: With `split_by`, the rows whose question `train` also has, with another answer.
+    asked_in_train: int = 0
     #: None until it is published.
     uri: str | None = None
 

@@ -22,8 +22,8 @@ class Reshape:
         self._transform = transform
         self._redact = redact
         self._has_failed = False
-        #: The user's names that no row has had so far.
-        self.unseen = set(columns.values())
+        #: The user's names that some row has had.
+        self.seen: set[str] = set()
 
     def __call__(self, row: Row) -> Row | None:
         row = self._renamed(row) if self._columns else row
@@ -40,7 +40,7 @@ class Reshape:
                 moved[ours] = value
             else:
                 continue
-            self.unseen.discard(theirs)
+            self.seen.add(theirs)
         for ours, value in moved.items():
             _put(renamed, ours, value)
         return renamed

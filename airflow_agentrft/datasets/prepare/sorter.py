@@ -55,6 +55,9 @@ class Sorter:
         self.dropped = Counter({"duplicates": 0, "bad": 0, "filtered": 0})
         #: The rows that found no partner, by their vote.
         self.unpaired: Counter[int] = Counter()
+        self.unclear_vote: str | None = None
+        #: The names in the user's `columns` that some row has.
+        self.seen_columns: set[str] = set()
         self.forms: set[str] = set()
         #: Each column of the CSV files, with each type that it has.
         self.columns: set[tuple[str, type | None]] = set()
@@ -88,6 +91,8 @@ class Sorter:
         self.dropped.update(chunk.dropped)
         self.converted.update(chunk.converted)
         self.lost.update(chunk.lost)
+        self.unclear_vote = self.unclear_vote or chunk.unclear_vote
+        self.seen_columns |= chunk.seen_columns
         self.forms |= chunk.forms
         self.columns.update(chunk.columns.items())
         for table, entries in chunk.entries:
@@ -112,9 +117,12 @@ class Sorter:
         splitter.skip_greetings(tables["openings"], tables["groups"])
         splitter.assign(tables["groups"], tables["answers"], tables["copies"], history.table)
         # A pair goes where its good answer goes, so a bad answer's own split means nothing.
-        splitter.drop_taught(tables["taught"], history.table, np.asarray(self._votes) != feedback.DOWN)
+        counts = np.asarray(self._votes) != feedback.DOWN
+        splitter.drop_taught(tables["taught"], history.table, counts)
         if for_pairs and copies.IN_TRAIN in self._fates:
             self.unpaired += settled.drop_unpaired(tables["prompts"])
+        for file, rows in zip(self.splits, splitter.asked_in_train(tables["asked"], counts), strict=True):
+            file.asked_in_train = rows
         self.dropped.update({name: rows for fate, name in _DROPPED.items() if (rows := self._fates.count(fate))})
         self._split_of, self.kept_in_train = splitter.splits, splitter.kept_in_train
         self.chats_cut = splitter.chats_cut

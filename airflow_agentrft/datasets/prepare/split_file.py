@@ -54,6 +54,7 @@ class SplitFile:
         self.path = folder / f"{name}.jsonl"
         self.path.touch()
         self.duplicates = 0
+        self.asked_in_train = 0
         self._text_bytes = 0
         self._lengths: Counter[int] = Counter()
         self._whole = sha256()
@@ -83,4 +84,5 @@ class SplitFile:
             estimated_tokens=self._text_bytes // BYTES_PER_TOKEN,
             lengths={word: lengths[bisect_left(rows_up_to, share * rows)] for word, share in shares.items()},
             too_long=sum(self._lengths[length] for length in lengths if length > sequence_tokens),
+            asked_in_train=self.asked_in_train,
         )

@@ -1,6 +1,5 @@
 """Gathers the rows that must stay together, and gives each such group its split."""
 
-import math
 from array import array
 from collections import Counter
 from collections.abc import Iterator
@@ -104,14 +103,23 @@ class Splitter:
         if taught.is_empty or history.TRAINED not in self._marks:
             return
         fates = np.asarray(self._fates)
-        in_train = np.asarray(self.splits) == self._marks.index(history.TRAINED)
-        trained, held_out = (side & counts & (fates == KEPT) for side in (in_train, ~in_train))
+        trained, held_out = self._sides(counts)
         self._taught = taught, trained
         for part in range(PARTS):
             (keys, rows, is_whole), known = taught.part(part).T, earlier.part(part)
             before = known[np.isin(known[:, 1], (history.TRAINED, history.TAUGHT)), 0]
             is_taught = np.isin(keys, np.concatenate([keys[trained[rows]], before]))
             fates[rows[is_taught & held_out[rows] & (is_whole == 1)]] = IN_TRAIN
+
+    def asked_in_train(self, asked: Table, counts: Mask) -> list[int]:
+        """For each split, how many of its rows ask what a row of `train` asks. With `split_by`, some may."""
+        found = np.zeros(len(self._marks), np.int64)
+        if not asked.is_empty and history.TRAINED in self._marks:
+            trained, held_out = self._sides(counts)
+            for keys, rows, is_last in (asked.part(part).T for part in range(PARTS)):
+                repeats = rows[np.isin(keys, keys[trained[rows]]) & held_out[rows] & (is_last == 1)]
+                np.add.at(found, np.asarray(self.splits)[repeats], 1)
+        return list(map(int, found))
 
     def news(self, groups: Table, copies: Table, earlier: Table) -> Iterator[Entries]:
         """The entries that history lacks, each once, sorted within their part."""
@@ -130,6 +138,12 @@ class Splitter:
             entries, is_new = entries[order], order >= len(known)
             is_new[1:] &= (entries[1:] != entries[:-1]).any(axis=1)
             yield entries[is_new]
+
+    def _sides(self, counts: Mask) -> tuple[Mask, Mask]:
+        """Of the rows that count and are kept, those in `train` and those that are held out."""
+        kept = counts & (np.asarray(self._fates) == KEPT)
+        in_train = np.asarray(self.splits) == self._marks.index(history.TRAINED)
+        return kept & in_train, kept & ~in_train
 
     def _join_windows(self, answers: Table) -> None:
         """Groups rows that share an answer and the turns around it. Sharing only "You are welcome" is not enough."""
@@ -194,9 +208,3 @@ class Splitter:
             leaders[row] = leaders[up]
             row = up
         return row
-
-
-def is_far_from_its_share(rows: int, total: int, share: float) -> bool:
-    """Whether the split's size is off by more than five standard deviations, and by more than a quarter."""
-    gap = abs(rows - total * share)
-    return gap > 5 * math.sqrt(total * share * (1 - share)) and gap > total * min(share, 1 - share) / 4

@@ -7,10 +7,9 @@ from operator import is_not
 from typing import Any
 
 from airflow_agentrft.datasets.findings import some
-from airflow_agentrft.datasets.schema import ROLES, Row, RowError, Schema
+from airflow_agentrft.datasets.schema import CHAT_FIELDS, ROLES, Row, RowError, Schema
 
 _HEADER_WORDS = ("instruction", "output", "question", "answer")
-_CHAT_FIELDS = ("messages", "prompt", "completion", "chosen", "rejected")
 
 
 def plain_name(name: str) -> str:
@@ -29,7 +28,7 @@ def with_plain_names(row: Row, schema: Schema) -> Row:
         row = {renames.get(name, name): value for name, value in row.items()}
     if schema.takes_tables:  # The service hands an agent its prompt unread, so roles inside it are the user's affair.
         return row
-    for field in _CHAT_FIELDS:
+    for field in CHAT_FIELDS:
         if field in schema.main_fields and isinstance(chat := row.get(field), list):
             plain = list(map(plain_message, chat))
             if any(map(is_not, plain, chat)):

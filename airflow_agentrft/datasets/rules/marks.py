@@ -8,7 +8,8 @@ _VERDICTS = ("label", "feedback", "rating", "vote")
 _BAD_WORDS = ("bad", "rejected", "down", "thumbs_down", "thumbs down", "dislike")
 #: In a `label` or a `rating`, these may be a class or a number of stars.
 _BAD_VOTES = ("false", "0", "-1", "0.0", "-1.0", "no", "negative", "thumbs-down", "thumbsdown", "👎")
-_GOOD_WORDS = ("true", "good", "up", "thumbs_up", "thumbs up", "like", "1", "+1", "1.0", "yes", "positive", "👍")
+_THUMBS_UP = ("thumbs_up", "thumbs up", "thumbs-up", "thumbsup", "👍")
+_GOOD_WORDS = ("true", "good", "up", "like", "1", "+1", "1.0", "yes", "positive", *_THUMBS_UP)
 SURELY_VOTES = frozenset({"feedback", "vote", "thumbs_up"})
 _SCORE_PAIRS = {"score_chosen": "score_rejected", "chosen_score": "rejected_score", "chosen_rating": "rejected_rating"}
 VOTES = frozenset({*_YES_OR_NO, *_VERDICTS})

@@ -6,10 +6,7 @@ from airflow_agentrft.datasets import chat as forms
 from airflow_agentrft.datasets.chat import Call, Chat, Tool, Turn
 from airflow_agentrft.datasets.findings import some
 from airflow_agentrft.datasets.read.parsing import json_text
-from airflow_agentrft.datasets.schema import Row, RowError, Schema
-
-#: Fields that a job would read in place of what is written.
-_TAKEN = frozenset({"messages", "prompt", "completion", "chosen", "rejected"})
+from airflow_agentrft.datasets.schema import CHAT_FIELDS, Row, RowError, Schema
 
 
 def write(chat: Chat, schema: Schema) -> tuple[Row, str]:
@@ -38,7 +35,7 @@ def with_other_fields(row: Row, chat: Chat) -> Row:
     if chat.tools:
         row["tools"] = [_tool(tool) for tool in chat.tools]
     for name, value in chat.fields.items():
-        if name not in _TAKEN:
+        if name not in CHAT_FIELDS:  # A job would read such a field in place of what is written.
             row.setdefault(name, value)
         elif value:
             chat.lost.append(f"the field {name!r}")

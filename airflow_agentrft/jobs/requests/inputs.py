@@ -15,6 +15,10 @@ from airflow_agentrft.jobs.requests.lookups import dataset_location
 log = logging.getLogger(__name__)
 
 
+class TooFewRows(Exception):
+    """The data of an `optional` trainer does not fill one batch."""
+
+
 @dataclass(frozen=True)
 class Datasets:
     training: str | None
@@ -40,6 +44,7 @@ def usable_datasets(
     if not given.training or not arguments.flag("check_dataset", default=True):
         return given
     from airflow_agentrft.datasets import check_dataset
+    from airflow_agentrft.datasets.findings import count
 
     with arguments.problems.collect():
         training = _location(aws, given.training)
@@ -62,6 +67,11 @@ def usable_datasets(
             write=not arguments.flag("plan_only") and not arguments.problems,
         )
         log.info("%s", report.summary())
+        is_short = report.complete and not report.bad_rows and report.rows < (batch_size or 1)
+        if is_short and arguments.flag("optional"):
+            needed = f"a batch needs {batch_size:,}" if batch_size else "a job needs some"
+            arguments.problems.raise_any()
+            raise TooFewRows(f"{training} has {count(report.rows, 'row')}, and {needed}.")
         for warning in report.warnings:
             log.warning("%s", warning)
         arguments.problems += report.errors

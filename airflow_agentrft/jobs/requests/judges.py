@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 #: Bedrock's limit on the records of one evaluation.
 MAX_ROWS = 1000
+_MAX_RATINGS = 10
 
 _JUDGE_LIST = "fmhMetadata/supported-llmaj-judge-models.json"
 
@@ -92,7 +93,24 @@ def _definitions(uri: str, content: bytes) -> list[Any]:
                 f"custom_metrics: {uri} does not show the judge the answer for {metric['name']!r}. "
                 "Put {{prediction}} in its instructions."
             )
+        if not _is_numeric_scale(metric.get("ratingScale")):
+            raise InvalidInputError(
+                f"custom_metrics: {uri} has no numeric ratingScale for {metric['name']!r}, so the judge would give no "
+                'score. Add a list of 1 to 10 ratings such as {"definition": "Polite", "value": {"floatValue": 1}}.'
+            )
     return definitions
+
+
+def _is_numeric_scale(scale: Any) -> bool:
+    """Bedrock also takes a metric without one, but then computes no mean."""
+
+    def is_rating(rating: Any) -> bool:
+        match rating:
+            case {"definition": str(), "value": {"floatValue": int() | float()}}:
+                return True
+        return False
+
+    return isinstance(scale, list) and 0 < len(scale) <= _MAX_RATINGS and all(map(is_rating, scale))
 
 
 def _is_definition(entry: Any) -> bool:

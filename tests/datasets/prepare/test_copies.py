@@ -128,6 +128,12 @@ def test_a_row_that_is_only_a_vote_counts_for_the_row_that_it_names(kept, prepar
     assert "Ignored 1 vote whose id matches no row." in prepare(max_bad_share=1).warnings
 
 
+@pytest.mark.parametrize("word", ["thumbs-up", "ThumbsUp"])
+def test_a_thumbs_up_in_any_spelling_takes_back_a_thumbs_down(kept, word):
+    rows = [answered("Soon", id=1), {"id": 1, "vote": "thumbs-down"}, {"id": 1, "vote": word}]
+    assert kept(rows) == (rows[:1], {"votes": 2})
+
+
 def test_votes_in_rows_of_their_own_make_pairs(kept):
     rows = [answered("Soon", id=1), answered("Never", id=2), {"id": 2, "liked": False}, {"id": 1, "liked": True}]
     (pair,), dropped = kept(rows, technique="DPO", pairs_from="liked")

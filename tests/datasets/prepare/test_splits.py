@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from airflow_agentrft.datasets import check_dataset
+from airflow_agentrft.datasets.asked import asked_in
+from airflow_agentrft.datasets.keys import asked_key
 from tests.datasets.chats import ANSWER, numbered, say
 
 SHARES = {"train": 0.8, "test": 0.2}
@@ -204,6 +206,23 @@ def test_split_by_holds_out_no_chat_that_train_has_under_another_system_prompt(s
     longer = chats([row["customer"] for row in rows_of(new["train"].uri)], say("user", "Sure?"), ANSWER)
     shutil.rmtree(Path(new["test"].uri).parents[1])
     prepared(chats(held_out) + longer)
+
+
+def test_split_by_reports_the_test_rows_that_a_gate_takes_for_trained_on(save, prepare, rows_of):
+    def chat(n):
+        opening = ["Where is LIMA?", "where is lima", f"Where is parcel {n}?"][n % 3]
+        later = [say("user", f"And {n}?"), ANSWER] * (n % 2)
+        return {"session": n, "messages": [say("user", opening), say("assistant", f"Answer {n}"), *later]}
+
+    report = prepare(sources=save("a.jsonl", list(map(chat, range(60)))), split=HALVES, split_by="session")
+
+    train, test = report.splits["train"], report.splits["test"]
+    taught = asked_in(train.uri, "SFT", None)
+    prompts = [[turn["content"] for turn in row["messages"][::2]] for row in rows_of(test.uri)]
+    repeats = sum(asked_key(prompt) in taught for prompt in prompts)
+    assert (train.asked_in_train, test.asked_in_train) == (0, repeats)
+    assert 0 < repeats < test.rows_out
+    assert f"In {repeats} of the {test.rows_out} rows of 'test', the question is also" in report.warnings[0]
 
 
 @pytest.mark.parametrize("folder", ["{}/2026/01/{}/chats", "{}/chats-2026-01-{}T0{}:00"])

@@ -21,7 +21,8 @@ from tests.support.tasks import arguments, one_task
 
 NOVA = "nova-textgeneration-lite-v2"
 JUDGE = {"evaluator_model": "amazon.nova-pro-v1:0", "builtin_metrics": ["Correctness"], "dataset": "Evaluation"}
-TONE = [{"customMetricDefinition": {"name": "Tone", "instructions": "Is {{prediction}} très polite?"}}]
+SCALE = {"ratingScale": [{"definition": "Yes", "value": {"floatValue": 1}}]}
+TONE = [{"customMetricDefinition": {"name": "Tone", "instructions": "Is {{prediction}} très polite?", **SCALE}}]
 
 
 def reward(row, answer):
@@ -89,6 +90,13 @@ def test_an_evaluation_is_accepted(evaluation, given, name, sent):
 def test_a_metrics_file_must_define_metrics(evaluation, service, content):
     with pytest.raises(InvalidInputError, match="custom_metrics: s3://acme/m"):
         evaluation(**JUDGE, custom_metrics=service.put("s3://acme/m.json", content))
+
+
+@pytest.mark.parametrize("scale", [None, [], [{"definition": "Yes", "value": {"stringValue": "yes"}}], [1, 2]])
+def test_a_judges_metric_needs_a_numeric_scale(evaluation, service, scale):
+    metrics = [{"customMetricDefinition": TONE[0]["customMetricDefinition"] | {"ratingScale": scale}}]
+    with pytest.raises(InvalidInputError, match="no numeric ratingScale for 'Tone'"):
+        evaluation(**JUDGE, custom_metrics=service.put("s3://acme/m.json", json.dumps(metrics)))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -33,7 +33,7 @@ def read_call(layout: str, row: Row, schema: Schema, request: Any, reply: Any, l
 
     :param labels: the record's fields that may go into the training file, unless they say who called.
     """
-    chat = Chat(row, {}, layout=layout, is_call=True)
+    chat = Chat(row, {}, layout=layout)
     # Plain text stays text, even if it is a question or an answer in JSON.
     if type(request) is str and _is_request(parsed := parse_if_json(request)):
         request = parsed
@@ -49,7 +49,7 @@ def read_call(layout: str, row: Row, schema: Schema, request: Any, reply: Any, l
         labels = labels | {name: row[name] for name in row if name in _ADDED}
     chat.fields = without_callers(labels, chat, schema) if labels else {}
     if schema.is_rewarded:
-        chat.truth, chat.form, chat.is_call = take_truth(chat.fields), forms.LISTS, False
+        chat.truth, chat.form = take_truth(chat.fields), forms.LISTS
         chat.lost.append("the logged reply, since the model writes its own")
         if prefill:
             chat.lost.append("the request's prefill, since the model writes its own answer")
