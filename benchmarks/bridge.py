@@ -19,7 +19,8 @@ from dataclasses import dataclass
 import psutil
 
 from airflow_agentrft.agents.tasks import Task
-from airflow_agentrft.local.rollouts import JobRuntimeServer, http_agent, play_rollouts
+from airflow_agentrft.local.rollouts.driver import http_agent, play_rollouts
+from airflow_agentrft.local.rollouts.runtime import JobRuntimeServer
 from airflow_agentrft.local.sandbox import Boxes, SandboxServer
 
 JOB = "arn:aws:sagemaker:us-west-2:123456789012:job/AgentRFT/benchmark"

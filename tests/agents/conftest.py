@@ -9,7 +9,7 @@ import pytest
 
 from airflow_agentrft.agents.sandbox import SandboxClient
 from airflow_agentrft.local.model import SimulatedModelServer
-from airflow_agentrft.local.rollouts import JobRuntimeServer
+from airflow_agentrft.local.rollouts.runtime import JobRuntimeServer
 from airflow_agentrft.local.sandbox import SandboxServer
 
 

@@ -17,7 +17,7 @@ from airflow_agentrft.agents.bridge.settings import Settings
 from airflow_agentrft.agents.errors import InstanceExpiredError, SandboxError
 from airflow_agentrft.agents.sandbox import SandboxClient
 from airflow_agentrft.agents.tasks import Task
-from airflow_agentrft.local.rollouts import http_agent, play_rollouts
+from airflow_agentrft.local.rollouts.driver import http_agent, play_rollouts
 
 SERVE = Path(__file__).parent / "agentscope" / "serve.py"
 JOB = "arn:aws:sagemaker:us-west-2:123456789012:job/AgentRFT/demo"

@@ -17,7 +17,9 @@ from airflow_agentrft.agents.bridge.server import BridgeServer
 from airflow_agentrft.agents.bridge.settings import Settings
 from airflow_agentrft.agents.tasks import Task
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.local.rollouts import SimulatedPolicy, Trajectory, http_agent, play_rollouts
+from airflow_agentrft.local.rollouts.driver import http_agent, play_rollouts
+from airflow_agentrft.local.rollouts.policy import SimulatedPolicy
+from airflow_agentrft.local.rollouts.runtime import Trajectory
 
 JOB = "arn:aws:sagemaker:us-east-1:123456789012:job/AgentRFT/demo"
 PROMPT = Task("boxes", "train-0").to_prompt()

@@ -12,7 +12,9 @@ import pytest
 
 from airflow_agentrft.agents.bridge.package import HANDLER, lambda_zip
 from airflow_agentrft.agents.tasks import Task
-from airflow_agentrft.local.rollouts import SimulatedPolicy, Trajectory, http_agent, play_rollouts
+from airflow_agentrft.local.rollouts.driver import http_agent, play_rollouts
+from airflow_agentrft.local.rollouts.policy import SimulatedPolicy
+from airflow_agentrft.local.rollouts.runtime import Trajectory
 
 JOB = "arn:aws:sagemaker:us-west-2:123456789012:job/AgentRFT/demo"
 PROMPT = Task("boxes", "train-0").to_prompt()

@@ -6,7 +6,8 @@ import boto3
 import pytest
 import urllib3
 
-from airflow_agentrft.local.rollouts import Trajectory, play_rollouts, reward_metrics
+from airflow_agentrft.local.rollouts.driver import play_rollouts, reward_metrics
+from airflow_agentrft.local.rollouts.runtime import Trajectory
 
 JOB = "arn:aws:sagemaker:us-west-2:123456789012:job/AgentRFT/demo"
 IDS = {"JobArn": JOB, "TrajectoryId": "r-1"}

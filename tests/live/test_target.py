@@ -78,7 +78,7 @@ def make_test_aws(local_sagemaker, tmp_path, monkeypatch):
 def assert_clean(service):
     assert leftovers(service) + service.imports.models == []
     assert [job for job in service.jobs if job.status != "Deleting"] == []
-    assert service.account().registry.groups.keys() == {service.group, service.checkpoint_group}
+    assert service.registry.groups.keys() == {service.group, service.checkpoint_group}
     assert (
         service.client("s3")
         .list_object_versions(Bucket=service.bucket, Prefix="checks")

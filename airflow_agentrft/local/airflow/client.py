@@ -81,8 +81,6 @@ class AirflowClient:
             raise StackError(f"Airflow refused some {collection}: {errors}")
 
     def trigger(self, dag_id: str, conf: Mapping[str, Any] | None = None, run_id: str | None = None) -> "Run":
-        """Unpause a DAG and start a run."""
-        self.patch(f"dags/{dag_id}", {"is_paused": False})
         body = {"dag_run_id": run_id or f"run_{uuid4().hex[:8]}", "logical_date": None, "conf": conf or {}}
         reply = self.request("POST", f"dags/{dag_id}/dagRuns", json=body)
         if run_id or reply.status_code != httpx.codes.CONFLICT:  # With a fresh id, the conflict is our own retry.

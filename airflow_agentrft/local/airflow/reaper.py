@@ -19,7 +19,7 @@ def family(leader: int, started: float) -> list[psutil.Process]:
     with suppress(psutil.Error):
         process = psutil.Process(leader)
         if abs(process.create_time() - started) > 2:
-            return []  # The id has gone to a stranger.
+            return []  # Another process has the id by now.
         members.update(process.children(recursive=True))
     for pid in psutil.pids():
         with suppress(OSError, psutil.Error):

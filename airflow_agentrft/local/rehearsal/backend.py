@@ -17,8 +17,9 @@ from airflow_agentrft.local.rehearsal.policy import ModelPolicy
 from airflow_agentrft.local.rehearsal.process import StopRequestedError, Worker
 from airflow_agentrft.local.rehearsal.rewards import Handler, Judge, Rewards
 from airflow_agentrft.local.rehearsal.rows import Example, examples_of, plain_chat
-from airflow_agentrft.local.rollouts import Agent, Policy, SampleRequest, reward_metrics
-from airflow_agentrft.local.rollouts.backend import AgentBackend, Groups, Rows, evaluation_of
+from airflow_agentrft.local.rollouts.backend import AgentBackend, Groups, Rows, evaluation_of, job_metrics
+from airflow_agentrft.local.rollouts.driver import Agent
+from airflow_agentrft.local.rollouts.policy import Policy, SampleRequest
 from airflow_agentrft.local.service import JobContext, JobFailed
 
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -126,12 +127,12 @@ class RehearsalBackend(AgentBackend):
             for step in range(job.first_step, plan.steps + 1):
                 batch = [rows[at % len(rows)] for at in range((step - 1) * plan.batch_size, step * plan.batch_size)]
                 groups = self._episodes(job, batch, step, plan.group_size)
-                metrics = _prefixed("rollout", job, groups) | worker.call("reinforce", _experience(groups))
+                metrics = job_metrics("rollout", job, groups) | worker.call("reinforce", _experience(groups))
                 metrics |= {"training/global_step": step, "training/num_trajectories": len(batch) * plan.group_size}
                 job.add_tokens(train=int(metrics["training/total_tokens"]))
                 if held_out and every and step % every == 0:
                     # Step 0 gives every validation the same random seeds, so that their scores can be compared.
-                    metrics |= _prefixed("val", job, self._episodes(job, held_out, 0, 1))
+                    metrics |= job_metrics("val", job, self._episodes(job, held_out, 0, 1))
                 job.save_checkpoint(step, worker.call("adapter"))
                 _report(job, plan, step, metrics)
             job.save_model(worker.call("adapter"))
@@ -208,11 +209,6 @@ def _report(job: JobContext, plan: Plan, step: int, metrics: Mapping[str, float]
     job.log_metrics(metrics, step)
     job.log(" - ".join([f"step:{step}", *(f"{name}:{value:g}" for name, value in metrics.items())]))
     job.progress(step, plan.steps, plan.steps_per_epoch)
-
-
-def _prefixed(prefix: str, job: JobContext, groups: Groups) -> dict[str, float]:
-    metrics = reward_metrics(groups, float(job.hyperparameters.get("success_threshold", 1)))
-    return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
 def _experience(groups: Groups) -> Sequence[Any]:

@@ -3,17 +3,14 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
-from botocore.credentials import Credentials
-
-from airflow_agentrft.agents.bridge.rollouts import Bridge
-from airflow_agentrft.agents.bridge.settings import Settings
 from airflow_agentrft.agents.episode import Limits
 from airflow_agentrft.agents.messages import Message, text_of
 from airflow_agentrft.local.rehearsal.backend import RehearsalBackend
 from airflow_agentrft.local.rehearsal.rewards import prime_math
+from airflow_agentrft.local.rollouts.backend import bridge_agents
 from airflow_agentrft.local.sandbox import Boxes
 from airflow_agentrft.local.service import LocalService
 
@@ -23,11 +20,8 @@ def rehearsing(service: LocalService, model: str, sandbox_url: str) -> Iterator[
     """Train for real on the examples' data, with a bridge to the example sandbox as the agent."""
     sums = [json.loads(line) for line in service.read(service.datasets["SFT"]).splitlines()]
     service.put(f"s3://{service.bucket}/data/sft.jsonl", sums + box_demonstrations())
-    made_up = Credentials(service.env["AWS_ACCESS_KEY_ID"], service.env["AWS_SECRET_ACCESS_KEY"])
     # Two turns are enough to win, and a model that flounders for longer only costs time.
-    settings = Settings(sandbox_url, limits=Limits(max_turns=2), runtime_endpoint=service.url)
-    with closing(Bridge(settings, credentials=made_up)) as bridge:
-        agents = dict.fromkeys((service.agent_arn, service.lambda_arn), bridge.handle)
+    with bridge_agents(service, sandbox_url, Limits(max_turns=2)) as agents:
         backend = RehearsalBackend(model, agents=agents, judge=scripted_judge)
         backend.label += ", with a script as RLAIF's judge"
         with backend.serving(service):

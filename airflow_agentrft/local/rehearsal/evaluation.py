@@ -8,7 +8,7 @@ from airflow_agentrft.local.rehearsal.plan import Scale
 from airflow_agentrft.local.rehearsal.process import Worker
 from airflow_agentrft.local.rehearsal.rewards import Answers, Rewards, reference_of
 from airflow_agentrft.local.rehearsal.rows import Example
-from airflow_agentrft.local.rollouts import SampleRequest
+from airflow_agentrft.local.rollouts.policy import SampleRequest
 from airflow_agentrft.local.service import JobContext, JobFailed
 from airflow_agentrft.local.service.jobs.row_files import Scored, means, with_own_scores
 from airflow_agentrft.local.service.jobs.simulated_scores import read_answers

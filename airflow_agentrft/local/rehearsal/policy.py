@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from airflow_agentrft.local.rehearsal.process import StopRequestedError, Worker
 from airflow_agentrft.local.rehearsal.rows import plain_chat
-from airflow_agentrft.local.rollouts import SampleRequest
+from airflow_agentrft.local.rollouts.policy import SampleRequest
 from airflow_agentrft.local.service import JobFailed
 
 # How long a batch waits for one more call. A batch of sixteen costs little more than a single call.

@@ -6,19 +6,22 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from botocore.credentials import Credentials
+
 from airflow_agentrft.agents.bridge.rollouts import Bridge
 from airflow_agentrft.agents.bridge.settings import Settings
+from airflow_agentrft.agents.episode import Limits
 from airflow_agentrft.local.rollouts.driver import Agent, play_rollouts, prompt_of, reward_metrics
 from airflow_agentrft.local.rollouts.policy import Policy, SimulatedPolicy
 from airflow_agentrft.local.rollouts.runtime import JobRuntimeApi, Trajectory
 from airflow_agentrft.local.service import JobContext, JobFailed, LocalService, Request, Response, SimulatedBackend
 from airflow_agentrft.local.service.jobs.row_files import Scored
 
-Rows = Sequence[Mapping[str, Any]]
+Rows = Sequence[dict[str, Any]]
 Groups = list[list[Trajectory]]
 
 # Guess: AWS's guide says that failed rollouts are retried, while one of its samples saw a single one fail the job.
-MAX_FAILED_SHARE = 0.5
+_MAX_FAILED_SHARE = 0.5
 _TRAINING_METRICS = ("reward/mean", "reward/std", "reward/min", "reward/max", "reward/zero_frac", "turns/mean")
 
 
@@ -81,7 +84,7 @@ class AgentBackend(SimulatedBackend):
 
     def measure(self, job: JobContext, batch: Rows, step: int) -> dict[str, float]:
         if job.agent_arn not in self.agents or not batch:
-            return super().measure(job, [dict(row) for row in batch], step)
+            return super().measure(job, batch, step)
         settings = job.hyperparameters
         if not (groups := self.play(job, batch, step, int(settings.get("group_size", 8)))):
             return {}
@@ -96,14 +99,15 @@ class AgentBackend(SimulatedBackend):
             "training/num_trajectories": len(played),
         }
         every = int(settings.get("val_every", 0))
-        if "validation" in job.channels and every and step % every == 0:
-            scores = self._scores(job, job.rows("validation"), step, group_size=1)
-            metrics |= {f"val/{name}": value for name, value in scores.items() if name.startswith("reward/")}
+        validates = "validation" in job.channels and every and step % every == 0
+        if validates and (held_out := self.play(job, job.rows("validation"), step, group_size=1)):
+            scores = job_metrics("val", job, held_out)
+            metrics |= {name: value for name, value in scores.items() if name.startswith("val/reward/")}
         return metrics
 
     def evaluate(self, job: JobContext, rows: Rows) -> dict[str, float]:
         if job.agent_arn not in self.agents:
-            return super().evaluate(job, [dict(row) for row in rows])
+            return super().evaluate(job, rows)
         groups = self.play(job, rows, 0, int(job.hyperparameters.get("eval_group_size", 1)))
         return evaluation_of(job, groups) if groups else {}
 
@@ -142,19 +146,19 @@ class AgentBackend(SimulatedBackend):
         failed = [one.error for one in played if one.reward is None]
         summary = f"{len(played) - len(failed)} of {len(played)} rollouts of {job.agent_arn} earned a reward."
         job.log(f"{summary} Latest failure: {failed[-1]}" if failed else summary)
-        if len(failed) > len(played) * MAX_FAILED_SHARE:
+        if len(failed) > len(played) * _MAX_FAILED_SHARE:
             refused = "".join(f" The job runtime refused {one}" for one in list(self.runtime.refusals)[:1])
             raise JobFailed(f"ClientError: {summary} {failed[-1]}{refused}")
         return groups
 
-    def _scores(self, job: JobContext, rows: Rows, step: int, group_size: int) -> dict[str, float]:
-        groups = self.play(job, rows, step, group_size)
-        return reward_metrics(groups, float(job.hyperparameters.get("success_threshold", 1))) if groups else {}
+
+def job_metrics(prefix: str, job: JobContext, groups: Groups) -> dict[str, float]:
+    metrics = reward_metrics(groups, float(job.hyperparameters.get("success_threshold", 1)))
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
 def evaluation_of(job: JobContext, groups: Groups) -> dict[str, float]:
     """An evaluation's totals. The job keeps each rollout, to leave as a trace."""
-    metrics = reward_metrics(groups, float(job.hyperparameters.get("success_threshold", 1)))
     rows = [
         Scored(
             [{"role": "user", "content": one.prompt}],
@@ -164,18 +168,22 @@ def evaluation_of(job: JobContext, groups: Groups) -> dict[str, float]:
         for group in groups
         for one in group
     ]
-    return job.keep_rows({f"eval/{name}": value for name, value in metrics.items()}, rows)
+    return job.keep_rows(job_metrics("eval", job, groups), rows)
 
 
 @contextmanager
 def bridged(service: LocalService, sandbox_url: str, *, max_rollouts: int | None = None) -> Iterator[AgentBackend]:
     """Put a bridge to this sandbox behind the service's sample agent ARNs."""
-    from botocore.credentials import Credentials
-
-    made_up = Credentials(service.env["AWS_ACCESS_KEY_ID"], service.env["AWS_SECRET_ACCESS_KEY"])
-    with closing(Bridge(Settings(sandbox_url, runtime_endpoint=service.url), credentials=made_up)) as bridge:
-        backend = AgentBackend(
-            dict.fromkeys((service.agent_arn, service.lambda_arn), bridge.handle), max_rollouts=max_rollouts
-        )
+    with bridge_agents(service, sandbox_url, Limits()) as agents:
+        backend = AgentBackend(agents, max_rollouts=max_rollouts)
         with backend.serving(service):
             yield backend
+
+
+@contextmanager
+def bridge_agents(service: LocalService, sandbox_url: str, limits: Limits) -> Iterator[Mapping[str, Agent]]:
+    """One bridge to this sandbox, under each of the service's sample agent ARNs."""
+    made_up = Credentials(service.env["AWS_ACCESS_KEY_ID"], service.env["AWS_SECRET_ACCESS_KEY"])
+    settings = Settings(sandbox_url, limits=limits, runtime_endpoint=service.url)
+    with closing(Bridge(settings, credentials=made_up)) as bridge:
+        yield dict.fromkeys((service.agent_arn, service.lambda_arn), bridge.handle)

@@ -84,7 +84,6 @@ def play_rollouts(
     concurrency: int = 8,
     timeout: float = 600,
     max_retries: int = 1,
-    seed: str = "",
     cancelled: Callable[[], bool] = lambda: False,
     endpoint: str | None = None,
 ) -> list[list[Trajectory]]:
@@ -92,7 +91,6 @@ def play_rollouts(
 
     `endpoint` is where `runtime` is served. Without it, the SageMaker SDK in an agent would call back to AWS.
     """
-
     interrupted = threading.Event()
 
     def stopping() -> bool:
@@ -117,7 +115,7 @@ def play_rollouts(
 
     def rollout(number: int) -> Trajectory:
         for _ in range(1 + max_retries):
-            if (trajectory := attempt(prompts[number // group_size], f"{seed}/{number}")).reward is not None:
+            if (trajectory := attempt(prompts[number // group_size], f"/{number}")).reward is not None:
                 break
         return trajectory
 

@@ -3,9 +3,10 @@
 It is written from AWS's documentation and SDK, apart from the provider's own reading of them, and has not been
 compared with a live account. Comments that start with `Guess:` mark what those sources leave open.
 
-`service.py` is what a test holds. A request enters through `http/`, which hands it to an operation in `apis/` or
-`serving/`; `served_apis.py` lists them. `jobs/` runs the jobs, and `catalog/` says what may be asked for. One region's
-state is in `account.py`, and what all regions share is in `cloud.py`, `storage.py` and `mlflow_server.py`.
+A test holds the class in `service.py`, and fills its account through `contents.py`. A request enters through `http/`,
+which hands it to an operation in `apis/` or `serving/`. `jobs/` runs the jobs, and `catalog/` says what may be asked
+for. One region's state is in `account.py`. What all regions share is in `cloud.py`, `storage.py` and
+`mlflow_server.py`.
 
 To add an AWS API, subclass `Api` from `account.py`, mark its handlers with `@operation`, and list it in
 `served_apis.py`. Faults, callbacks and the call log then cover it. Its state goes in its own attributes.

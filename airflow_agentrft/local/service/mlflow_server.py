@@ -101,13 +101,12 @@ class MlflowServer:
         self._http.clear()
 
     def reset(self) -> None:
-        """Put every experiment out of sight. MLflow keeps a deleted one's name taken, hence the renaming."""
+        """Delete every experiment. Each is renamed first, because MLflow keeps a deleted one's name taken."""
         self._traces.clear()
         while self._used:
             workspace = self._used.pop()
-            for found in self._call(workspace, "POST", "experiments/search", {"max_results": 1000}).get(
-                "experiments", []
-            ):
+            listed = self._call(workspace, "POST", "experiments/search", {"max_results": 1000})
+            for found in listed.get("experiments", []):
                 if found["name"] != "Default":
                     which = {"experiment_id": found["experiment_id"]}
                     self._call(workspace, "POST", "experiments/update", which | {"new_name": uuid.uuid4().hex})

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Self, get_args
 from urllib.request import getproxies, proxy_bypass
@@ -11,32 +11,28 @@ import botocore.session
 from botocore.config import Config
 
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.local.service.account import SomeApi
 from airflow_agentrft.local.service.apis.job_table import JobTable
-from airflow_agentrft.local.service.apis.packages import Package, trained_package
-from airflow_agentrft.local.service.catalog.judges import judge_list
-from airflow_agentrft.local.service.catalog.recipes import recipe_files
-from airflow_agentrft.local.service.cloud import Cloud, Script
+from airflow_agentrft.local.service.cloud import Script
+from airflow_agentrft.local.service.contents import Contents
 from airflow_agentrft.local.service.errors import LocalServiceError
 from airflow_agentrft.local.service.http.faults import Call, Fault, FaultKind, RateLimiter
 from airflow_agentrft.local.service.http.gateway import MLFLOW_PATH, Gateway, Route
-from airflow_agentrft.local.service.http.wire import Json, Server
+from airflow_agentrft.local.service.http.wire import Server
 from airflow_agentrft.local.service.jobs.backend import Backend
 from airflow_agentrft.local.service.jobs.job import LocalJob
-from airflow_agentrft.local.service.jobs.outcomes import KINDS, Answers, Outcome, check_kind, check_quality
+from airflow_agentrft.local.service.jobs.outcomes import KINDS, Outcome, check_kind
 from airflow_agentrft.local.service.jobs.simulated import SimulatedBackend
 from airflow_agentrft.local.service.jobs.spec import JobSpec
-from airflow_agentrft.local.service.samples import Samples, as_jsonl, sample_data
-from airflow_agentrft.local.service.served_apis import REGISTERED, Apis, ServedAccount
-from airflow_agentrft.local.service.serving.catalog import serving_files
+from airflow_agentrft.local.service.samples import Samples
+from airflow_agentrft.local.service.served_apis import SERVED_APIS
 from airflow_agentrft.local.service.serving.outcomes import DeploymentOutcome, check_deployment_kind
-from airflow_agentrft.local.service.storage import Storage, bucket_and_key
+from airflow_agentrft.local.service.storage import Storage
 
 _BULK_GROUP = "local-bulk"
 _JOIN_SECONDS = 30
 
 
-class LocalService(Cloud, Samples, Apis):
+class LocalService(Contents):
     """SageMaker, Lambda, S3, STS, IAM, CloudWatch Logs and MLflow behind one loopback address. Use it with `with`.
 
     `backend` and the arguments after it are also attributes. A change to one lasts until the next `reset`.
@@ -65,13 +61,11 @@ class LocalService(Cloud, Samples, Apis):
         quotas: Mapping[str, int] | None = None,
         rate_limits: bool = False,
     ) -> None:
-        Cloud.__init__(self, {name: code for kind in REGISTERED for name, code in kind.quota_codes.items()})
-        Samples.__init__(self, region)
+        super().__init__(region)
         self._port, self._with_mlflow = port, mlflow
         self._initial = backend or SimulatedBackend(), step_seconds, phase_seconds, dict(quotas or {}), rate_limits
-        self._accounts: dict[str, ServedAccount] = {}
         self._gateway = Gateway(self, self.account)
-        for kind in REGISTERED:
+        for kind in SERVED_APIS:
             self._gateway.serve(kind)
         self._server: Server | None = None
         self._session = botocore.session.Session()
@@ -140,83 +134,6 @@ class LocalService(Cloud, Samples, Apis):
         self._gateway.routes.append(route)
         return lambda: self._gateway.routes.remove(route)
 
-    def account(self, region: str | None = None) -> ServedAccount:
-        region = region or self.region
-        with self.changed:
-            if region not in self._accounts:
-                self._accounts[region] = ServedAccount(self, region)
-            return self._accounts[region]
-
-    def api(self, kind: type[SomeApi]) -> SomeApi:
-        """The state behind a group of operations, in the service's own region."""
-        return self.account().api(kind)
-
-    # Resources
-
-    def put(self, uri: str, content: bytes | str | Iterable[Json] = b"") -> str:
-        """Write an S3 object, creating its bucket. Rows are written as JSONL. Returns the URI."""
-        content = content.encode() if isinstance(content, str) else content
-        self.storage.put(uri, content if isinstance(content, bytes) else as_jsonl(content))
-        return uri
-
-    def read(self, uri: str) -> bytes:
-        """The content of an S3 object."""
-        content = self.storage.get(uri)
-        if content is None:
-            raise LocalServiceError(f"There is no object {uri}. Under that prefix: {self.storage.under(uri)[:10]}")
-        return content
-
-    def create_role(self, name: str, trusts: Iterable[str] = ("sagemaker", "job.sagemaker")) -> str:
-        """Create an IAM role that these services may assume, such as `lambda`. Returns its ARN."""
-        return self.storage.create_role(name, [f"{service}.amazonaws.com" for service in trusts])
-
-    def create_group(self, name: str, *, restricted: bool = False) -> str:
-        """Create a model package group. Returns its ARN. With `restricted`, AWS manages its storage, as for Nova."""
-        managed = {"ManagedConfiguration": {"ManagedStorageType": "Restricted"}} if restricted else {}
-        with self.changed:
-            reply = self.registry.create_model_package_group({"ModelPackageGroupName": name, **managed})
-        return str(reply["ModelPackageGroupArn"])
-
-    def add_package(
-        self,
-        group: str | None = None,
-        *,
-        model: str | None = None,
-        approval: str | None = None,
-        quality: float = 0.5,
-        answers: Answers | None = None,
-        merged: bool = True,
-    ) -> str:
-        """Add a model package, as if an earlier job had trained it. Returns its ARN.
-
-        `Outcome` explains `quality` and `answers`. With `merged=False`, the package holds only a LoRA adapter.
-        """
-        check_quality(quality)
-        with self.changed:
-            holder, model = self.registry.group(group or self.group), model or self.model
-            folder = f"{holder.description['ModelPackageGroupName']}-{holder.last_version + 1}"
-            fields = trained_package(f"{self.output_path}/earlier/{folder}/model/", model, "earlier", "Simulated")
-            package = self.registry.add(holder, fields | ({"ModelApprovalStatus": approval} if approval else {}))
-            package.quality, package.answers = quality, answers
-        for uri, content in serving_files(package.uri, model, {}, lora=True, merge=merged).items():
-            self.put(uri, content)
-        return package.arn
-
-    def add_dataset(self, name: str, uri: str) -> str:
-        """Register S3 data in the hub, as the SageMaker SDK does. Returns the dataset's ARN."""
-        bucket, key = bucket_and_key(uri)
-        return self._register("DataSet", name, {"DatasetS3Bucket": bucket, "DatasetS3Prefix": key})
-
-    def add_evaluator(self, name: str, reference: str) -> str:
-        """Register a reward Lambda's ARN, or a judge prompt's S3 URI. Returns the evaluator's ARN."""
-        content = {"Reference": reference, "EvaluatorType": "RewardPrompt" if "://" in reference else "RewardFunction"}
-        return self._register("JsonDoc", name, {"SubType": "AWS/Evaluator", "JsonContent": json.dumps(content)})
-
-    def packages(self, group: str | None = None) -> list[Package]:
-        """The packages of a group, oldest first. The default is the sample `group`."""
-        with self.changed:
-            return list(self.registry.group(group or self.group).packages.values())
-
     # Jobs
 
     def script(self, *outcomes: Outcome, name: str = "", kind: str | None = None) -> None:
@@ -273,9 +190,9 @@ class LocalService(Cloud, Samples, Apis):
         name_field = "JobName" if "JobName" in request else "TrainingJobName"
         with self.changed:
             account = self.account()
-            if _BULK_GROUP not in account.registry.groups:
+            if _BULK_GROUP not in self.registry.groups:
                 self.create_group(_BULK_GROUP)
-            group = None if kind == "Training" or kind not in KINDS else account.registry.group(_BULK_GROUP)
+            group = None if kind == "Training" or kind not in KINDS else self.registry.group(_BULK_GROUP)
             for _ in range(count):
                 name = f"{prefix}-{next(account.api(JobTable).serials):06d}"
                 spec = JobSpec(name=name, kind=kind, request=request | {name_field: name}, output_path=self.output_path)
@@ -360,30 +277,12 @@ class LocalService(Cloud, Samples, Apis):
         faults.append(fault)
         return fault
 
-    def _register(self, content_type: str, name: str, document: Json) -> str:
-        with self.changed:
-            hubs = self.hubs
-            content = {"HubName": hubs.registry(), "HubContentType": content_type, "HubContentName": name}
-            content |= {"DocumentSchemaVersion": "2.0.0", "HubContentDocument": json.dumps(document)}
-            return str(hubs.import_hub_content(content)["HubContentArn"])
-
     def _restore_settings(self) -> None:
         self._gateway.reset()
         self.job_script, self.deployment_script = Script(Outcome()), Script(DeploymentOutcome())
         Samples.__init__(self, self.region)
         self.backend, self.step_seconds, self.phase_seconds, quotas, self.rate_limits = self._initial
         self.quotas, self.clock_skew = quotas, 0
-
-    def _seed(self) -> None:
-        for uri, content in recipe_files().items():
-            self.put(uri, content)
-        self.put(*judge_list(self.region))
-        for name, uri in self.datasets.items():
-            self.put(uri, sample_data(name))
-        trusted = [f"{service}.amazonaws.com" for service in ("sagemaker", "job.sagemaker", "lambda", "bedrock")]
-        self.storage.create_role(self.role_arn.rpartition("/")[2], trusted, allows="*")
-        self.create_group(self.group)
-        self.create_group(self.checkpoint_group)
 
     def _drop_state(self) -> None:
         with self.changed:

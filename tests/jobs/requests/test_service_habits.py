@@ -8,6 +8,7 @@ from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.jobs.requests import lookups
 from airflow_agentrft.jobs.requests.arguments import Arguments
 from airflow_agentrft.jobs.requests.recipes import find_recipe
+from airflow_agentrft.local.service.apis.mlflow_apps import MlflowApps
 from tests.support.tasks import one_task
 
 
@@ -26,7 +27,7 @@ def test_agent_training_needs_an_mlflow_app(run_in_memory, service):
 
 
 def test_an_agent_job_passes_over_a_default_app_that_is_too_old(aws, service, monkeypatch):
-    apps = service.account().mlflow_apps
+    apps = service.api(MlflowApps)
     describe = apps.describe_mlflow_app
     versions = {service.mlflow_app_arn: "3.4.0", service.other_mlflow_app_arn: "3.10.1"}
     monkeypatch.setattr(

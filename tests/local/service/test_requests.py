@@ -4,6 +4,7 @@ from functools import reduce
 import pytest
 import yaml
 
+from airflow_agentrft.local.service.apis.hub import Hubs
 from airflow_agentrft.local.service.catalog.recipes import MODELS
 
 ACCOUNT = "arn:aws:sagemaker:us-west-2:123456789012:"
@@ -200,7 +201,7 @@ def test_naming_the_job_api_in_a_trust_policy_is_not_enough(service, api, statem
 
 
 def test_a_create_that_is_refused_for_its_tags_makes_nothing(service, api):
-    twice, hub = [{"Key": "a", "Value": "1"}] * 2, service.hubs.registry()
+    twice, hub = [{"Key": "a", "Value": "1"}] * 2, service.api(Hubs).registry()
     content = {"HubName": hub, "HubContentType": "JsonDoc"}
 
     with api.refuses("ValidationException", "unique"):

@@ -1,6 +1,6 @@
 """What both create calls check before they accept a job.
 
-The service is known to check the role, the model, the recipe and the data. Guess: every message here.
+AWS is known to check the role, the model, the recipe and the data. Guess: every message here.
 """
 
 import json

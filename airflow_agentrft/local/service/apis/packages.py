@@ -5,7 +5,7 @@ from typing import Any
 
 from airflow_agentrft.local.service.account import Account, Api, operation
 from airflow_agentrft.local.service.catalog.recipes import VERSION
-from airflow_agentrft.local.service.errors import ApiError, invalid
+from airflow_agentrft.local.service.errors import invalid
 from airflow_agentrft.local.service.http.paging import page_of_summaries
 from airflow_agentrft.local.service.http.wire import Json
 from airflow_agentrft.local.service.jobs.outcomes import Answers
@@ -178,13 +178,12 @@ class Registry(Api):
         # Guess: a `Logged` package can be approved without first being made `Registered`.
         package, changes = self.package(params["ModelPackageArn"]), dict(params)
         changes.pop("ClientToken", None)
-        metadata = package.description.get("CustomerMetadataProperties", {}) | changes.pop(
-            "CustomerMetadataProperties", {}
-        )
+        added = changes.pop("CustomerMetadataProperties", {})
+        metadata = package.description.get("CustomerMetadataProperties", {}) | added
         for key in changes.pop("CustomerMetadataPropertiesToRemove", []):
             metadata.pop(key, None)
         if len(metadata) > 50:
-            raise ApiError("ValidationException", "A model package holds at most 50 customer metadata properties.")
+            raise invalid("A model package holds at most 50 customer metadata properties.")
         kept = {key: value for key, value in package.description.items() if key != "CustomerMetadataProperties"}
         package.description = kept | changes | {"LastModifiedTime": self.account.now()}
         if metadata:
@@ -194,9 +193,8 @@ class Registry(Api):
     @operation("sagemaker")
     def delete_model_package(self, params: Json) -> Json:
         package = self.package(params["ModelPackageName"])
-        del self.group(package.description["ModelPackageGroupName"]).packages[
-            package.description["ModelPackageVersion"]
-        ]
+        group = self.group(package.description["ModelPackageGroupName"])
+        del group.packages[package.description["ModelPackageVersion"]]
         del self._by_arn[package.arn], self.account.tags[package.arn]
         return {}
 

@@ -19,7 +19,9 @@ _NAMESPACE = "training-job"
 class TrainingApi(Api):
     @operation("sagemaker", locked=False, rate=1)
     def create_training_job(self, params: Json) -> Json:
-        return {"TrainingJobArn": create_training_job(self.account, params).arn}
+        kind, name = _kind(params), params["TrainingJobName"]
+        job = self.account.api(JobTable).create(_NAMESPACE, name, kind, lambda: _admit(self.account, params, kind))
+        return {"TrainingJobArn": job.arn}
 
     @operation("sagemaker", rate=5)
     def describe_training_job(self, params: Json) -> Json:
@@ -116,11 +118,6 @@ def _echo(job: LocalJob) -> Json:
     return present(defaults | request | changed)
 
 
-def create_training_job(account: Account, params: Json) -> LocalJob:
-    kind, name = _kind(params), params["TrainingJobName"]
-    return account.api(JobTable).create(_NAMESPACE, name, kind, lambda: _admit(account, params, kind))
-
-
 def _kind(params: Json) -> str:
     config = params.get("ServerlessJobConfig")
     if config is None:
@@ -160,9 +157,8 @@ def _admit_serverless(account: Account, spec: JobSpec, config: Json, packages: J
         document = json.loads(account.api(Hubs).by_arn(config["EvaluatorArn"], "JsonDoc")["HubContentDocument"])
         spec.evaluator = json.loads(document.get("JsonContent", "{}"))
         # Guess: a job cannot use the other type, but AWS may find that out only once it runs.
-        if spec.evaluator.get("EvaluatorType") != (
-            needed := "RewardPrompt" if spec.kind == "RLAIF" else "RewardFunction"
-        ):
+        needed = "RewardPrompt" if spec.kind == "RLAIF" else "RewardFunction"
+        if spec.evaluator.get("EvaluatorType") != needed:
             raise invalid(f"The evaluator {config['EvaluatorArn']} is not a {needed}.")
     if spec.kind == "Evaluation":
         _admit_evaluation(spec, config["EvaluationType"])
@@ -192,5 +188,5 @@ def _admit_evaluation(spec: JobSpec, evaluation_type: str) -> None:
     recipe = admission.find_recipe(spec.base_model, recipe_type)
     admission.fill_hyperparameters(recipe, {"task": settings.get("task", "")})
     subtasks = set(filter(None, settings.get("subtask", "").split(",")))
-    if benchmark and benchmark.subtasks is not None and (unknown := sorted(subtasks.difference(benchmark.subtasks))):
+    if benchmark and (unknown := sorted(subtasks.difference(benchmark.subtasks))):
         raise invalid(f"Hyperparameter subtask has the invalid value {unknown[0]!r}.")

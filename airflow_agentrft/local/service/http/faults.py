@@ -7,7 +7,14 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Literal
 
-from airflow_agentrft.local.service.http.wire import Json
+from airflow_agentrft.local.service.errors import ApiError
+from airflow_agentrft.local.service.http.protocols import AWS_JSON
+from airflow_agentrft.local.service.http.wire import Json, Response
+from airflow_agentrft.local.service.storage import ACCOUNT
+
+#: These answer in XML, and their error codes do not end in `Exception`.
+XML_SERVICES = ("s3", "sts", "iam")
+_UNAVAILABLE = b"<html><body><h1>503 Service Unavailable</h1></body></html>"
 
 FaultKind = Literal[
     "throttle",
@@ -76,6 +83,33 @@ class Fault:
                 return False
             self.hits += 1
             return True
+
+
+def faulty_reply(fault: str | None, call: Call) -> Response | None:
+    """What the caller gets in place of an answer: a broken reply, none at all, or an `ApiError`."""
+    if fault == "drop":
+        return None
+    if fault == "unavailable":
+        return Response(503, _UNAVAILABLE, {"Content-Type": "text/html"})
+    if fault == "malformed":
+        return Response(200, b'{"cut short', {"Content-Type": AWS_JSON})
+    xml = call.service in XML_SERVICES
+    suffix, refused = ("", 403) if xml or call.service == "mlflow" else ("Exception", 400)
+    if fault == "throttle":
+        own_codes = {"s3": ("SlowDown", 503), "mlflow": ("REQUEST_LIMIT_EXCEEDED", 429)}
+        code, status = own_codes.get(call.service, (f"Throttling{suffix}", 400))
+        raise ApiError(code, "Rate exceeded", status)
+    if fault == "expired_token":
+        raise ApiError(f"ExpiredToken{suffix}", "The security token included in the request is expired", refused)
+    if fault == "invalid_key":
+        usual = "InvalidClientTokenId" if xml else "UnrecognizedClientException"
+        code = "InvalidAccessKeyId" if call.service == "s3" else usual
+        raise ApiError(code, "The security token included in the request is invalid.", refused)
+    if fault == "access_denied":
+        user = f"arn:aws:iam::{ACCOUNT}:user/local"
+        message = f"User: {user} is not authorized to perform: {call.service}:{call.operation}"
+        raise ApiError(f"AccessDenied{suffix}", message, refused)
+    raise ApiError("InternalError" if call.service == "s3" else "InternalFailure", "An internal error occurred", 500)
 
 
 class RateLimiter:

@@ -21,7 +21,7 @@ from airflow_agentrft.local.service.account import Account, Api, Operation
 from airflow_agentrft.local.service.apis.mlflow_apps import MlflowApps
 from airflow_agentrft.local.service.cloud import Cloud
 from airflow_agentrft.local.service.errors import ApiError
-from airflow_agentrft.local.service.http.faults import Call, Fault, RateLimiter
+from airflow_agentrft.local.service.http.faults import XML_SERVICES, Call, Fault, RateLimiter, faulty_reply
 from airflow_agentrft.local.service.http.protocols import (
     AWS_JSON,
     check_params,
@@ -32,7 +32,6 @@ from airflow_agentrft.local.service.http.protocols import (
 from airflow_agentrft.local.service.http.signatures import require_signature
 from airflow_agentrft.local.service.http.validation import service_model
 from airflow_agentrft.local.service.http.wire import Json, Request, Response
-from airflow_agentrft.local.service.storage import ACCOUNT
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +52,6 @@ _S3_OPERATIONS = [
     *(method + target for method in ("Get", "Put", "Post", "Head", "Delete") for target in ("Object", "Bucket")),
 ]
 _ERROR_CODE = re.compile(rb'<Code>([\w.]+)</Code>|"(?:__type|error_code)": ?"([\w.#]+)"')
-_UNAVAILABLE = b"<html><body><h1>503 Service Unavailable</h1></body></html>"
 
 
 class Gateway:
@@ -96,7 +94,8 @@ class Gateway:
         fault = next((str(fault.action) for fault in self.faults if fault.claims(call)), None)
         response = None
         try:
-            response = self._serve(request, call) if fault in (None, "lost_reply") else _faulty_reply(fault, call)
+            is_served = fault is None or fault == "lost_reply"
+            response = self._serve(request, call) if is_served else faulty_reply(fault, call)
         except ApiError as error:
             response = _error_reply(error, call)
         except Exception as error:
@@ -228,42 +227,10 @@ def _json_object(body: bytes) -> Json:
     return parsed if isinstance(parsed, dict) else {}
 
 
-def _faulty_reply(fault: str | None, call: Call) -> Response | None:
-    if fault == "drop":
-        return None
-    if fault == "unavailable":
-        return Response(503, _UNAVAILABLE, {"Content-Type": "text/html"})
-    if fault == "malformed":
-        return Response(200, b'{"cut short', {"Content-Type": AWS_JSON})
-    xml = call.service in ("s3", "sts", "iam")
-    suffix, refused = ("", 403) if xml or call.service == "mlflow" else ("Exception", 400)
-    if fault == "throttle":
-        code, status = {"s3": ("SlowDown", 503), "mlflow": ("REQUEST_LIMIT_EXCEEDED", 429)}.get(
-            call.service, (f"Throttling{suffix}", 400)
-        )
-        raise ApiError(code, "Rate exceeded", status)
-    if fault == "expired_token":
-        raise ApiError(f"ExpiredToken{suffix}", "The security token included in the request is expired", refused)
-    if fault == "invalid_key":
-        code = (
-            "InvalidAccessKeyId"
-            if call.service == "s3"
-            else "InvalidClientTokenId"
-            if xml
-            else "UnrecognizedClientException"
-        )
-        raise ApiError(code, "The security token included in the request is invalid.", refused)
-    if fault == "access_denied":
-        user = f"arn:aws:iam::{ACCOUNT}:user/local"
-        message = f"User: {user} is not authorized to perform: {call.service}:{call.operation}"
-        raise ApiError(f"AccessDenied{suffix}", message, refused)
-    raise ApiError("InternalError" if call.service == "s3" else "InternalFailure", "An internal error occurred", 500)
-
-
 def _error_reply(error: ApiError, call: Call) -> Response:
     if call.service == "mlflow":
         return Response.json({"error_code": error.code, "message": str(error)}, error.status)
-    if call.service not in ("s3", "sts", "iam"):
+    if call.service not in XML_SERVICES:
         return Response.json({"__type": error.code, "message": str(error), **error.fields}, error.status, AWS_JSON)
     body = f"<Error><Code>{error.code}</Code><Message>{escape(str(error))}</Message></Error>"
     body = body if call.service == "s3" else f"<ErrorResponse>{body}</ErrorResponse>"

@@ -1,7 +1,10 @@
 """The interface between the service and the back end that runs its jobs."""
 
+import csv
+import io
+import json
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from airflow_agentrft.local.service.apis.functions import Functions
 from airflow_agentrft.local.service.errors import ApiError, JobFailed
@@ -10,7 +13,6 @@ from airflow_agentrft.local.service.jobs.artifacts import Artifacts, Files, resu
 from airflow_agentrft.local.service.jobs.outcomes import Answers
 from airflow_agentrft.local.service.jobs.reward_calls import Invoke, RewardFailed, read_payload
 from airflow_agentrft.local.service.jobs.row_files import Scored
-from airflow_agentrft.local.service.jobs.rows import read_rows
 from airflow_agentrft.local.service.jobs.state import JobState
 
 
@@ -112,7 +114,7 @@ class JobContext:
         """A channel's rows, by default the main channel's."""
         any_format = self._job.spec.in_job_api
         files = self.files(channel)
-        return [row for uri, content in files.items() for row in read_rows(uri, content, any_format=any_format)]
+        return [row for uri, content in files.items() for row in _read_rows(uri, content, any_format=any_format)]
 
     def source_files(self) -> dict[str, bytes]:
         """The files of the package that the job starts from or evaluates, by relative path. Empty for a base model."""
@@ -191,3 +193,29 @@ class JobContext:
             verdicts = len(self.read(judged).splitlines()) - unscored if judged else 0
             path, content = result_file(self._job, scores, verdicts)
             self._artifacts.write_result(f"eval_results/{path}", content)
+
+
+def _read_rows(uri: str, content: bytes, *, any_format: bool) -> list[Json]:
+    """As strictly as AWS is expected to. A single-turn job takes only JSONL, and an agent job goes by the suffix."""
+    suffix = uri.rpartition(".")[2].lower() if any_format else "jsonl"
+    try:
+        rows = _parse(suffix, content)
+    except (ValueError, csv.Error, OSError, RecursionError) as error:
+        raise JobFailed(f"ClientError: Invalid input error: {uri} could not be read: {error}") from error
+    if not isinstance(rows, list) or not all(isinstance(row, dict) and row for row in rows):
+        raise JobFailed(f"ClientError: Invalid input error: each row of {uri} must be an object with fields")
+    return rows
+
+
+def _parse(suffix: str, content: bytes) -> Any:
+    if suffix == "parquet":
+        from pyarrow import parquet
+
+        return parquet.read_table(io.BytesIO(content)).to_pylist()
+    text = content.decode()
+    if suffix == "csv":
+        return list(csv.DictReader(io.StringIO(text, newline="")))
+    if suffix == "json":
+        return json.loads(text)
+    # Guess: blank lines are skipped.
+    return [json.loads(line) for line in text.split("\n") if line.strip()]

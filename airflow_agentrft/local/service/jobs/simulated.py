@@ -25,7 +25,7 @@ from airflow_agentrft.local.service.jobs.simulated_scores import (
 
 _DEFAULT_STEPS = 10
 # A large single-turn dataset has thousands of steps; only this many are acted out.
-MAX_STEPS_SHOWN = 200
+_MAX_STEPS_SHOWN = 200
 _TOKENS_PER_ROW = 100
 _BENCHMARK_ROWS = 200
 _MAX_JUDGED_ROWS = 1000
@@ -44,7 +44,7 @@ class SimulatedBackend:
     label = "simulated"
 
     def run(self, job: JobContext) -> None:
-        if job.kind not in KINDS:
+        if job.kind not in KINDS:  # A raw document: there is no work to simulate.
             job.wait(job.step_seconds)
             return
         if job.kind in EVALUATIONS:
@@ -57,7 +57,7 @@ class SimulatedBackend:
         total, per_epoch = _plan(job, len(rows) // size if size else _DEFAULT_STEPS)
         job.log(f"Read {len(rows)} rows; {total} steps to take, from step {job.first_step} ({self.label}).")
         acts_out_all = job.kind == "AgentRFT" or job.outcome.scripted_steps
-        stride = 1 if acts_out_all else math.ceil(total / MAX_STEPS_SHOWN)
+        stride = 1 if acts_out_all else math.ceil(total / _MAX_STEPS_SHOWN)
         for step in reversed(range(total, job.first_step - 1, -stride)):
             if job.wait(job.step_seconds):
                 return

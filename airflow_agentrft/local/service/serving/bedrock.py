@@ -10,7 +10,7 @@ from airflow_agentrft.local.service.apis.packages import Package
 from airflow_agentrft.local.service.errors import ApiError
 from airflow_agentrft.local.service.http.paging import page
 from airflow_agentrft.local.service.http.wire import Json, present
-from airflow_agentrft.local.service.serving.resources import SlowApi
+from airflow_agentrft.local.service.serving.slow_api import SlowApi
 
 
 @dataclass(eq=False)

@@ -15,7 +15,7 @@ from airflow_agentrft.local.service.serving.autoscaling import AutoScaling
 from airflow_agentrft.local.service.serving.catalog import INSTANCES
 from airflow_agentrft.local.service.serving.models import HostedModel, Models, instance_types
 from airflow_agentrft.local.service.serving.outcomes import DeploymentOutcome
-from airflow_agentrft.local.service.serving.resources import SlowApi
+from airflow_agentrft.local.service.serving.slow_api import SlowApi
 
 _COUNTS = ("CurrentInstanceCount", "DesiredInstanceCount")
 _NEW_DRIVER = "al2023-ami-sagemaker-inference-gpu-4-1"
@@ -54,7 +54,7 @@ class Component(Hosted):
 
     @property
     def package(self) -> Package | None:
-        return self.model.package if self.model else self.adapter if self.base else None
+        return self.model.package if self.model else self.adapter
 
 
 @dataclass(eq=False, kw_only=True)
