@@ -11,10 +11,14 @@ Message = dict[str, Any]
 PROMPT_NAMES = ("system", "user")
 
 
-def checked_prompts(prompts: object) -> dict[str, str]:
+def bare_prompts(given: object) -> Any:
+    """The prompts in a prompt search's result. Any other value is returned as it is."""
+    return given["prompts"] if isinstance(given, Mapping) and isinstance(given.get("prompts"), Mapping) else given
+
+
+def checked_prompts(given: object) -> dict[str, str]:
     """Accept `{"system": text, "user": text}` with either key optional, bare or as a prompt search returns it."""
-    if isinstance(prompts, Mapping) and isinstance(prompts.get("prompts"), Mapping):
-        prompts = prompts["prompts"]
+    prompts = bare_prompts(given)
     if prompts is None:
         return {}
     if not isinstance(prompts, Mapping):

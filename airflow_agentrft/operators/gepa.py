@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Context, XComArg
@@ -48,6 +47,7 @@ class GEPAOperator(EpisodeOperator):
     :param state_uri: A file, in S3 or on the worker, from which a retry resumes. It holds a pickle, so keep it where
         only Airflow can write. In a task loop, each round appends its number, as in `search.state.2`.
     :param gepa_options: More keywords for `gepa.optimize`. Set `perfect_score` here if the best reward is not 1.
+        Without it, a reward above 1 fails the task.
     :param mlflow_resource_arn: A SageMaker MLflow app to log to.
     :param mlflow_tracking_uri: Any other MLflow server to log to.
     :param mlflow_experiment_name: The MLflow experiment. The default is the DAG's id.
@@ -130,13 +130,13 @@ class GEPAOperator(EpisodeOperator):
 
     @contextmanager
     def _problem(self) -> Iterator[Problem]:
+        from airflow_agentrft.agents.messages import bare_prompts
         from airflow_agentrft.agents.search.adapter import SandboxAdapter, reflection_through
         from airflow_agentrft.agents.search.problem import Problem
 
         if (self.adapter is None) == rendered.is_empty(self.env_type):
             raise InvalidInputError("Give either env_type, to search in a sandbox, or adapter with trainset.")
-        prompts = rendered.literal(self.prompts)
-        self.prompts = prompts["prompts"] if _is_search_result(prompts) else prompts
+        self.prompts = bare_prompts(rendered.literal(self.prompts))
         options = {
             "seed": whole_number("seed", self.seed, least=0),
             **rendered.mapping("gepa_options", self.gepa_options),
@@ -168,11 +168,7 @@ class GEPAOperator(EpisodeOperator):
         uri = self._file_uri("state_uri")
         if instance.in_loop:
             uri += f".{instance.iteration}"
-
-        def upload(local: Path) -> None:
-            self._store(local, uri)
-
-        return StateStore(uri, self._s3_for(uri), upload)
+        return StateStore(uri, self._s3_for(uri), lambda local: self._store(local, uri))
 
     @contextmanager
     def _tracker(self, instance: TaskInstanceId) -> Iterator[Tracker | None]:
@@ -192,7 +188,3 @@ class GEPAOperator(EpisodeOperator):
             tags={f"airflow.{key}": str(value) for key, value in instance.to_json().items()},
         ) as tracker:
             yield tracker
-
-
-def _is_search_result(value: object) -> bool:
-    return isinstance(value, Mapping) and isinstance(value.get("prompts"), Mapping)

@@ -1,6 +1,9 @@
 import os
+import runpy
 import signal
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 from airflow.sdk import DAG, task_group
@@ -148,6 +151,43 @@ def test_changed_inputs_and_other_runs_start_again(run_dag, tmp_path):
     assert adapter.asked.count(("go", 5)) == 1
     run_dag(dag).check()
     assert adapter.asked.count(("go", 5)) == 2
+
+
+def test_an_edit_to_the_adapters_class_starts_the_search_again(run_in_memory, tmp_path, monkeypatch):
+    def version(name, body):
+        (path := tmp_path / f"{name}.py").write_text(f"class Mine(Stars):\n    {body}\n")
+        module = ModuleType(name)
+        vars(module).update(runpy.run_path(str(path), {"Stars": Stars}, name))
+        monkeypatch.setitem(sys.modules, name, module)
+        return module.Mine
+
+    def first_call_of_the_retry(before, after):
+        adapters = [before(lambda number: 1 / (number - 6)), after()]
+        tries = iter(adapters)
+        arguments = {"prompts": {"text": "go"}, "trainset": [1, 2, 3, 4, 5], "reflection_model": add_a_star}
+        arguments |= {"stop_when": MaxSteps(2), "state_uri": f"{tmp_path}/{after.__module__}", "retries": 1}
+        with DAG("search") as dag:
+            GEPAOperator(task_id="search", adapter=lambda: next(tries), **arguments)
+        run_in_memory(dag).check()
+        return adapters[1].asked[0]
+
+    first, moved, edited = version("first", "pass"), version("moved", "pass"), version("edited", "strict = True")
+    assert first_call_of_the_retry(first, moved) == ("go*", 3)
+    assert first_call_of_the_retry(first, edited) == ("go", 5)
+
+
+@pytest.mark.parametrize("options", [None, {"perfect_score": 10}, {"skip_perfect_score": False}])
+def test_scores_above_1_need_a_perfect_score(run_in_memory, options):
+    class OutOfTen(Stars):
+        def evaluate(self, batch, candidate, capture_traces=False):
+            return EvaluationBatch(batch, [2 + 5 * score for score in super().evaluate(batch, candidate).scores], batch)
+
+    adapter = OutOfTen()
+    task = run_in_memory(search(adapter, gepa_options=options, retries=1))["search"]
+    if options:
+        assert task.output["prompts"] == {"text": "go****"}
+    else:
+        assert ("set perfect_score" in str(task.error), adapter.asked) == (True, [("go", 5)])
 
 
 def test_the_fingerprint_holds_no_address_and_sees_each_value():

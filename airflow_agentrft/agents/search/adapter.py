@@ -12,7 +12,7 @@ from airflow_agentrft.agents.episode import Episode
 from airflow_agentrft.agents.messages import Message, text_of
 from airflow_agentrft.agents.tasks import Task
 
-MAX_CHARACTERS = 6000
+_MAX_CHARACTERS = 6000
 _ENDINGS = {
     "finished": "The episode ran to its end",
     "turn_cap": "The agent ran out of turns",
@@ -63,5 +63,5 @@ def _feedback(episode: Episode) -> dict[str, str]:
 
 
 def _shortened(messages: Sequence[Message]) -> str:
-    text, half = "\n".join(f"{message['role']}: {text_of(message)}" for message in messages), MAX_CHARACTERS // 2
-    return text if len(text) <= MAX_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}"
+    text, half = "\n".join(f"{message['role']}: {text_of(message)}" for message in messages), _MAX_CHARACTERS // 2
+    return text if len(text) <= _MAX_CHARACTERS else f"{text[:half]}\n[...]\n{text[-half:]}"

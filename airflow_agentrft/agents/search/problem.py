@@ -1,15 +1,16 @@
 """What a search is asked to do, checked before anything is spent."""
 
-import hashlib
 import inspect
-import json
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from importlib.metadata import version
 from typing import Any
 
 from gepa.api import optimize
 
+from airflow_agentrft import rendered
+from airflow_agentrft.agents.search.adapter import SandboxAdapter
 from airflow_agentrft.errors import InvalidInputError
 
 _OUR_KEYWORDS = {
@@ -55,9 +56,31 @@ class Problem:
         parts = [self.prompts, type(self.adapter), self.trainset, self.valset, self.options, self.inputs]
         return digest([version("gepa"), *parts])
 
+    @property
+    def adapter_code(self) -> str | None:
+        """A digest of the class of the user's adapter. None for ours, so that an upgrade restarts no search."""
+        if type(self.adapter) is SandboxAdapter:
+            return None
+        try:
+            return digest(inspect.getsource(type(self.adapter)))
+        except (OSError, TypeError):  # The class has no source file.
+            return None
+
+    def check_scores(self, scores: Sequence[float], examples: int) -> None:
+        if len(scores) != examples or not all(map(math.isfinite, scores)):
+            raise InvalidInputError(f"The adapter must give {examples} finite scores here, not {scores}.")
+        # GEPA learns nothing from a batch whose scores all reach `perfect_score`. On a scale of 0 to 10 it would spend
+        # its whole budget, and return the starting prompts.
+        takes_1_as_perfect = "perfect_score" not in self.options and self.options.get("skip_perfect_score", True)
+        if takes_1_as_perfect and round(best := float(max(scores, default=0)), 6) > 1:
+            raise InvalidInputError(
+                f"An example scored {best:g}, but GEPA takes 1 as perfect and would not try to improve on it. In "
+                "gepa_options, set perfect_score to the best possible score, or skip_perfect_score to False."
+            )
+
 
 def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(_stable(value), sort_keys=True).encode()).hexdigest()
+    return rendered.digest(_stable(value))
 
 
 def _stable(value: object) -> object:

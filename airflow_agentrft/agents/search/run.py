@@ -1,7 +1,6 @@
 """Runs `gepa.optimize` under our stop conditions, with saving, tracking, and a check that reflection works."""
 
 import logging
-import math
 import statistics
 import threading
 import time
@@ -19,7 +18,7 @@ from gepa.core.data_loader import ListDataLoader
 from airflow_agentrft.agents.search.problem import Problem, digest
 from airflow_agentrft.agents.search.state import SearchProgress, StateStore
 from airflow_agentrft.agents.search.tracking import Tracker
-from airflow_agentrft.errors import AgentRFTError, InvalidInputError
+from airflow_agentrft.errors import AgentRFTError
 from airflow_agentrft.stopping import History, Point, StopCondition, existing_files
 
 log = logging.getLogger(__name__)
@@ -81,7 +80,7 @@ class Search:
         self._redact = redact
         self._problem, self._stop_when, self._store, self._tracker = problem, stop_when, store, tracker
         self._interrupted, self._s3_client_factory = interrupted, s3_client_factory
-        self._progress = SearchProgress(problem.fingerprint)
+        self._progress = SearchProgress(problem.fingerprint, adapter_code=problem.adapter_code)
         self._resuming = False
         self._generation = 0
         self._latest_tags: dict[str, str] = {}
@@ -123,7 +122,7 @@ class Search:
         ourselves: Any = self
         with TemporaryDirectory() as run_dir:
             self._state_file = Path(run_dir, _STATE_FILE)
-            if self._store and (saved := self._store.load(self._progress.fingerprint)):
+            if self._store and (saved := self._store.load(self._progress)):
                 log.info("Resuming the search from %s", self._store.uri)
                 self._progress, self._resuming = saved[0], True
                 self._state_file.write_bytes(saved[1])
@@ -229,8 +228,7 @@ class Search:
             self._resuming = False
             return EvaluationBatch(outputs=[None] * len(batch), scores=[0.0] * len(batch))
         result = self._problem.adapter.evaluate(list(batch), candidate, capture_traces=capture_traces)
-        if len(result.scores) != len(batch) or not all(map(math.isfinite, result.scores)):
-            raise InvalidInputError(f"The adapter must give {len(batch)} finite scores here, not {result.scores}.")
+        self._problem.check_scores(result.scores, len(batch))
         result.scores = [float(score) for score in result.scores]
         marked = batch if isinstance(batch, _Batch) else _Batch()
         self._latest_tags = {

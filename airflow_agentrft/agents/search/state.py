@@ -28,6 +28,8 @@ class SearchProgress:
     reflections_tried: int = 0
     reflections_done: int = 0
     mlflow_run_id: str | None = None
+    #: See `Problem.adapter_code`. Releases before 0.3 saved none.
+    adapter_code: str | None = None
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class StateStore:
     s3: Any
     upload: Callable[[Path], None]
 
-    def load(self, fingerprint: str) -> tuple[SearchProgress, bytes] | None:
+    def load(self, fresh: SearchProgress) -> tuple[SearchProgress, bytes] | None:
         """What an earlier try of the same search saved, if that is worth resuming."""
         file = next((file for file in list_files(self.uri, self.s3) if file.uri == self.uri), None)
         if file is None or not file.size:
@@ -56,10 +58,14 @@ class StateStore:
                 f"{self.uri} has format {saved['format']!r}, and this release reads format {_FORMAT}. "
                 "Upgrade airflow-agentrft, or choose another state_uri."
             )
-        if saved["progress"]["fingerprint"] != fingerprint:
+        if saved["progress"]["fingerprint"] != fresh.fingerprint:
             log.info("The state in %s is from other inputs or another run, so the search starts again.", self.uri)
             return None
         progress = SearchProgress(**saved["progress"])
+        if progress.adapter_code not in (None, fresh.adapter_code):
+            log.info("The adapter was edited after it gave the scores in %s, so the search starts again.", self.uri)
+            return None
+        progress.adapter_code = fresh.adapter_code
         if progress.reflections_tried and not progress.reflections_done:
             log.info("The saved search spent its budget on reflections that failed, so it starts again.")
             return None
