@@ -88,7 +88,7 @@ def described_with_members(name, kind):
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     is_result = kind.__name__ in RESULTS
     yield name, sorted(shown(fields)) if is_result else list(arguments(kind.__init__))
-    defining = reversed(ours(kind)) if is_result else [kind]
+    defining = reversed(ours(kind)) if is_result or kind is testing.LocalService else [kind]
     members = {key: value for base in defining for key, value in vars(base).items()}
     for key, value in sorted(members.items()):
         if key[0] != "_" and key not in fields and re.search(rf"`{key}[`(]|\.{key}\(|def {key}\(", DOCS):
