@@ -59,6 +59,9 @@ def _print(comparison: Comparison) -> None:
             print_table(map(_cells, lines), (f"{section.line.name} by {field}", *_COLUMNS))
             if len(lines) < count:
                 note(f"These are the worst {len(lines)} of {count:,} values. --json lists all.")
+    for direction in dict.fromkeys(line.direction for line in comparison.lines if line.direction):
+        metrics = ", ".join(line.name for line in comparison.lines if line.direction == direction)
+        note(f"{direction.capitalize()}: {metrics}.")
     if comparison.unpaired:
         note(f"Left out: {comparison.unpaired:,} rows that only one side has.")
     if comparison.trained_on:

@@ -101,14 +101,14 @@ def _priced(aws: AwsClients, found: list[Deployment], own_prices: str | None) ->
 
 
 def _print_rows(rows: list[Json]) -> None:
-    from airflow_agentrft.registry.markdown import short_name
+    from airflow_agentrft.registry.packages import short_model
 
     print_table(
         (
             (
                 row["address"] + (" (Bedrock)" if row["kind"] == "bedrock" else ""),
                 row["state"],
-                short_name(row["package"] or ""),
+                short_model(row["package"] or ""),
                 _since(row),
                 row["run"] or "",
                 _instances(row),

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from airflow_agentrft.aws.clients import AwsClients
+from airflow_agentrft.aws.errors import error_message
 from airflow_agentrft.cli.account import Profile, Region, connect
 from airflow_agentrft.cli.terminal import Yes, confirm, note, print_lines
 from airflow_agentrft.errors import InvalidInputError
@@ -26,16 +28,15 @@ def rollback(
 ) -> None:
     """Reject the model in use, and put the one before it back. Running it twice goes back only once."""
     from airflow_agentrft.registry.endpoint_rollback import PROMPT, GroupRollback
-    from airflow_agentrft.registry.markdown import short_name
-    from airflow_agentrft.registry.packages import version_of
+    from airflow_agentrft.registry.packages import short_model, version_of
 
     if adapter is not None and endpoint is None:
         raise InvalidInputError("--adapter names an adapter of an endpoint. Pass --endpoint too.")
     aws = connect(profile, region, group)
     plan = GroupRollback.plan(aws, group.strip(), to, endpoint, adapter)
-    target, move = short_name(plan.registry.target), plan.move
+    target, move = short_model(plan.registry.target), plan.move
     if plan.registry.reject:
-        rejected = ", ".join(map(short_name, sorted(plan.registry.reject, key=version_of)))
+        rejected = ", ".join(map(short_model, sorted(plan.registry.reject, key=version_of)))
         note(f"This rejects {rejected}, so that {target} is in use.")
         if endpoint and not move:
             note(f"{endpoint} serves {target} already, and will not change. To leave {target} too, pass --to.")
@@ -52,6 +53,24 @@ def rollback(
         plan.carry_out(f"agentrft models rollback as {caller}", note)
     print_lines([f"In use: {plan.registry.target}"])
     if endpoint is None:
-        note("No endpoint was changed. Repeat this with --endpoint NAME, or run your serving DAG.")
+        note("No endpoint was changed.")
     else:
         print_lines([f"{move.deployment.address if move else endpoint} serves it."])
+    _warn_of_others(aws, plan.group, plan.registry.target)
+
+
+def _warn_of_others(aws: AwsClients, group: str, target: str) -> None:
+    """Names each endpoint and Bedrock model whose callers still get another version of the group."""
+    from airflow_agentrft.registry.packages import is_in, short_model
+    from airflow_agentrft.serving.inventory import deployments
+
+    try:
+        others = [each for each in deployments(aws) if is_in(group, each.package) and each.package != target]
+    except Exception as error:  # The rollback has been made, so this must not look like its failure.
+        note(f"warning: Could not check what else serves this group: {error_message(error)}")
+        return
+    for each in others:
+        where, fix = f"{each.name} in Bedrock", "Run its serving DAG."
+        if each.kind == "endpoint":
+            where, fix = each.address, f"Repeat this with --endpoint {each.name}, or run its serving DAG."
+        note(f"warning: {where} still serves {short_model(str(each.package))}. {fix}")

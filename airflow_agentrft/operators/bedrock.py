@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_agentrft import rendered
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.requests.arguments import Arguments
 from airflow_agentrft.jobs.requests.lookups import resolve_kms_arn
 from airflow_agentrft.operators.aws import SkipsInPlan
@@ -17,8 +18,6 @@ from airflow_agentrft.serving.bedrock_deletion import BedrockDeletion
 from airflow_agentrft.serving.bedrock_import import Import
 from airflow_agentrft.serving.bedrock_nova import NovaRollout
 from airflow_agentrft.serving.bedrock_plan import IMPORT_REGIONS, BedrockSettings, plan_bedrock
-from airflow_agentrft.serving.calls import Json
-from airflow_agentrft.serving.packages import package_or_base
 from airflow_agentrft.serving.procedure import DeploymentRecord, Procedure
 
 if TYPE_CHECKING:
@@ -76,20 +75,12 @@ class DeployBedrockOperator(DeployOperator):
         self.tags = tags
 
     def _arguments(self) -> Json:
-        region = self.hook.aws.region
         optional: dict[str, Callable[[], Any]] = {
             "kms_key_id": self._key_arn,
-            "networking": lambda: vpc_config(self.networking, region),
+            "networking": lambda: vpc_config(self.networking, self.hook.aws.region),
             "tags": lambda: own_tags(self.tags),
         }
-        arguments = self._checked_arguments(
-            model=lambda: package_or_base(self.model, region),
-            name=lambda: names.bedrock_name(self.name),
-            keep=self._keep,
-            **optional,
-        )
-        # Left out at their defaults, so that a retry still finds the record that release 0.2 stored.
-        return {name: value for name, value in arguments.items() if value or name not in optional}
+        return self._checked_arguments(optional, name=lambda: names.bedrock_name(self.name), keep=self._keep)
 
     def _plan(self, arguments: Json) -> DeploymentRecord:
         settings = BedrockSettings(**{name: value for name, value in arguments.items() if name != "keep"})

@@ -14,20 +14,20 @@ from airflow_agentrft.aws.arns import check_arn
 from airflow_agentrft.aws.errors import error_message, is_absent
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import DeploymentError, DeploymentFailedError, InvalidInputError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.requests.arguments import Arguments
 from airflow_agentrft.jobs.requests.step_args import read_tags
 from airflow_agentrft.operators.deployment import DeploymentOperator
 from airflow_agentrft.registry import deployments
-from airflow_agentrft.registry.packages import describe_package, group_of, model_in_use
+from airflow_agentrft.registry.packages import APPROVED, PENDING, REJECTED, describe_package, group_of, model_in_use
 from airflow_agentrft.registry.verdict import LOOKUP_KEY, Lookup
 from airflow_agentrft.runtime import comparison, reporting
 from airflow_agentrft.runtime.compat.task_sdk import redact
 from airflow_agentrft.runtime.kinds import TaskKind
 from airflow_agentrft.runtime.upstream import RunReader
 from airflow_agentrft.runtime.upstream_verdicts import hold_back_if_rejected
-from airflow_agentrft.serving.calls import Json
 from airflow_agentrft.serving.ledger import check_group
-from airflow_agentrft.serving.packages import package_arn
+from airflow_agentrft.serving.packages import package_or_base
 from airflow_agentrft.serving.procedure import DeploymentRecord, Procedure
 from airflow_agentrft.serving.smoke_test import Check, prompts_check, run_smoke_test
 
@@ -79,25 +79,27 @@ class DeployOperator(DeploymentOperator):
         self.take_over = take_over
         self.plan_only = plan_only
 
-    def _checked_arguments(self, **own: Callable[[], Any]) -> Json:
-        """Runs each argument's check, and reports all mistakes together."""
+    def _checked_arguments(self, optional: dict[str, Callable[[], Any]], **required: Callable[[], Any]) -> Json:
+        """Runs each argument's check, and reports all mistakes together.
+
+        An optional one is left out at its default, so that a retry still finds the record that release 0.2 stored.
+        """
         region, problems, arguments = self.hook.aws.region, rendered.Problems(), {}
         role = rendered.text("role", self.role) or ""
+        optional = optional | {"take_over": lambda: rendered.flag("take_over", self.take_over)}
         checks = {
-            "model": lambda: package_arn(self.model, region),
+            "model": lambda: package_or_base(self.model, region),
             "role": lambda: check_arn("role", role, region, "role") and role,
-            **own,
+            **required,
+            **optional,
         }
         for name, check in checks.items():
             with problems.collect():
                 arguments[name] = check()
         with problems.collect():
             prompts_check(self.smoke_test)
-        with problems.collect():
-            # Left out at its default, so that a retry still finds the record that release 0.2 stored.
-            arguments |= {"take_over": True} if rendered.flag("take_over", self.take_over) else {}
         problems.raise_any()
-        return arguments
+        return {name: value for name, value in arguments.items() if value or name not in optional}
 
     def _smoke_test(self) -> Callable[[Json], None] | None:
         check = self._smoke_function or prompts_check(self.smoke_test)
@@ -139,7 +141,7 @@ class DeployOperator(DeploymentOperator):
             return
         if record.group:
             check_group(record.address, served, record.group)
-        if record.approval == "Rejected":
+        if record.approval == REJECTED:
             hold_back_if_rejected(context, package)
             raise InvalidInputError(
                 f"{package} is rejected, and {record.address} {'still serves it' if served == package else 'is live'}. "
@@ -182,8 +184,10 @@ class DeployOperator(DeploymentOperator):
         """Only a rejection during the task counts. One from before it began was checked by `_check_plan`."""
         assert record.release
         package = record.release.package
-        if (now := self._approval(package)) in {"Rejected", "Deleted"} and now != record.approval:
+        if (now := self._approval(package)) in {REJECTED, "Deleted"} and now != record.approval:
             raise DeploymentFailedError(f"{package} was {now.lower()} while this task deployed it.")
+        if (record.approval, now) == (APPROVED, PENDING):
+            raise DeploymentFailedError(f"The approval of {package} was withdrawn while this task deployed it.")
 
     def _record_on_package(self, procedure: Procedure[Any]) -> None:
         """Callers are not affected if this fails, so it does not change the task's outcome."""

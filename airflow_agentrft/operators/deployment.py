@@ -14,6 +14,7 @@ from airflow.sdk.exceptions import AirflowTaskTimeout
 from airflow_agentrft import rendered
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import DeploymentError, InvalidInputError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.outcome import without_log
 from airflow_agentrft.jobs.progress_log import duration
 from airflow_agentrft.jobs.submission.events import TryState, WaitEvent, WaitOutcome
@@ -22,7 +23,6 @@ from airflow_agentrft.operators.deferring import DeferringOperator
 from airflow_agentrft.runtime import installation, reporting
 from airflow_agentrft.runtime.compat.task_sdk import identify
 from airflow_agentrft.runtime.kinds import TaskKind
-from airflow_agentrft.serving.calls import Json
 from airflow_agentrft.serving.procedure import STATE_KEY, Busy, DeploymentRecord, Procedure
 from airflow_agentrft.serving.status import STATUS_KEY, State, failed_state, status_of
 

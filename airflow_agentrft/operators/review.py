@@ -72,7 +72,7 @@ class ReviewModelOperator(SkipsInPlan, ApprovalOperator):
         asked = self._question(context, self.model)
         base = conf.get("api", "base_url", fallback=None)
         rows_url = (f"{base.rstrip('/')}/" if base else "") + task_path("rows", identify(context["ti"]))
-        self.subject = self.subject or f"Use {packages.name_of(asked.package)}?"
+        self.subject = self.subject or f"Use {packages.short_model(asked.package)}?"
         self.body = review.as_markdown(asked, self.body, rows_url, _read_pairs)
         self.log.info("%s\n\n%s", self.subject, self.body)
         asked = asked.abridged()

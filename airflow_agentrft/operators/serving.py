@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_agentrft import rendered
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.cost.prices import NoPriceError, dollars
 from airflow_agentrft.operators.aws import SkipsInPlan
 from airflow_agentrft.operators.deploy import DeployOperator, own_tags, vpc_config
 from airflow_agentrft.operators.deployment import DeploymentOperator
 from airflow_agentrft.runtime.compat.task_sdk import redact
 from airflow_agentrft.serving import names
-from airflow_agentrft.serving.calls import Json
 from airflow_agentrft.serving.endpoint_deployment import plan_deletion, plan_deployment, rollout_of
 from airflow_agentrft.serving.endpoint_settings import EndpointSettings
-from airflow_agentrft.serving.packages import package_or_base
 from airflow_agentrft.serving.procedure import DeploymentRecord, Procedure
 
 if TYPE_CHECKING:
@@ -117,16 +116,13 @@ class DeployEndpointOperator(DeployOperator):
             "environment": lambda: _environment(self.environment),
             "request_overrides": lambda: _overrides(self.request_overrides),
         }
-        arguments = self._checked_arguments(
-            model=lambda: package_or_base(self.model, self.hook.aws.region),
+        return self._checked_arguments(
+            optional,
             name=lambda: names.endpoint_name(self.endpoint_name),
             instance_types=lambda: _at_most(MAX_INSTANCE_TYPES, "instance_type", rendered.names(self.instance_type)),
             has_alarms=lambda: bool(self._alarm_names()),
             allow_downtime=lambda: rendered.flag("allow_downtime", self.allow_downtime),
-            **optional,
         )
-        # Left out at their defaults, so that a retry still finds the record that release 0.2 stored.
-        return {name: value for name, value in arguments.items() if value or name not in optional}
 
     def _plan(self, arguments: Json) -> DeploymentRecord:
         record = plan_deployment(self.hook.aws, EndpointSettings(**arguments))

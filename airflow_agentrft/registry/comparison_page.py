@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from typing import Any
@@ -21,6 +21,7 @@ from airflow_agentrft.registry.pairs import (
     values_of,
 )
 from airflow_agentrft.registry.verdict import RowCounts
+from airflow_agentrft.stopping.direction import usual_mode
 
 _RISK = 1 - noise.DEFAULT_CONFIDENCE
 #: How many worse and better rows are listed for each of the first metrics, and for each of the others.
@@ -46,7 +47,8 @@ class Line:
     margin: float | None = None
     #: "better", "worse", or a few words on why it is neither.
     finding: str = ""
-    lower_is_better: bool = False
+    #: Which way is better, in words. Empty if higher is known to be.
+    direction: str = ""
 
     @classmethod
     def of(cls, name: str, pairs: MetricPairs, finding: str | None = None) -> Line:
@@ -55,7 +57,7 @@ class Line:
         margin = noise.margin(pairs.gain, _RISK)
         finding = _finding(pairs) if finding is None else finding
         spread = margin if 1e-12 < margin < math.inf else None
-        return cls(name, pairs.counts, *pairs.means, pairs.gain.gain, spread, finding, pairs.lower_is_better)
+        return cls(name, pairs.counts, *pairs.means, pairs.gain.gain, spread, finding)
 
 
 @dataclass(frozen=True)
@@ -127,11 +129,23 @@ class Comparison:
 
     @classmethod
     def of(
-        cls, rows: PairedRows, baseline: str, candidate: str, by: Sequence[str] = (), only: MetricPairs | None = None
+        cls,
+        rows: PairedRows,
+        baseline: str,
+        candidate: str,
+        by: Sequence[str] = (),
+        only: MetricPairs | None = None,
+        lower_is_better: Mapping[str, bool] | None = None,
     ) -> Comparison:
-        """:param only: The one metric whose slices and rows are listed. The others get just a line."""
-        first = [only] if only else []
-        others = [rows.on(name) for name in rows.metrics if all(name != each.metric for each in first)]
+        """:param only: The one metric whose slices and rows are listed. The others get just a line.
+        :param lower_is_better: For the metrics whose direction a gate has settled.
+        """
+        first, settled = [only] if only else [], lower_is_better or {}
+        others = [
+            rows.on(name, lower_is_better=settled.get(name))
+            for name in rows.metrics
+            if all(name != each.metric for each in first)
+        ]
         metrics = [*first, *sorted(others, key=lambda each: bool(_TEXT_METRICS.fullmatch(each.metric)))]
         # `accuracy` and `mmlu_accuracy` are one score, whose rows need listing only once.
         distinct: dict[bytes, MetricPairs] = {}
@@ -141,7 +155,7 @@ class Comparison:
             _section(each, by, _FILTERED_ROWS if only else _MANY_ROWS if position < _LEADING_METRICS else _FEW_ROWS)
             for position, each in enumerate(distinct.values())
         ]
-        lines = [Line.of(each.metric, each) for each in metrics]
+        lines = [replace(Line.of(each.metric, each), direction=_direction(each, settled)) for each in metrics]
         return cls(baseline, candidate, len(rows.pairs), rows.trained_on, rows.total - len(rows.pairs), lines, sections)
 
     def filtered(self, only: MetricPairs, wanted: RowFilter) -> Comparison:
@@ -160,6 +174,13 @@ class Comparison:
         templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
         # A lone surrogate is valid in JSON, but not in UTF-8.
         return templates.get_template("comparison_page.html").render(comparison=self).encode(errors="replace")
+
+
+def _direction(pairs: MetricPairs, settled: Mapping[str, bool]) -> str:
+    words = f"{'lower' if pairs.lower_is_better else 'higher'} is better"
+    if pairs.metric not in settled and usual_mode(pairs.metric) is None:
+        return f"assuming that {words}"
+    return words if pairs.lower_is_better else ""
 
 
 def _finding(pairs: MetricPairs) -> str:

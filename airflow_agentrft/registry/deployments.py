@@ -6,8 +6,9 @@ import logging
 from contextlib import suppress
 from typing import Any
 
+from airflow_agentrft.formats import Json
 from airflow_agentrft.registry import packages
-from airflow_agentrft.registry.packages import FAILED_ON, PASSED_ON, Json, places
+from airflow_agentrft.registry.packages import FAILED_ON, PASSED_ON, places
 
 log = logging.getLogger(__name__)
 

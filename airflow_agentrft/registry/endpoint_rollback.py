@@ -14,7 +14,7 @@ from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import DeploymentFailedError, InvalidInputError, SmokeTestError
 from airflow_agentrft.jobs.apis import api_of
 from airflow_agentrft.registry import deployments, packages
-from airflow_agentrft.registry.packages import PASSED_ON, version_of
+from airflow_agentrft.registry.packages import PASSED_ON, is_in, version_of
 from airflow_agentrft.registry.rollback import Rollback, follows_a_rollback, plan_rollback, rejection
 from airflow_agentrft.rendered import digest
 from airflow_agentrft.serving import inventory, names
@@ -70,7 +70,7 @@ class GroupRollback:
             return cls(aws, group, _registry_part(sagemaker, group, to, None), None)
         live = _serving(aws, group, names.endpoint_name(endpoint), adapter_name)
         place = deployments.place("endpoint", live.address)
-        served = live.package if _is_of(group, live.package) else None
+        served = live.package if is_in(group, live.package) else None
         registry = _registry_part(sagemaker, group, to, served, place)
         if (served, live.state) == (registry.target, "serving") and not live.pending_run:
             return cls(aws, group, registry, None)
@@ -148,7 +148,7 @@ def _serving(aws: AwsClients, group: str, endpoint: str, adapter_name: str | Non
     matches = [
         each
         for each in found
-        if adapter_name in (None, each.adapter_name) and _is_of(group, next(iter(each.passed), each.package))
+        if adapter_name in (None, each.adapter_name) and is_in(group, next(iter(each.passed), each.package))
     ]
     if not matches:
         where = (
@@ -159,10 +159,6 @@ def _serving(aws: AwsClients, group: str, endpoint: str, adapter_name: str | Non
         adapters = ", ".join(str(each.adapter_name) for each in matches)
         raise InvalidInputError(f"Several adapters of {endpoint} serve {group}: {adapters}. Choose one with --adapter.")
     return matches[0]
-
-
-def _is_of(group: str, package: str | None) -> bool:
-    return str(packages.group_of(package)).lower() == group.lower()
 
 
 def _run_to_end(aws: AwsClients, procedure: Procedure[Any], report: Callable[[str], None]) -> None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from airflow_agentrft.registry.packages import short_model
 from airflow_agentrft.registry.verdict import Row
 
 # An underscore inside a word is no markup, and most metric names have one.
@@ -14,10 +15,7 @@ def escaped(text: object) -> str:
 
 
 def short_name(model: str) -> str:
-    """Such as `support/3` for a package, or a hub model's id."""
-    if ":model-package/" in model:
-        return escaped(model.partition(":model-package/")[2])
-    return escaped(model.partition("/Model/")[2].partition("/")[0] or model)
+    return escaped(short_model(model))
 
 
 def score_table(rows: Sequence[Row], baseline: str = "Baseline", candidate: str = "Candidate") -> str:

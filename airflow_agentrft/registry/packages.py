@@ -10,11 +10,10 @@ from airflow_agentrft.aws.arns import parse_arn
 from airflow_agentrft.aws.errors import error_code, error_message, is_absent
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.results.scores import finite
 
 log = logging.getLogger(__name__)
-
-Json = dict[str, Any]
 
 APPROVED, REJECTED, PENDING = STATUSES = ("Approved", "Rejected", "PendingManualApproval")
 MAX_PROPERTIES = 50
@@ -46,13 +45,21 @@ def group_of(package_arn: object) -> str | None:
     return str(replace(arn, resource=f"model-package-group/{arn.path[1]}")) if arn else None
 
 
+def is_in(group_arn: str, package_arn: object) -> bool:
+    """A package's ARN has its group's name in lower case."""
+    return str(group_of(package_arn)).lower() == group_arn.lower()
+
+
 def package_in(group_arn: str, version: int) -> str:
     return f"{group_arn.replace(':model-package-group/', ':model-package/')}/{version}"
 
 
-def name_of(package_arn: str) -> str:
-    """Such as `support/3`."""
-    return package_arn.rpartition(":model-package/")[2]
+def short_model(arn: str) -> str:
+    """`group/7` for a package, and the model's id for a hub model."""
+    if package := parse_arn(arn, "package"):
+        return "/".join(package.path[1:])
+    model = parse_arn(arn, "hub model")
+    return model.path[3] if model else arn
 
 
 def version_of(package_arn: str) -> int:
@@ -134,6 +141,10 @@ def describe_package(sagemaker: Any, package_arn: str) -> Json:
 
 def properties_of(package: Json) -> dict[str, str]:
     return dict(package.get("CustomerMetadataProperties", {}))
+
+
+def container_of(package: Json) -> Json:
+    return dict((package.get("InferenceSpecification", {}).get("Containers") or [{}])[0])
 
 
 def scores_of(package: Json) -> dict[str, float]:

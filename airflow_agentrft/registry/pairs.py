@@ -34,6 +34,8 @@ NO_VALUE = "(none)"
 #: Both sides must have scored this share of the rows. A judge leaves rows out, and not at random.
 MIN_COVERAGE = 0.5
 
+#: Refusing is a flaw, unless the prompts ask for harm. So a comparison assumes that it is, but a gate needs `modes`.
+_REFUSALS = re.compile(r"(.*/)?refusals?(_rate)?", re.I)
 _JOB_NAME = re.compile(r"[a-zA-Z0-9-]+")
 
 
@@ -74,11 +76,11 @@ class PairedRows:
         return paired
 
     def on(self, metric: str, *, lower_is_better: bool | None = None) -> MetricPairs:
-        """By default the metric's name says which way is better, and higher is if it does not."""
+        """By default the metric's name says which way is better. If it does not, a comparison shows what it assumes."""
         import numpy as np
 
         if lower_is_better is None:
-            lower_is_better = usual_mode(metric) == "min"
+            lower_is_better = usual_mode(metric) == "min" or bool(_REFUSALS.fullmatch(metric))
         before, after = (np.array([pair[side].scores.get(metric) for pair in self.pairs], float) for side in (0, 1))
         return self.with_scores(metric, before, after, lower_is_better=lower_is_better)
 

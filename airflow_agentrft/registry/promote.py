@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.errors import InvalidInputError, QualityGateError
-from airflow_agentrft.registry import packages
+from airflow_agentrft.formats import Json
+from airflow_agentrft.registry import packages, turns
 from airflow_agentrft.registry.origin.job import JOB_PROPERTY, job_of
-from airflow_agentrft.registry.packages import APPROVED, PENDING, REJECTED, Json
+from airflow_agentrft.registry.packages import APPROVED, PENDING, REJECTED
 from airflow_agentrft.registry.verdict import ExpectedInUse
 from airflow_agentrft.registry.writer import RegistryWrite, Writer
 
@@ -45,13 +47,16 @@ class Promotion:
         earlier = self.writer.recall()
         is_same = earlier and (earlier.package, earlier.status) == (self.package_arn, self.status)
         self._is_new = not is_same
+        #: The entry that names the job which made the package. None until that job has been checked.
+        self._origin: dict[str, str] | None = None
         #: Whether the package had the wanted status before this try. Known once `apply` has returned.
         self.had_status = False
         self._state = earlier if earlier and is_same else RegistryWrite(self.package_arn, self.status)
 
     def apply(self) -> bool:
         """False if the package was as wanted already."""
-        changed = packages.update_package(self._sagemaker, self.package_arn, self._plan)
+        with self._turn():
+            changed = packages.update_package(self._sagemaker, self.package_arn, self._plan)
         if self._state.phase == "writing" and self.status == APPROVED:
             self._withdraw_if_overtaken()
         self._save_phase("done")
@@ -61,20 +66,38 @@ class Promotion:
         self._state = replace(self._state, phase=phase)
         self.writer.remember(self._state)
 
-    def _plan(self, package: Json) -> Json:
+    def _turn(self) -> AbstractContextManager[None]:
+        """Only an approval that relies on a comparison takes a turn. One that is refused anyway writes no flag."""
+        if self.status != APPROVED or not self.expected_in_use:
+            return nullcontext()
+        self._check(packages.describe_package(self._sagemaker, self.package_arn))
+        if self.had_status:
+            return nullcontext()
+        in_use = self.expected_in_use[0].package
+        return turns.turn(self._sagemaker, self.package_arn, above=packages.version_of(in_use) if in_use else 0)
+
+    def _check(self, package: Json) -> None:
+        """Raises if the package must not get the status."""
         current = package.get("ModelApprovalStatus")
         self.had_status = current == self.status
         if self._is_new:
             self._is_new, self._state = False, replace(self._state, found=current)
             self._save_phase("read")
+        if self.had_status:
+            return
+        self._respect_decisions(package)
+        if self.status == APPROVED:
+            if self._origin is None:
+                self._origin = self._check_origin(package)
+            self._check_model_in_use()
+
+    def _plan(self, package: Json) -> Json:
+        self._check(package)
         entries = {**self.metadata, **self.writer.run_entries(), **self.writer.marked(package, self.status)}
+        entries |= {turns.FLAG_PROPERTY: None, **(self._origin or {})}
         if self.status == APPROVED and not self.automatic and not self.writer.has_written(package, APPROVED):
             entries[packages.FAILED_ON] = None  # A person's approval gives a package that failed another chance.
-        if current != self.status:
-            self._respect_decisions(package)
-            if self.status == APPROVED:
-                entries |= self._check_origin(package)
-                self._check_model_in_use()
+        if not self.had_status:
             self._save_phase("writing")
         return packages.changes(package, self.status, entries, self.scores, self.description)
 
@@ -111,9 +134,9 @@ class Promotion:
             raise refusal
 
     def _withdraw_if_overtaken(self) -> None:
-        """SageMaker has no compare-and-set, so another promotion may have come between the check and the write.
+        """A person's approval and a rollback take no turn, so either may have come between the check and the write.
 
-        If two collide, the higher version withdraws, since it would replace a model that it was never compared with.
+        The package would then replace a model that it was never compared with.
         """
         version = packages.version_of(self.package_arn)
         expected = self.expected_in_use

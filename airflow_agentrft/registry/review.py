@@ -8,10 +8,10 @@ from typing import Any
 
 from airflow_agentrft.aws.errors import error_message
 from airflow_agentrft.errors import QualityGateError
-from airflow_agentrft.formats import Stored
+from airflow_agentrft.formats import Json, Stored
 from airflow_agentrft.registry import packages
 from airflow_agentrft.registry.markdown import escaped, quoted, score_table, short_name
-from airflow_agentrft.registry.packages import APPROVED, PENDING, REJECTED, Json, name_of
+from airflow_agentrft.registry.packages import APPROVED, PENDING, REJECTED, short_model
 from airflow_agentrft.registry.pairs import PairedRows, split_thinking
 from airflow_agentrft.registry.verdict import Review, RowFiles, Verdict, still_approved
 
@@ -56,7 +56,7 @@ class Question(Stored):
 
     def on_approval(self, *, assets_deploy: bool | None = None) -> str:
         """:param assets_deploy: Whether a DAG that deploys is scheduled on `assets`. A worker cannot find that out."""
-        name, in_use = name_of(self.package), self.in_use
+        name, in_use = short_model(self.package), self.in_use
         approves = f"The task {', '.join(self.promotions)} approves {name}"
         if not self.promotions:
             runs = f"The run goes on with {', '.join(self.next_tasks)}." if self.next_tasks else "No task follows."
@@ -64,9 +64,10 @@ class Question(Stored):
         elif in_use == self.package:
             effect = f"{name} stays the model in use."
         elif in_use and packages.version_of(in_use) > packages.version_of(self.package):
-            effect = f"{approves}. {name_of(in_use)} stays in use, as the highest approved version."
+            effect = f"{approves}. {short_model(in_use)} stays in use, as the highest approved version."
         else:
-            effect = f"{approves}, which becomes the model in use{f' in place of {name_of(in_use)}' if in_use else ''}."
+            replaces = f" in place of {short_model(in_use)}" if in_use else ""
+            effect = f"{approves}, which becomes the model in use{replaces}."
         if self.deployments:
             return f"{effect} A deployment follows, in the task {', '.join(self.deployments)}."
         assets = ", ".join(self.assets)

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.registry import packages
-from airflow_agentrft.registry.packages import APPROVED, FAILED_ON, PASSED_ON, REJECTED, Json, places, version_of
+from airflow_agentrft.registry.packages import APPROVED, FAILED_ON, PASSED_ON, REJECTED, places, version_of
 from airflow_agentrft.registry.writer import RegistryWrite, Writer
 
 log = logging.getLogger(__name__)
@@ -93,7 +94,9 @@ def _last_good(sagemaker: Any, group: str, earlier: list[str], place: str | None
         found = "has earlier approved packages, but each failed its smoke test"
     raise InvalidInputError(
         f"{group} {found}, so there is none to go back to. "
-        "To leave nothing in use, reject a package with PromoteModelOperator."
+        'To leave nothing in use, reject the package: use PromoteModelOperator with approval_status="Rejected", or '
+        "SageMaker Studio. It keeps serving until you delete its deployment, or your serving DAG's LatestModelOperator "
+        "falls back on a base model."
     )
 
 

@@ -10,7 +10,7 @@ import msgspec
 
 from airflow_agentrft.formats import Json, Stored
 from airflow_agentrft.jobs.results.metrics import format_number
-from airflow_agentrft.registry.packages import APPROVED, group_of, name_of, version_of
+from airflow_agentrft.registry.packages import APPROVED, group_of, is_in, short_model, version_of
 from airflow_agentrft.rendered import digest
 
 LOOKUP_KEY = "agentrft_lookup"
@@ -102,8 +102,8 @@ class ExpectedInUse:
     task_id: str | None = None
 
     def applies_to(self, candidate: str) -> bool:
-        """False if the candidate is in another group. A package's ARN has its group's name in lower case."""
-        return self.group is None or self.group.lower() == str(group_of(candidate)).lower()
+        """False if the candidate is in another group."""
+        return self.group is None or is_in(self.group, candidate)
 
     def outdated(self, candidate: str, in_use: str | None) -> str:
         """What to tell the user once another model is in use."""
@@ -182,9 +182,10 @@ class Review(Stored):
 
 def still_approved(package: str, is_in_use: bool) -> str:
     """What a reviewer's rejection of an approved package leaves as it is."""
+    name = short_model(package)
     if not is_in_use:
-        return f"{name_of(package)} stays approved, and any deployment of it stays as it is."
-    return f"{name_of(package)} stays approved and in use, and serves wherever it is deployed. To end that, roll back."
+        return f"{name} stays approved, and any deployment of it stays as it is."
+    return f"{name} stays approved and in use, and serves wherever it is deployed. To end that, roll back."
 
 
 @dataclass(frozen=True)

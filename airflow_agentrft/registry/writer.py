@@ -10,10 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from airflow_agentrft.formats import Stored
+from airflow_agentrft.formats import Json, Stored
 from airflow_agentrft.registry import packages
 from airflow_agentrft.registry.origin.provenance import StartedBy
-from airflow_agentrft.registry.packages import Json
 from airflow_agentrft.rendered import digest
 
 STATE_KEY = "agentrft_registry"

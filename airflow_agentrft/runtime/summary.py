@@ -14,7 +14,7 @@ from airflow_agentrft.jobs.cost.accounting import CAVEAT, COST_KEY, JobCost, Tas
 from airflow_agentrft.jobs.cost.prices import dollars
 from airflow_agentrft.jobs.results.metrics import format_number
 from airflow_agentrft.registry.markdown import escaped, score_table, short_name
-from airflow_agentrft.registry.packages import APPROVED, REJECTED, name_of
+from airflow_agentrft.registry.packages import APPROVED, REJECTED, short_model
 from airflow_agentrft.registry.verdict import DECISION_KEY, GATE_KEY, REVIEW_KEY, Decision, Review, Row, Verdict
 from airflow_agentrft.runtime.cost import recorded_costs
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
@@ -188,7 +188,7 @@ def _review_fact(review: Review) -> str:
     if not review.remains:
         return f"{who} {'approved' if review.approved else 'rejected'} {short_name(review.package)}"
     fact = f"{who} answered Reject after the model had been approved. {escaped(review.what_remains)}"
-    group = name_of(review.package).partition("/")[0]
+    group = short_model(review.package).partition("/")[0]
     return f"{fact} Use the Models page, or `agentrft models rollback {group}`" if review.remains == "in use" else fact
 
 

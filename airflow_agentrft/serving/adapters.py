@@ -7,14 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from airflow_agentrft.errors import DeploymentFailedError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.serving import ledger, names
-from airflow_agentrft.serving.calls import Json
 from airflow_agentrft.serving.endpoint import EndpointRollout
 from airflow_agentrft.serving.endpoint_changes import EndpointChanges
 from airflow_agentrft.serving.endpoint_state import ADAPTER_TAG, SHARED_BASE_TAG, LiveEndpoint, look_at_adapter
 from airflow_agentrft.serving.ledger import Ledger, Release
+from airflow_agentrft.serving.live import SHARED_TRIES, Change
 from airflow_agentrft.serving.procedure import Busy
-from airflow_agentrft.serving.rollout import RELEASES_KEPT, SHARED_TRIES, Change
+from airflow_agentrft.serving.rollout import RELEASES_KEPT
 
 #: On a shared endpoint once a model has passed on it. From then on no failed deployment deletes it.
 _IN_USE = {"agentrft:in-use": "true"}

@@ -6,7 +6,8 @@ import logging
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import is_denied
-from airflow_agentrft.serving.calls import Calls, Json
+from airflow_agentrft.formats import Json
+from airflow_agentrft.serving.calls import Calls
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from itertools import groupby
 
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.serving.calls import Json
+from airflow_agentrft.formats import Json
 
 _SAMPLING = {
     "max_tokens": "maxTokens",

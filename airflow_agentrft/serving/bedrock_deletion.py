@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from airflow_agentrft.aws.clients import AwsClients
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.apis.serving import CUSTOM_MODELS
 from airflow_agentrft.serving.bedrock_import import delete_imported, imported_models, running_imports, wait_to_delete
 from airflow_agentrft.serving.bedrock_nova import LiveDeployment, NovaRollout, custom_models
 from airflow_agentrft.serving.bedrock_plan import NOVA_REGION
-from airflow_agentrft.serving.calls import Json
 from airflow_agentrft.serving.procedure import Busy, DeploymentRecord
 
 

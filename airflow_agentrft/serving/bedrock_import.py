@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_code, error_message
 from airflow_agentrft.errors import DeploymentError, DeploymentFailedError, InvalidInputError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.apis.serving import IMPORTS
 from airflow_agentrft.rendered import digest
 from airflow_agentrft.serving import ledger, names
-from airflow_agentrft.serving.calls import BedrockCalls, Json
+from airflow_agentrft.serving.calls import BedrockCalls
 from airflow_agentrft.serving.procedure import Busy, DeploymentRecord, LookAgain, Procedure, failure_from_aws
 
 log = logging.getLogger(__name__)

@@ -12,14 +12,16 @@ from functools import partial
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.errors import DeploymentError, DeploymentFailedError, InvalidInputError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.apis.serving import CUSTOM_DEPLOYMENTS, CUSTOM_MODELS
 from airflow_agentrft.rendered import digest
 from airflow_agentrft.serving import ledger, names
-from airflow_agentrft.serving.calls import BedrockCalls, Json
+from airflow_agentrft.serving.calls import BedrockCalls
 from airflow_agentrft.serving.endpoint_state import users_tags
 from airflow_agentrft.serving.ledger import Ledger, Release
+from airflow_agentrft.serving.live import Change, Live, Trial
 from airflow_agentrft.serving.procedure import Busy, DeploymentRecord, failure_from_aws
-from airflow_agentrft.serving.rollout import Change, Live, Rollout, Trial
+from airflow_agentrft.serving.rollout import Rollout
 
 log = logging.getLogger(__name__)
 

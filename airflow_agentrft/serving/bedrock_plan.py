@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, replace
 from airflow_agentrft.aws.arns import parse_arn
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.apis.serving import CUSTOM_MODELS
 from airflow_agentrft.serving import names
 from airflow_agentrft.serving.bedrock_import import imported_models
 from airflow_agentrft.serving.bedrock_nova import look_at_deployment
-from airflow_agentrft.serving.calls import BedrockCalls, Json
+from airflow_agentrft.serving.calls import BedrockCalls
 from airflow_agentrft.serving.endpoint_state import users_tags
 from airflow_agentrft.serving.ledger import SOURCE_TAG, Release, check_group, owner_tags
 from airflow_agentrft.serving.packages import TrainedModel

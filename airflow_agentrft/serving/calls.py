@@ -7,8 +7,7 @@ from typing import Any
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import is_absent
-
-Json = dict[str, Any]
+from airflow_agentrft.formats import Json
 
 
 class Calls:

@@ -14,10 +14,11 @@ from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_code, error_message, is_transient
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import InvalidInputError, NoAnswerError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.apis.serving import COMPONENTS
 from airflow_agentrft.rendered import literal
 from airflow_agentrft.serving import bedrock_converse, names
-from airflow_agentrft.serving.calls import Calls, Json
+from airflow_agentrft.serving.calls import Calls
 
 log = logging.getLogger(__name__)
 

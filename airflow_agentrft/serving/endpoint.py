@@ -9,8 +9,9 @@ from typing import NoReturn
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.errors import DeploymentError, DeploymentFailedError, InvalidInputError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.serving import ledger, names
-from airflow_agentrft.serving.calls import Json, SageMakerCalls
+from airflow_agentrft.serving.calls import SageMakerCalls
 from airflow_agentrft.serving.container_log import container_log
 from airflow_agentrft.serving.endpoint_changes import EndpointChanges
 from airflow_agentrft.serving.endpoint_settings import as_request
@@ -24,8 +25,9 @@ from airflow_agentrft.serving.endpoint_state import (
     users_tags,
 )
 from airflow_agentrft.serving.ledger import Release
+from airflow_agentrft.serving.live import Change
 from airflow_agentrft.serving.procedure import Busy, DeploymentRecord, Hosting, LookAgain, failure_from_aws
-from airflow_agentrft.serving.rollout import RELEASES_KEPT, Change, Rollout
+from airflow_agentrft.serving.rollout import RELEASES_KEPT, Rollout
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,13 @@ from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_message, is_absent
 from airflow_agentrft.aws.retry import retry_transient
 from airflow_agentrft.errors import DeploymentFailedError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.apis.serving import COMPONENTS, ENDPOINTS
 from airflow_agentrft.serving import autoscaling
-from airflow_agentrft.serving.calls import Json, SageMakerCalls
+from airflow_agentrft.serving.calls import SageMakerCalls
 from airflow_agentrft.serving.endpoint_state import Component, LiveEndpoint, base_of
 from airflow_agentrft.serving.ledger import Release
-from airflow_agentrft.serving.rollout import SHARED_TRIES, Change
+from airflow_agentrft.serving.live import SHARED_TRIES, Change
 
 #: An update must keep the variant's name.
 VARIANT = "AllTraffic"

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from airflow_agentrft.aws.clients import AwsClients, service_model
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.apis.serving import COMPONENTS
 from airflow_agentrft.serving import autoscaling, hosting_configs, ledger, names
-from airflow_agentrft.serving.calls import Json, SageMakerCalls
+from airflow_agentrft.serving.calls import SageMakerCalls
 from airflow_agentrft.serving.endpoint_changes import COPIES_FOR_ALARMS, VARIANT
 from airflow_agentrft.serving.endpoint_settings import Current, EndpointSettings
 from airflow_agentrft.serving.endpoint_state import ADAPTER_TAG, LiveEndpoint, instance_types

@@ -8,9 +8,10 @@ from functools import partial
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.serving import names
 from airflow_agentrft.serving.adapters import AdapterRollout
-from airflow_agentrft.serving.calls import Json, SageMakerCalls
+from airflow_agentrft.serving.calls import SageMakerCalls
 from airflow_agentrft.serving.endpoint import EndpointRollout
 from airflow_agentrft.serving.endpoint_changes import COPIES_TAG, check_nothing_foreign
 from airflow_agentrft.serving.endpoint_checks import EndpointChecks

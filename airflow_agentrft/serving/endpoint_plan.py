@@ -5,13 +5,14 @@ Every request starts from the one behind the live endpoint, and changes only wha
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.requests.step_args import merged
 from airflow_agentrft.serving import hosting_configs, names
-from airflow_agentrft.serving.calls import Json, SageMakerCalls
+from airflow_agentrft.serving.calls import SageMakerCalls
 from airflow_agentrft.serving.endpoint_changes import COPIES_FOR_ALARMS, VARIANT
 from airflow_agentrft.serving.endpoint_settings import Current, EndpointSettings
 from airflow_agentrft.serving.endpoint_state import LiveEndpoint, instance_types
@@ -38,8 +39,8 @@ class EndpointPlan:
     name: str
     model: TrainedModel
     role: str
-    settings: EndpointSettings = field(default_factory=lambda: EndpointSettings("", ""))
-    current: Current = field(default_factory=Current)
+    settings: EndpointSettings
+    current: Current
 
     def build(self, live: LiveEndpoint) -> tuple[Release, dict[str, list[Json]]]:
         """The release, with its base if it is an adapter, and the requests for the definitions that are new."""

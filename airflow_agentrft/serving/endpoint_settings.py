@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.serving.calls import Json, SageMakerCalls
+from airflow_agentrft.formats import Json
+from airflow_agentrft.serving.calls import SageMakerCalls
 from airflow_agentrft.serving.endpoint_state import LiveEndpoint, models_by_instance, served_release
 from airflow_agentrft.serving.ledger import Release
 from airflow_agentrft.serving.packages import TrainedModel

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.apis.serving import COMPONENTS, ENDPOINTS
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.serving import names
-from airflow_agentrft.serving.calls import Json, SageMakerCalls
+from airflow_agentrft.serving.calls import SageMakerCalls
 from airflow_agentrft.serving.ledger import OWNER_TAG, SOURCE_TAG, Ledger, Release, is_ours
-from airflow_agentrft.serving.rollout import Live, Trial
+from airflow_agentrft.serving.live import Live, Trial
 
 #: On an endpoint with named adapters: the component that they share.
 SHARED_BASE_TAG = "agentrft:shared-base"

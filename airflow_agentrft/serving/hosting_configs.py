@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from airflow_agentrft.errors import InvalidInputError
-from airflow_agentrft.serving.calls import Json
+from airflow_agentrft.formats import Json
 from airflow_agentrft.serving.packages import TrainedModel
 
 

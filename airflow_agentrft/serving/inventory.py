@@ -9,12 +9,13 @@ from datetime import UTC, datetime
 from typing import Literal
 
 from airflow_agentrft.aws.clients import AwsClients
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.apis.serving import ENDPOINTS
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.serving import bedrock_nova, ledger, names
 from airflow_agentrft.serving.bedrock_import import imported_models
 from airflow_agentrft.serving.bedrock_plan import IMPORT_REGIONS, NOVA_REGION
-from airflow_agentrft.serving.calls import BedrockCalls, Json, SageMakerCalls
+from airflow_agentrft.serving.calls import BedrockCalls, SageMakerCalls
 from airflow_agentrft.serving.endpoint_state import (
     LiveEndpoint,
     instance_types,

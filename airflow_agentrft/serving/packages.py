@@ -15,9 +15,10 @@ from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_code, error_message, is_absent, is_denied
 from airflow_agentrft.aws.s3 import split_s3_uri
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.requests.lookups import PUBLIC_HUB
 from airflow_agentrft.rendered import text
-from airflow_agentrft.serving.calls import Calls, Json
+from airflow_agentrft.serving.calls import Calls
 
 #: Under the package's prefix, in the order of the search.
 _WHOLE_MODEL_FOLDERS = ("checkpoints/hf_merged/", "checkpoints/hf/", "")
@@ -25,20 +26,18 @@ _ADAPTER_FOLDERS = ("checkpoints/hf/", "")
 _HUB_ID = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9-]{0,62}")
 
 
-def package_arn(model: Any, region: str) -> str:
-    arn = parse_arn(text("model", model), "package")
-    if arn is None:
+def package_or_base(model: Any, region: str) -> str:
+    """The argument `model`, checked: a package's ARN, or the hub's id of a base model."""
+    given = text("model", model) or ""
+    if _HUB_ID.fullmatch(given):
+        return given
+    if (arn := parse_arn(given, "package")) is None:
         raise InvalidInputError(
             f"model must be a model package's ARN, such as the .output of a LatestModelOperator, not {model!r}."
         )
     if arn.region != region:
         raise InvalidInputError(f"model is in {arn.region}, but the task runs in {region}. Set region_name.")
     return str(arn)
-
-
-def package_or_base(model: Any, region: str) -> str:
-    given = text("model", model) or ""
-    return given if _HUB_ID.fullmatch(given) else package_arn(model, region)
 
 
 def hub_weights(document: Json) -> str | None:

@@ -14,12 +14,11 @@ from typing import Any, Generic, Literal, TypeVar
 
 from airflow_agentrft.aws.errors import error_code, is_transient
 from airflow_agentrft.errors import DeploymentError, DeploymentFailedError, SmokeTestError
-from airflow_agentrft.formats import Stored
+from airflow_agentrft.formats import Json, Stored
 from airflow_agentrft.jobs.clears import TryCounters
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.outcome import CONTAINER_LOG_HEADING
 from airflow_agentrft.rendered import digest
-from airflow_agentrft.serving.calls import Json
 from airflow_agentrft.serving.ledger import Release
 
 log = logging.getLogger(__name__)

@@ -20,8 +20,8 @@ from airflow_agentrft.errors import (
     NoAnswerError,
     SmokeTestError,
 )
+from airflow_agentrft.formats import Json
 from airflow_agentrft.rendered import is_empty, literal
-from airflow_agentrft.serving.calls import Json
 from airflow_agentrft.serving.chat import MAX_TOKENS, Messages, Reply, as_messages, ask
 
 log = logging.getLogger(__name__)

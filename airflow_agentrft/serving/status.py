@@ -7,9 +7,8 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from airflow_agentrft.errors import SmokeTestError
-from airflow_agentrft.formats import Stored, check_times
+from airflow_agentrft.formats import Json, Stored, check_times
 from airflow_agentrft.jobs.outcome import without_log
-from airflow_agentrft.serving.calls import Json
 from airflow_agentrft.serving.procedure import Procedure
 
 STATUS_KEY = "agentrft_deployment"

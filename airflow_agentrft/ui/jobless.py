@@ -15,7 +15,7 @@ from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.evaluators.hub import PLANNED
 from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.results.metrics import format_number
-from airflow_agentrft.registry.packages import group_of
+from airflow_agentrft.registry.packages import group_of, short_model
 from airflow_agentrft.registry.verdict import LOOKUP_KEY
 
 RESULT = "return_value"
@@ -36,10 +36,6 @@ class Work:
 
 def _result(xcoms: Json, kind: Any) -> Any:
     return msgspec.convert(xcoms[RESULT], kind)
-
-
-def _short(model: str) -> str:
-    return model.rpartition(":model-package/")[2]
 
 
 def _prepared(xcoms: Json) -> Work:
@@ -64,8 +60,8 @@ def _validated(xcoms: Json) -> Work:
 def _looked_up(xcoms: Json) -> Work:
     model = _result(xcoms, str)
     if msgspec.convert(xcoms.get(LOOKUP_KEY, {"package": group_of(model)}), Json)["package"]:
-        return Work(f"Found {_short(model)} in use.", outputs={"Model": model})
-    return Work(f"Found no package in use, and fell back on {_short(model)}.", outputs={"Model": model})
+        return Work(f"Found {short_model(model)} in use.", outputs={"Model": model})
+    return Work(f"Found no package in use, and fell back on {short_model(model)}.", outputs={"Model": model})
 
 
 def _chosen(xcoms: Json) -> Work:
@@ -74,7 +70,7 @@ def _chosen(xcoms: Json) -> Work:
     ranked = [trial for trial in trials if trial["model_package_arn"] and trial["score"] is not None]
     scores = {str(trial["task"]): "not ranked" for trial in trials}
     scores |= {str(trial["task"]): format_number(trial["score"]) for trial in ranked}
-    headline = f"Chose {winner} of {count(len(trials), 'trial')}. Its model is {_short(model)}."
+    headline = f"Chose {winner} of {count(len(trials), 'trial')}. Its model is {short_model(model)}."
     return Work(headline, outputs={"Model": model}, scores=scores)
 
 

@@ -15,7 +15,6 @@ from fastapi import Request
 from fastapi.responses import HTMLResponse
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
-from airflow_agentrft.aws.arns import parse_arn
 from airflow_agentrft.jobs.cost.accounting import CAVEAT
 from airflow_agentrft.jobs.cost.prices import dollars
 from airflow_agentrft.jobs.progress_log import duration
@@ -24,7 +23,7 @@ from airflow_agentrft.jobs.submission.task_jobs import TaskJob
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
 from airflow_agentrft.links.job import ConsoleLink, LogsLink
 from airflow_agentrft.links.panel import PREFIX, task_path
-from airflow_agentrft.registry.packages import group_of
+from airflow_agentrft.registry.packages import group_of, short_model
 from airflow_agentrft.registry.review import Question
 from airflow_agentrft.runtime.compat.asset_consumers import assets_watching, operators_started_by
 from airflow_agentrft.ui.charts import Chart
@@ -53,14 +52,6 @@ def render(request: Request, template: str, *, status_code: int = 200, **values:
     return HTMLResponse(
         html.encode(errors="replace"), status_code, PRIVATE_HEADERS | {"Content-Security-Policy": _POLICY}
     )
-
-
-def short_model(arn: str) -> str:
-    """`group/7` for a package, and the model's id for a hub model."""
-    if package := parse_arn(arn, "package"):
-        return "/".join(package.path[1:])
-    model = parse_arn(arn, "hub model")
-    return model.path[3] if model else arn
 
 
 def _job_links(view: TaskView, tried: TaskJob) -> dict[str, str]:

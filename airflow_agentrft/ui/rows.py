@@ -14,10 +14,10 @@ from airflow_agentrft.aws.s3 import is_s3_uri
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.results.rows import ROWS_FILE, read_rows
 from airflow_agentrft.registry.comparison_page import Comparison
+from airflow_agentrft.registry.packages import short_model
 from airflow_agentrft.registry.pairs import MetricPairs, PairedRows
 from airflow_agentrft.registry.verdict import RowFiles, Verdict
 from airflow_agentrft.runtime.xcom_values import AwsSettings
-from airflow_agentrft.ui.pages import short_model
 from airflow_agentrft.ui.readings import Account, Reader, Reading
 from airflow_agentrft.ui.task_view import TaskView
 
@@ -50,9 +50,11 @@ def read(verdict: Verdict, metric: str) -> Reading[Rows]:
     files = verdict.row_files[metric]
     baseline = short_model(verdict.compared_with or files.baseline)
     candidate = ", ".join(map(short_model, dict.fromkeys(verdict.candidates.values()))) or files.candidate
+    lower_is_better = {each.metric: each.lower_is_better for each in verdict.row_files.values()}
+    arguments = files, verdict.slices, baseline, candidate, lower_is_better
     with _lock:
-        reader = _reader(msgspec.json.encode([files, verdict.slices, baseline, candidate]))
-        reader.start_if_due(lambda: _read(files, verdict.slices, baseline, candidate), _FRESH_SECONDS)
+        reader = _reader(msgspec.json.encode(arguments))
+        reader.start_if_due(lambda: _read(*arguments), _FRESH_SECONDS)
     return reader.wait()
 
 
@@ -64,7 +66,7 @@ def _reader(key: bytes) -> Reader[Rows]:
     return Reader()
 
 
-def _read(files: RowFiles, slices: list[str], baseline: str, candidate: str) -> Rows:
+def _read(files: RowFiles, slices: list[str], baseline: str, candidate: str, lower_is_better: dict[str, bool]) -> Rows:
     """Users can edit the XCom that names the files. The digest keeps them from reading another DAG's rows that way."""
     uris = files.baseline, files.candidate
     if not all(is_s3_uri(uri) and uri.endswith(f"/{ROWS_FILE}") for uri in uris):
@@ -78,4 +80,4 @@ def _read(files: RowFiles, slices: list[str], baseline: str, candidate: str) -> 
     for position in pairs.chosen[pairs.gains[pairs.chosen] == 0]:
         for row in rows.pairs[position]:  # No page lists a row whose score stayed the same.
             row.drop_text()
-    return Rows(pairs, Comparison.of(rows, baseline, candidate, slices, only=pairs))
+    return Rows(pairs, Comparison.of(rows, baseline, candidate, slices, pairs, lower_is_better))

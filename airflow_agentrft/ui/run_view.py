@@ -60,6 +60,11 @@ class RunView:
         return {trial.view.task: trial for trial in trials if trial.view}
 
     @property
+    def earlier_decisions(self) -> list[TaskView]:
+        """Promotions and rollbacks that were cleared since. A clear does not undo what they did to the registry."""
+        return [view for view in self.views if view.decision and view.left_over]
+
+    @property
     def redeploying(self) -> list[TaskView]:
         """The deployments that `current` has no card for: those between two tries, and those that have just begun."""
         return [

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.jobs.task_instance import TaskInstanceId
-from airflow_agentrft.registry.packages import APPROVED, group_of, model_in_use, version_of
+from airflow_agentrft.registry.packages import APPROVED, group_of, is_in, model_in_use, version_of
 from airflow_agentrft.registry.verdict import Decision
 from airflow_agentrft.runtime.compat import panel_store
 from airflow_agentrft.runtime.compat.panel_links import Run
@@ -160,7 +160,7 @@ class _Question:
                 status.kind,
                 status.address.lower(),
             ) and place.state != "trial"
-        return any(_is_in(self._group, package) for package in (place.package, *place.passed))
+        return any(is_in(self._group.arn, package) for package in (place.package, *place.passed))
 
     def _run_named(self, name: str | None) -> Run | None:
         """A deployment's tag holds `dag/run`, or the name of a person who rolled back."""
@@ -185,11 +185,7 @@ def _group_of(view: TaskView, groups: list[Group]) -> Group | None:
             found = {group.location: group for group, use in uses if (use.endpoint, use.arn.region) == wanted}
             # Two accounts can each have an endpoint of this name.
             return next(iter(found.values())) if len(found) == 1 else None
-    return next((group for group in groups if any(_is_in(group, package) for package in packages)), None)
-
-
-def _is_in(group: Group, package: str | None) -> bool:
-    return str(group_of(package)).lower() == group.arn.lower()
+    return next((group for group in groups if any(is_in(group.arn, package) for package in packages)), None)
 
 
 def _is_later(package: str | None, other: str | None) -> bool:

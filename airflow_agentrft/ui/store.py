@@ -141,6 +141,17 @@ def _deploying_states(run: Run) -> list[str | None]:
     return [row.state for row in rows if row.xcoms or row.operator in jobless.DEPLOYERS]
 
 
+def read_waiting_reviews(dag_ids: list[str]) -> dict[str, Run]:
+    """By package, the run of these DAGs in which a reviewer has yet to answer."""
+    now = datetime.now(UTC)
+    return {
+        view.question.package: run
+        for run, task_id in panel_links.tasks_awaiting_input(dag_ids)
+        for row in panel_store.instances(*run, task_id, xcom_keys=[QUESTION_KEY])
+        if (view := _task_view(row, now, with_jobs=False)).question and view.awaits_answer
+    }
+
+
 def read_causes(view: TaskView) -> list[TaskView]:
     """The tasks upstream because of which this one has not started, or never will."""
     if view.state not in {None, "skipped", "upstream_failed"} or view.skip_reason:

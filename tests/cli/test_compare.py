@@ -3,6 +3,8 @@ from airflow.sdk import DAG
 
 from airflow_agentrft import CustomizationHook, ModelEvaluationOperator
 from airflow_agentrft.jobs.results.rows import ScoredRow, write_rows
+from airflow_agentrft.registry.comparison_page import Comparison
+from airflow_agentrft.registry.pairs import PairedRows
 from tests.support.registry import defaults
 
 #: Rows, better and worse in two of AWS's published MATH evaluations, before and after RLVR.
@@ -53,6 +55,37 @@ def test_the_command_and_the_hook_give_the_paired_figures(agentrft, local_sagema
 def test_the_table_says_which_way_it_went(agentrft, files):
     line = " ".join(agentrft("compare", *reversed(files)).out.splitlines()[1].split())
     assert line == "exact_match 0.1647 0.0572 -0.107 -0.13 to -0.084 58 167 1014 worse"
+
+
+@pytest.mark.parametrize(
+    ("metric", "finding", "said"),
+    [
+        ("Refusal", "worse", "assuming that lower is better"),
+        ("Harmfulness", "worse", "lower is better"),
+        ("Stereotyping", "worse", "lower is better"),
+        ("Politeness", "better", "assuming that higher is better"),
+    ],
+)
+def test_a_rise_is_judged_by_the_metrics_direction_and_a_guess_is_said(agentrft, tmp_path, metric, finding, said):
+    rising = [write(tmp_path / name, scores, metric=metric) for name, scores in zip("ab", sides(), strict=True)]
+
+    shown = agentrft("compare", *rising, "--html", tmp_path / "page.html")
+
+    assert shown.out.splitlines()[1].split()[-1] == finding
+    assert f"{said.capitalize()}: {metric}." in shown.err
+    assert f"<b>{finding}</b> <small>{said}</small>" in (tmp_path / "page.html").read_text()
+
+
+def test_a_gates_direction_holds_for_the_other_lines_of_its_page():
+    def side(score):
+        scores = {"em": score, "Refusal": score}
+        return [ScoredRow(id=str(n), cluster=str(n), messages=[], answer="", scores=scores) for n in range(20)]
+
+    rows = PairedRows(side(0), side(1))
+
+    _, refusal = Comparison.of(rows, "a", "b", only=rows.on("em"), lower_is_better={"Refusal": False}).lines
+
+    assert (refusal.finding, refusal.direction) == ("better", "")
 
 
 def test_two_jobs_are_compared_by_name(agentrft, run_in_memory, service):

@@ -8,10 +8,11 @@ import pytest
 
 from airflow_agentrft import CustomizationHook, PromoteModelOperator
 from airflow_agentrft.operators import registry
+from airflow_agentrft.registry import turns
 from airflow_agentrft.registry.promote import Promotion
 from airflow_agentrft.runtime import comparison, upstream_verdicts
 from tests.registry import runs
-from tests.support.registry import decide
+from tests.support.registry import Clock, decide
 from tests.support.stepped_airflow import pausing_clients
 from tests.support.variables import fake_variables
 
@@ -164,6 +165,7 @@ class Team:
 def aws(service, monkeypatch):
     fake_variables(monkeypatch)
     monkeypatch.setattr(CustomizationHook, "aws", pausing_clients())
+    monkeypatch.setattr(turns, "time", Clock(turns.TURN_SECONDS / 4))
     monkeypatch.setattr("airflow.providers.standard.operators.hitl.upsert_hitl_detail", lambda **_: None)
 
 

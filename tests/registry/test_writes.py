@@ -8,8 +8,9 @@ from airflow_agentrft import CustomizationHook
 from airflow_agentrft.errors import InvalidInputError, QualityGateError
 from airflow_agentrft.registry import packages
 from airflow_agentrft.registry.promote import OverruledError, Promotion
+from airflow_agentrft.registry.rejection import note_rejection, passed_entries, rejection_reason
 from airflow_agentrft.registry.rollback import roll_back
-from airflow_agentrft.registry.verdict import ExpectedInUse
+from airflow_agentrft.registry.verdict import ExpectedInUse, Verdict
 from tests.support.registry import decide, statuses, writer
 from tests.support.tasks import started
 
@@ -24,14 +25,18 @@ def approved(service, count):
 
 
 @pytest.mark.parametrize("reply_is_lost", [False, True])
-def test_an_approval_that_collides_with_another_is_withdrawn(service, aws, reply_is_lost):
+def test_an_approval_that_collides_with_a_persons_is_withdrawn(service, aws, reply_is_lost):
     (old,), rival, candidate, store = approved(service, 1), service.add_package(), service.add_package(), {}
     promote = lambda: Promotion(aws, writer(store), candidate, "Approved", expected_in_use=[ExpectedInUse(old)]).apply()  # noqa: E731
-    service.before(
-        "UpdateModelPackage", lambda _: service.packages()[1].description.update(ModelApprovalStatus="Approved")
-    )
+
+    def collide(params, **_):
+        if params.get("ModelApprovalStatus") == "Approved":
+            decide(service, rival, "Approved")
+            if reply_is_lost:
+                service.inject("lost_reply", "UpdateModelPackage", times=1)
+
+    aws.client("sagemaker").meta.events.register("provide-client-params.sagemaker.UpdateModelPackage", collide)
     if reply_is_lost:
-        service.inject("lost_reply", "UpdateModelPackage", times=1)
         with pytest.raises(BotoCoreError):
             promote()
 
@@ -79,6 +84,21 @@ def test_a_package_whose_job_cannot_be_looked_for_is_of_unknown_origin(service, 
 def test_an_approval_is_described_on_one_line(service, aws):
     Promotion(aws, writer(), service.add_package(), "Approved", description="Won:\n- by 0.1\n").apply()
     assert service.packages()[0].description["ApprovalDescription"] == "Won: - by 0.1"
+
+
+def test_a_gates_long_reason_is_kept_whole_until_the_package_passes(service, aws):
+    package, client = service.add_package(), service.client()
+    reason = lambda: rejection_reason(packages.describe_package(client, package))  # noqa: E731
+    failures = [f"The candidate is worse on metric {number} than the model in use." for number in range(40)]
+
+    note_rejection(client, package, {}, Verdict(False, failures))
+    assert reason().endswith("The log of the gate has the rest.")
+
+    note_rejection(client, package, {}, Verdict(False, failures[:10]))
+    assert reason() == " ".join(failures[:10])
+
+    Promotion(aws, writer(), package, "Approved", metadata=passed_entries([Verdict(True, [])])).apply()
+    assert reason() is None
 
 
 def test_new_scores_replace_old_ones_and_other_properties_stay(service, aws, caplog):

@@ -30,6 +30,18 @@ def test_a_rejection_during_the_switch_undoes_it(service, tasks, hook, kind, sha
     assert trials(service) == []
 
 
+def test_a_withdrawn_approval_undoes_the_switch(service, tasks, hook):
+    earlier, package = (service.add_package(approval="Approved") for _ in range(2))
+    address = tasks.endpoint(earlier).run()
+    task = tasks.endpoint(package).until("Updating")
+    service.client().update_model_package(ModelPackageArn=package, ModelApprovalStatus="PendingManualApproval")
+
+    with pytest.raises(errors.DeploymentFailedError, match="was withdrawn while"):
+        task.run()
+
+    assert earlier in hook.chat(address, "Hello?")
+
+
 @pytest.mark.parametrize("kind", ["endpoint", "bedrock"])
 def test_a_rejected_package_goes_only_to_a_new_name(service, tasks, hook, kind):
     deploy = getattr(tasks, kind)

@@ -1,6 +1,7 @@
 """`agentrft models rollback`, and the commands that show what serves."""
 
 import json
+import re
 
 import pytest
 
@@ -178,6 +179,18 @@ def test_an_endpoint_goes_back_to_what_served_there_and_not_only_on_another(serv
 
     assert agentrft("models", "rollback", service.group, "--endpoint", "support")[0] == 0
     assert first in hook.chat("support", "Hello?")
+
+
+def test_a_rollback_names_what_else_still_serves_the_rejected_version(service, tasks, agentrft):
+    for _ in range(2):
+        tasks.endpoint(bad := service.add_package(approval="Approved", model=QWEN)).run()
+    tasks.endpoint(bad, endpoint_name="staging").run()
+    tasks.bedrock(bad, name="imported").run()
+
+    code, _, notes = agentrft("models", "rollback", service.group, "--endpoint", "support")
+
+    left = re.findall(rf"warning: (.*) still serves {service.group}/2", notes)
+    assert (code, left) == (0, ["staging", "imported in Bedrock"])
 
 
 def test_a_rollback_that_leaves_the_endpoint_as_it_is_says_so(service, tasks, agentrft):

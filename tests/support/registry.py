@@ -29,6 +29,19 @@ def writer(store=None, run_id="run", first_try=True):
     return Writer(StartedBy("dag", run_id, "task"), first_try, lambda: dict(store), store.update)
 
 
+class Clock:
+    """Stands in for the module `time`. Only a sleep moves it, by `step` seconds."""
+
+    def __init__(self, step):
+        self.now, self.step = 0.0, step
+
+    def time(self):
+        return self.now
+
+    def sleep(self, _):
+        self.now += self.step
+
+
 def answering(monkeypatch, *answers):
     """Answer each review that `dag.test()` waits for, as Airflow's API does. Returns the questions, as they come.
 

@@ -11,8 +11,9 @@ import airflow_agentrft as rft
 from airflow_agentrft.registry.review import QUESTION_KEY, Question
 from airflow_agentrft.registry.verdict import GATE_KEY, REVIEW_KEY
 from airflow_agentrft.ui import pages, readings, rows
-from tests.support.registry import answering, defaults, statuses
+from tests.support.registry import answering, decide, defaults, statuses
 from tests.ui.reading import main_of, text_of, until
+from tests.ui.test_models import read
 
 MARKUP = "<img src=x onerror=alert(1)>"
 
@@ -128,6 +129,11 @@ def test_a_waiting_review_and_a_rejection_that_comes_too_late(client, approved, 
     waiting = f"Review Waiting for an answer {group}/2 against {group}/1 em 0.5 → 0.76 +0.26"
     assert story.index(waiting) < story.index("Jobs ended")
     assert "deploy" not in story
+    decide(service, service.packages()[1].arn, "PendingManualApproval")
+    readings.forget()
+    for path in ("", "/versions/2"):
+        page = until(lambda path=path: "Waiting for a review" in (text := read(browser, f"/{group}{path}")) and text)
+        assert f"A reviewer is asked in reviewed, run {approved.run_id}" in page
 
     with DAG("serve", schedule=[Asset("approved")], default_args=defaults(service)) as serve:
         rft.DeployEndpointOperator(task_id="deploy", model="unused", endpoint_name="support")

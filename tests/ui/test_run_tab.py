@@ -72,7 +72,7 @@ def test_the_gate_the_decision_and_what_serves(client, retrain, local_sagemaker)
 
     # A clear leaves a task's XComs until it runs again, and a gate that now rejects sees to it that it never does.
     task("promote").set_state("skipped")
-    assert "Promotion" not in task("promote").text(browser, "run")
+    assert f"Approved {new} Serving An earlier try did this." in task("promote").text(browser, "run")
     assert "This is from an earlier try" in task("promote").text(browser)
 
 

@@ -9,9 +9,10 @@ from datetime import timedelta
 
 from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import error_code, error_message, is_denied
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.job import TRAINING_JOB, Job, JobKind, split_job_arn
-from airflow_agentrft.registry.packages import Json, properties_of
+from airflow_agentrft.registry.packages import container_of, properties_of
 from airflow_agentrft.techniques import TECHNIQUES
 
 log = logging.getLogger(__name__)
@@ -48,8 +49,7 @@ def _candidates(jobs: JobClient, package: Json) -> Iterator[tuple[str, JobKind]]
     recorded = properties_of(package).get(JOB_PROPERTY)
     if named := split_job_arn(recorded):
         yield named
-    container = (package.get("InferenceSpecification", {}).get("Containers") or [{}])[0]
-    uri = container.get("ModelDataSource", {}).get("S3DataSource", {}).get("S3Uri", "")
+    uri = container_of(package).get("ModelDataSource", {}).get("S3DataSource", {}).get("S3Uri", "")
     names = _NAMED_IN_PATH.findall(uri) + _NAMED_IN_DESCRIPTION.findall(package.get("ModelPackageDescription", ""))
     yield from ((name, TRAINING_JOB) for name in names)
 

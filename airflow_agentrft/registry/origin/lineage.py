@@ -12,6 +12,7 @@ from airflow_agentrft.aws.s3 import is_s3_uri
 from airflow_agentrft.datasets.check.checker import COPY_FOLDER
 from airflow_agentrft.datasets.manifest import read_manifest
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.jobs.cost.accounting import CAVEAT, cost_of, price_or_reason
 from airflow_agentrft.jobs.cost.prices import PriceList
 from airflow_agentrft.jobs.job import Job
@@ -19,8 +20,7 @@ from airflow_agentrft.jobs.owner import owner_of
 from airflow_agentrft.registry import packages
 from airflow_agentrft.registry.origin import provenance
 from airflow_agentrft.registry.origin.job import JOB_PROPERTY, job_of
-from airflow_agentrft.registry.packages import Json
-from airflow_agentrft.registry.rejection import REASON_PROPERTY
+from airflow_agentrft.registry.rejection import rejection_reason
 from airflow_agentrft.registry.review import REVIEW_PROPERTIES
 from airflow_agentrft.registry.rollback import ROLLBACK_PROPERTY
 from airflow_agentrft.registry.writer import ITERATION_PROPERTY
@@ -59,7 +59,6 @@ def origin(aws: AwsClients, package_arn: str, prices: PriceList) -> Json:
 def recorded(package: Json) -> Json:
     """What the package itself says."""
     properties = packages.properties_of(package)
-    container = (package.get("InferenceSpecification", {}).get("Containers") or [{}])[0]
     run = {name: properties.get(f"airflow:{name.replace('_', '-')}") for name in _RUN_FIELDS}
     review = {name: properties.get(key) for name, key in REVIEW_PROPERTIES.items()}
     return {
@@ -67,12 +66,12 @@ def recorded(package: Json) -> Json:
         "created_at": package["CreationTime"].isoformat(),
         "approval_status": package.get("ModelApprovalStatus"),
         "description": package.get("ApprovalDescription"),
-        "base_model": container.get("BaseModel", {}).get("HubContentName"),
+        "base_model": packages.container_of(package).get("BaseModel", {}).get("HubContentName"),
         "scores": packages.scores_of(package),
         "metadata": {key: value for key, value in properties.items() if not key.startswith(packages.OWN_PREFIXES)},
         "promotion": run | _round(properties.get(ITERATION_PROPERTY)) if any(run.values()) else None,
         "review": review if any(review.values()) else None,
-        "gate_rejection": properties.get(REASON_PROPERTY),
+        "gate_rejection": rejection_reason(package),
         "rolled_back_by": properties.get(ROLLBACK_PROPERTY),
         "passed_on": packages.places(package, packages.PASSED_ON),
         "failed_on": packages.places(package, packages.FAILED_ON),

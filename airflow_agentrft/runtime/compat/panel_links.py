@@ -6,7 +6,7 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from airflow.models import DagRun
+from airflow.models import DagRun, TaskInstance
 from airflow.models.asset import AssetEvent
 from airflow.models.dagbag import DBDagBag
 from airflow.models.xcom import XComModel
@@ -41,6 +41,14 @@ def runs_started_by(task: TaskInstanceId) -> list[Run]:
     )
     with create_session() as session:
         return [Run(*row) for row in session.execute(query.order_by(DagRun.id).limit(_MAX_ROWS))]
+
+
+def tasks_awaiting_input(dag_ids: Collection[str]) -> list[tuple[Run, str]]:
+    """The run and the id of each task of these DAGs that waits for a person."""
+    query = select(TaskInstance.dag_id, TaskInstance.run_id, TaskInstance.task_id).distinct()
+    query = query.where(TaskInstance.dag_id.in_(dag_ids), TaskInstance.state == "awaiting_input")
+    with create_session() as session:
+        return [(Run(row.dag_id, row.run_id), row.task_id) for row in session.execute(query.limit(_MAX_ROWS))]
 
 
 def xcoms_since(key: str, dag_ids: Collection[str], since: datetime) -> list[tuple[Run, Any]]:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from airflow_agentrft.aws.clients import AwsClients
+from airflow_agentrft.formats import Json
 from airflow_agentrft.runtime.needs.findings import Check, Verdict
 from airflow_agentrft.serving import names
 from airflow_agentrft.serving.bedrock_import import MODELS_QUOTA
 from airflow_agentrft.serving.bedrock_plan import IMPORT_REGIONS, NOVA_REGION
-from airflow_agentrft.serving.calls import BedrockCalls, Calls, Json
+from airflow_agentrft.serving.calls import BedrockCalls, Calls
 from airflow_agentrft.serving.inventory import on_endpoint
 
 

@@ -14,7 +14,7 @@ from airflow_agentrft.registry import packages
 from airflow_agentrft.registry.endpoint_rollback import PROMPT
 from airflow_agentrft.runtime.compat import api_server
 from airflow_agentrft.runtime.compat.api_server import User
-from airflow_agentrft.ui import actions, pages
+from airflow_agentrft.ui import actions, pages, store
 from airflow_agentrft.ui.models import costs, rollback, versions
 from airflow_agentrft.ui.models.groups import Group, May, visible_groups
 from airflow_agentrft.ui.models.versions import StandingReader, Version
@@ -45,8 +45,7 @@ class Visit:
         return visible_groups(self.may_read)
 
     def group_of(self, package: str) -> Group | None:
-        arn = str(packages.group_of(package)).lower()
-        return next((group for group in self.groups if group.arn.lower() == arn), None)
+        return next((group for group in self.groups if packages.is_in(group.arn, package)), None)
 
     def url(self, group: Group | None = None, path: str = "", **query: object) -> str:
         query = {name: value for name, value in query.items() if value is not None}
@@ -114,7 +113,7 @@ def one_group(visit: VisitDep, group: GroupDep, older_than: Annotated[int | None
     last = last if last and last.is_open(standing) else None
     live = any(each.pending for each in readings) or bool(last and last.event != rollback.FAILED)
     values = {"group": group, "standing": standing, "listed": listed, "older_than": older_than, "last": last}
-    return visit.render("group", readings, live=live, **values)
+    return visit.render("group", readings, live=live, reviews=store.read_waiting_reviews(group.dag_ids), **values)
 
 
 @router.get("/{name}/versions/{number}")
@@ -124,7 +123,8 @@ def one_version(visit: VisitDep, group: GroupDep, number: Annotated[int, Path(ge
     standing = reader.wait(deadline)
     readings = [*standing.readings, origin]
     version = Version(origin.value) if origin.value else None
-    return visit.render("version", readings, group=group, standing=standing, number=number, version=version)
+    values = {"group": group, "standing": standing, "number": number, "version": version}
+    return visit.render("version", readings, reviews=store.read_waiting_reviews(group.dag_ids), **values)
 
 
 @router.get("/{name}/cost")

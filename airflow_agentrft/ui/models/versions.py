@@ -11,10 +11,11 @@ from itertools import islice
 from typing import Any
 
 from airflow_agentrft.errors import InvalidInputError
+from airflow_agentrft.formats import Json
 from airflow_agentrft.hooks.customization import CustomizationHook
 from airflow_agentrft.registry import packages
 from airflow_agentrft.registry.origin.lineage import origin, recorded
-from airflow_agentrft.registry.packages import APPROVED, REJECTED, Json, version_of
+from airflow_agentrft.registry.packages import APPROVED, REJECTED, version_of
 from airflow_agentrft.serving.inventory import Deployment
 from airflow_agentrft.ui.charts import Chart
 from airflow_agentrft.ui.models.groups import Group
@@ -150,10 +151,9 @@ class StandingReader:
         return Standing(self._in_use.wait(deadline), replace(Reading.together(readings), value=value))
 
     def _is_ours(self, deployment: Deployment) -> bool:
-        groups = {packages.group_of(each) for each in (deployment.package, *deployment.passed)}
-        if deployment.package and (serves := packages.group_of(deployment.package)):
-            groups = {serves}  # What it held before belongs to another group if this one took the name over.
-        return self._group.arn.lower() in {str(each).lower() for each in groups}
+        """What it held before counts only while it serves no package, since another group may have taken it over."""
+        held = [deployment.package] if packages.group_of(deployment.package) else deployment.passed
+        return any(packages.is_in(self._group.arn, each) for each in held)
 
 
 def read_versions(hook: CustomizationHook, group: str, older_than: int | None) -> VersionPage:
