@@ -10,6 +10,7 @@ from airflow_agentrft import CustomizationHook, PromoteModelOperator
 from airflow_agentrft.operators import registry
 from airflow_agentrft.registry import turns
 from airflow_agentrft.registry.promote import Promotion
+from airflow_agentrft.registry.writer import STATE_KEY
 from airflow_agentrft.runtime import comparison, upstream_verdicts
 from tests.registry import runs
 from tests.support.registry import Clock, decide
@@ -80,6 +81,17 @@ class Team:
         """While nothing is in use both runs pass their gates, so this is when writes most often collide."""
         self.runs += [runs.Run(self.dags[0], name, self.service, self.chance) for name in ("first", "second")]
         self.race()
+
+    def collide_with_a_person(self):
+        """Promotions take turns, so only a person can approve a better model between a promotion's check and write."""
+        better = self.service.add_package(quality=1)
+        run = runs.Run(self.dags[0], "collides", self.service, self.chance)
+        while run.next_task and run.stores["write"].get(STATE_KEY, {}).get("phase") != "writing":
+            self.step(run)
+        self.runs.append(run)
+        self.person_decides(better)
+        while run.next_task:
+            self.step(run)
 
     def crash(self):
         if busy := [run for run in self.runs if run.worker]:
@@ -172,6 +184,8 @@ def aws(service, monkeypatch):
 def play(service):
     """Returns how often each outcome came about."""
     seen = Counter()
+    for seed in range(3):  # A reviewer may reject the candidate first.
+        Team(service, seed, seen).collide_with_a_person()
     for seed in range(SEEDS):
         team = Team(service, seed, seen)
         try:

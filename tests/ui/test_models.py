@@ -30,6 +30,10 @@ def _patient_and_forgetful(monkeypatch):
     monkeypatch.setattr(readings, "PATIENCE_SECONDS", 60)
     monkeypatch.setattr("airflow_agentrft.registry.endpoint_rollback.POLL_SECONDS", 0.02)
     readings.forget()
+    yield
+    for thread in threading.enumerate():  # A read that is left running would count among the next test's calls.
+        if thread.name == "agentrft-read":
+            thread.join()
 
 
 @pytest.fixture
