@@ -34,6 +34,7 @@ if TYPE_CHECKING:
         SFTOperator,
     )
     from airflow_agentrft.operators.verl import VERLOperator
+    from airflow_agentrft.runtime.loops import until_passed
     from airflow_agentrft.runtime.summary import run_summary
     from airflow_agentrft.sensors.job import JobSensor
     from airflow_agentrft.sensors.sandbox import SandboxSensor
@@ -101,6 +102,7 @@ _MODULES = {
     "ValidateDatasetOperator": "operators.dataset",
     "WorseThanPeers": "stopping",
     "run_summary": "runtime.summary",
+    "until_passed": "runtime.loops",
 }
 
 __all__ = [
@@ -150,6 +152,7 @@ __all__ = [
     "ValidateDatasetOperator",
     "WorseThanPeers",
     "run_summary",
+    "until_passed",
 ]
 
 

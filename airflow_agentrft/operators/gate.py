@@ -35,8 +35,8 @@ _RULES = (*_BY_METRIC, "confidence", "slices")
 class QualityGateOperator(AwsOperator, SkipMixin):
     """Let the tasks downstream run only if the scores meet every rule. A NaN score meets none.
 
-    Returns `{"passed": bool, "failures": [sentence, ...]}`, and pushes that to XCom after a rejection too. In a loop
-    the result also names the `model` that was scored, and a rejection skips only the rest of the round.
+    Returns `{"passed": bool, "failures": [sentence, ...]}`, and pushes that to XCom after a rejection too. In a loop,
+    a rejection skips only the rest of the round.
 
     The gate reads both evaluations' rows, and records a rejection on the candidate's package. It uses the evaluations'
     AWS connection for that, unless you set its own connection arguments.
@@ -61,6 +61,8 @@ class QualityGateOperator(AwsOperator, SkipMixin):
     ui_color = "#fdf0d5"
     # Without this, Airflow would run a skipped task that someone clears.
     inherits_from_skipmixin = True
+    #: The tasks of the `until_passed` group that this gate ends, if any.
+    round_task_ids: frozenset[str] = frozenset()
 
     def __init__(
         self,
@@ -91,6 +93,7 @@ class QualityGateOperator(AwsOperator, SkipMixin):
         # The only hook that Airflow calls after the whole DAG is built, and before it stores it.
         if self.has_dag():  # type: ignore[no-untyped-call]
             loops.go_on_after_rejection(self)
+            loops.hold_back_what_follows(self)
 
     @classmethod
     def preflight(cls, later: LaterTask) -> list[str]:
@@ -107,16 +110,8 @@ class QualityGateOperator(AwsOperator, SkipMixin):
         in_dag = self.has_dag()  # type: ignore[no-untyped-call]
         inputs = GateInputs(context, self, self.scores, self.baseline, self._hook_for) if in_dag else None
         verdict = inputs.judge(rules) if inputs else rules.judge(self.scores, self.baseline)
-        returned: dict[str, Any] = {"passed": verdict.passed, "failures": verdict.failures}
-        if inputs and getattr(context["ti"], "loop", None):
-            returned["model"] = inputs.candidate()
-        table = aligned([COLUMNS, *(row.cells() for row in verdict.rows)])
-        counts = "".join(f"\nRows for {row.metric}: {row.counts}." for row in verdict.rows if row.counts)
-        self.log.info("The gate %s the model:\n%s%s", "passes" if verdict.passed else "rejects", table, counts)
-        for command in dict.fromkeys(files.command(verdict.slices) for files in verdict.row_files.values()):
-            self.log.info("To read the answers that changed: %s", command)
-        for warning in verdict.warnings:
-            self.log.warning("%s", warning)
+        returned = {"passed": verdict.passed, "failures": verdict.failures}
+        self._log_verdict(verdict)
         fails = not verdict.passed and bool(self._fails_on_reject(context) or self._siblings_that_ignore_a_skip())
         context["ti"].xcom_push(GATE_KEY, replace(verdict, failed_task=fails).to_json())
         if not verdict.passed:
@@ -126,6 +121,15 @@ class QualityGateOperator(AwsOperator, SkipMixin):
             context["ti"].xcom_push("return_value", returned)
             self._reject(context, " ".join(verdict.failures))
         return returned
+
+    def _log_verdict(self, verdict: Verdict) -> None:
+        table = aligned([COLUMNS, *(row.cells() for row in verdict.rows)])
+        counts = "".join(f"\nRows for {row.metric}: {row.counts}." for row in verdict.rows if row.counts)
+        self.log.info("The gate %s the model:\n%s%s", "passes" if verdict.passed else "rejects", table, counts)
+        for command in dict.fromkeys(files.command(verdict.slices) for files in verdict.row_files.values()):
+            self.log.info("To read the answers that changed: %s", command)
+        for warning in verdict.warnings:
+            self.log.warning("%s", warning)
 
     def _hook_for(self, evaluations: dict[str, Any] | None) -> CustomizationHook:
         is_own = (

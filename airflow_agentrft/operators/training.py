@@ -17,6 +17,7 @@ from airflow_agentrft.jobs.requests.training import training_step_args
 from airflow_agentrft.jobs.submission.submit import Plan
 from airflow_agentrft.operators.model_job import Dict, ModelJobOperator, Text
 from airflow_agentrft.runtime import reporting
+from airflow_agentrft.runtime.loops import model_of_previous_round
 from airflow_agentrft.runtime.preflight import LaterTask
 from airflow_agentrft.runtime.task_xcoms import skipping
 from airflow_agentrft.runtime.template_fields import declared, unless_misplaced
@@ -41,6 +42,8 @@ class TrainingOperator(ModelJobOperator):
     :param hub_name: The private hub that holds the model. By default, SageMaker's public hub.
     :param check_dataset: Check every row before paying for a job.
     :param reuse: If a completed job had the same request and the same data, return its package and start no job.
+    :param from_previous_round: In a loop, only the first round starts from ``model``. Each later round trains on from
+        the package that this task made in the round before.
     """
 
     technique: ClassVar[str]
@@ -53,6 +56,7 @@ class TrainingOperator(ModelJobOperator):
         "hub_name",
         "check_dataset",
         "reuse",
+        "from_previous_round",
     )
     incidental_fields: ClassVar[Sequence[str]] = ("check_dataset", "reuse")
     template_fields: Sequence[str] = (*request_fields, *ModelJobOperator.template_fields)
@@ -69,6 +73,7 @@ class TrainingOperator(ModelJobOperator):
         hub_name: Text | None = None,
         check_dataset: bool | Text = True,
         reuse: bool | Text = False,
+        from_previous_round: bool | Text = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -80,6 +85,14 @@ class TrainingOperator(ModelJobOperator):
         self.hub_name = hub_name
         self.check_dataset = check_dataset
         self.reuse = reuse
+        self.from_previous_round = from_previous_round
+
+    def pre_execute(self, context: Context) -> None:
+        super().pre_execute(context)
+        goes_on = rendered.flag("from_previous_round", self.from_previous_round)
+        if goes_on and (previous := model_of_previous_round(context)):
+            self.log.info("This round starts from %s, the model of the round before.", previous)
+            self.model = previous
 
     def _describe(self, values: dict[str, Any]) -> Any:
         return [self.technique, normal_form(values)]

@@ -179,12 +179,12 @@ class GateInputs:
         """How many models get a chance to pass on these rows: the rounds of a loop, times the trials of a sweep."""
         gate, reader = self._gate, RunReader(self._context)
         counts = [1, len({each.setup.model for each in self._entrants})]
+        # Each mapped candidate is a try, unless each has a baseline of its own.
+        shares_baseline = not any(map(upstream.is_mapped, upstream.sources(gate, "baseline")))
         for task in comparison.producers(gate, "scores", TaskKind.JOB):
             if not loops.in_same_loop(gate, task):
                 counts.append(loops.rounds(task))
-            # Each mapped candidate is a try, unless each has a baseline of its own.
-            baselines = upstream.sources(gate, "baseline")
-            if _is_mapped(task) and not any(map(_is_mapped, baselines)):
+            if shares_baseline and upstream.is_mapped(task):
                 counts.append(reader.count(task))
         for candidate in self._candidates:
             for choice in upstream.trace(candidate.instance.task, "model", TaskKind.SELECTION | TaskKind.JOB):
@@ -197,10 +197,6 @@ class GateInputs:
         evaluators = [task for task in upstream.sources(choice, "trials") if is_kind(task, TaskKind.EVALUATION)]
         instances = RunReader(self._context).instances(*evaluators, all_iterations=True) if evaluators else []
         return sum(_same_rows(comparison.setup_of(each), setup) for each in instances if each.state == "success")
-
-
-def _is_mapped(task: Task) -> bool:
-    return bool(task.is_mapped or task.get_closest_mapped_task_group())
 
 
 def _same_rows(one: EvaluationSetup, other: EvaluationSetup) -> bool:

@@ -36,6 +36,11 @@ def as_written(task: Task) -> Task:
     return task.dag.task_dict[task.task_id]
 
 
+def is_mapped(task: Task) -> bool:
+    """Whether it is mapped itself, or is in a mapped group."""
+    return bool(task.is_mapped or task.get_closest_mapped_task_group())
+
+
 def ancestors(task: Task, kinds: TaskKind) -> list[Task]:
     found = [each for each in task.get_flat_relatives(upstream=True) if is_kind(each, kinds)]
     return sorted(found, key=lambda each: each.task_id)
@@ -62,9 +67,7 @@ def references(task: Task, name: str) -> set[tuple[str, str]]:
 
 def varies_by_task(value: Any, *tasks: Task) -> bool:
     """Whether it holds a template that may render differently in each of these tasks, or at another time."""
-    repeated = any(
-        task.is_mapped or task.get_closest_mapped_task_group() or task_sdk.enclosing_loop(task) for task in tasks
-    )
+    repeated = any(is_mapped(task) or task_sdk.enclosing_loop(task) for task in tasks)
     templates = (template if repeated else _PULL_BY_NAME.sub("", template) for template in _templates(value))
     return any(map(_OWN_CONTEXT.search, templates))
 
@@ -124,9 +127,7 @@ class RunReader:
         :param all_iterations: include the earlier iterations of each loop that the running task is not in.
         """
         chosen = tasks or sorted(self._task.dag.tasks, key=lambda task: task.task_id)
-        ids, me = [task.task_id for task in chosen], self._me
-        found = self._ti.get_task_states(me.dag_id, task_ids=ids, run_ids=[me.run_id]).get(me.run_id, {})
-        latest = sorted(task_sdk.parse_states(found, ids).items())
+        latest, me = sorted(self._latest_states([task.task_id for task in chosen]).items()), self._me
         looped = [task.task_id for task in chosen if task_sdk.enclosing_loop(task)]
         ended = task_sdk.ended_in_loops(me.dag_id, me.run_id, looped) if looped else {}
         instances = []
@@ -149,9 +150,7 @@ class RunReader:
 
     def count(self, task: Task) -> int:
         """How many instances a mapped task has, whichever of them the running task sees."""
-        me = self._me
-        found = self._ti.get_task_states(me.dag_id, task_ids=[task.task_id], run_ids=[me.run_id]).get(me.run_id, {})
-        return len(task_sdk.parse_states(found, [task.task_id]))
+        return len(self._latest_states([task.task_id]))
 
     def previous(self, task: Task, key: str = "return_value", map_index: int = -1) -> Any:
         """What a task of the running task's loop left in the iteration before. None in the first."""
@@ -162,6 +161,10 @@ class RunReader:
     def every_iteration(self, task: Task, key: str = "return_value") -> list[Any]:
         """The values of all the task's instances that have one. Of the running task's loop, only this iteration's."""
         return task_sdk.pull_all_xcoms(self._id(task, -1), key)
+
+    def _latest_states(self, task_ids: list[str]) -> dict[tuple[str, int], str | None]:
+        found = self._ti.get_task_states(self._me.dag_id, task_ids=task_ids, run_ids=[self._me.run_id])
+        return task_sdk.parse_states(found.get(self._me.run_id, {}), task_ids)
 
     def _shares_loop(self, task: Task) -> bool:
         return self._loop is not None and task_sdk.enclosing_loop(task) == self._loop

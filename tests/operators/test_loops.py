@@ -4,7 +4,7 @@ import pytest
 from airflow.sdk import DAG, task, task_group
 
 import airflow_agentrft as rft
-from airflow_agentrft.errors import CostCapError, QualityGateError
+from airflow_agentrft.errors import CostCapError, InvalidInputError, QualityGateError
 from airflow_agentrft.runtime.compat import HAS_LOOPS
 from airflow_agentrft.testing import Outcome
 from tests.support.registry import answering, defaults, statuses
@@ -87,6 +87,44 @@ def test_the_last_rounds_rejection_ends_the_run_as_it_would_outside_a_loop(run_d
     assert run["deploy"].state == ("upstream_failed" if fail_on_reject else "skipped")
     assert (run["tell"].output["outcome"], run["tell"].output["failed_tasks"]) == ("rejected", [])
     assert isinstance(run["g.gate"].error, QualityGateError) is fail_on_reject
+
+
+def test_until_passed_skips_what_follows_once_it_is_out_of_rounds(run_dag, service):
+    @rft.until_passed(max_rounds=2)
+    def g(accuracies):
+        return own_round(service, accuracies)
+
+    with DAG("until_passed") as dag:
+        rft.PromoteModelOperator(task_id="promote", model=g([0.5, 0.6, 0.9])["train"].output)
+
+    run = run_dag(dag).check()
+
+    assert [each.output["passed"] for each in run.iterations("g.gate")] == [False, False]
+    assert (run["promote"].state, statuses(service)) == ("skipped", [None] * 3)
+
+
+def test_until_passed_refuses_a_round_that_does_not_end_in_a_gate():
+    @rft.until_passed(max_rounds=2)
+    def g():
+        promote_it("model", rft.QualityGateOperator(task_id="gate", scores={}, floors=FLOOR))
+
+    with DAG("no_gate"), pytest.raises(InvalidInputError, match="g must end in one QualityGateOperator"):
+        g()
+
+
+def test_a_round_does_not_start_over_if_the_one_before_left_no_model(run_dag, service):
+    @task_group
+    def g():
+        data = {"model": service.model, "training_dataset": service.datasets["SFT"]}
+        rft.SFTOperator(task_id="sft", from_previous_round=True, wait_for_completion=False, **data)
+
+    service.script(Outcome(hold=True), kind="SFT")
+    with DAG("unwaited", default_args=defaults(service)) as dag:
+        g.loop(max_iterations=2)
+
+    first, second = run_dag(dag).iterations("g.sft")
+
+    assert (first.state, "g.sft left no model in round 1" in str(second.error)) == ("success", True)
 
 
 def test_after_the_loop_each_model_is_judged_by_its_own_round(run_dag, service):
