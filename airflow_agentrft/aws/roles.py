@@ -18,9 +18,13 @@ def trusts(role: Mapping[str, Any], service: str, action: str) -> bool:
     return _allowed(filter(names_service, _listed(role["AssumeRolePolicyDocument"].get("Statement"))), action)
 
 
-def not_allowed(iam: Any, role: Mapping[str, Any], needs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
-    """Those of these actions, each on its resource, that the role's own policies do not allow."""
-    statements = [each for policy in _policies(iam, role["RoleName"]) for each in _listed(policy.get("Statement"))]
+def statements_of(iam: Any, role_name: str) -> list[Statement]:
+    """Those of the role's inline and attached policies."""
+    return [each for policy in _policies(iam, role_name) for each in _listed(policy.get("Statement"))]
+
+
+def not_allowed(statements: list[Statement], needs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Those of these actions, each on its resource, that the statements do not allow."""
     return [
         (action, resource)
         for action, resource in needs

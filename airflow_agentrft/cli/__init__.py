@@ -1,5 +1,6 @@
 """The `agentrft` command. Each module named in `_COMMANDS` has a Typer `app`."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -82,7 +83,10 @@ def _invoke(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    # Most of a command's objects come from its imports. Collecting those, now or at exit, frees nothing.
+    gc.set_threshold(200_000, 20, 100)
     code = run(sys.argv[1:])
+    gc.freeze()
     if code == ExitCode.CLOSED_PIPE:
         # Python flushes both streams on its way out, and would complain again.
         for stream in (sys.stdout, sys.stderr):

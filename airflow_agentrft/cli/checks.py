@@ -1,7 +1,7 @@
 """The doctor's checks of the installation, and of the resources that its options name. They only read."""
 
 import os
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from functools import partial
 
 import botocore
@@ -11,7 +11,6 @@ from airflow_agentrft.aws.clients import AwsClients
 from airflow_agentrft.aws.errors import is_absent
 from airflow_agentrft.cli import internals
 from airflow_agentrft.cli.mistakes import explain
-from airflow_agentrft.cli.schemas import objections
 from airflow_agentrft.jobs.apis import TRAINING_JOBS
 from airflow_agentrft.jobs.client import JobClient
 from airflow_agentrft.jobs.cost.prices import NoPriceError, PriceList
@@ -53,7 +52,7 @@ class Checkup:
             yield Finding(each.check, "warn", f"Not checked: {each.message}") if each.status == "unchecked" else each
 
     def _findings(self) -> Iterator[Finding]:
-        yield run_check("libraries", libraries)
+        yield run_check("libraries", partial(libraries, internals.missing_in_this_installation))
         basics = {"region": self._region, "credentials": self._credentials, "botocore": self._botocore}
         blocked = False
         for name, check in basics.items():
@@ -143,6 +142,8 @@ class Checkup:
         return self._group("--checkpoint-package-group")
 
     def _schema(self, kind: JobKind) -> Verdict:
+        from airflow_agentrft.cli.schemas import objections
+
         fix = "Upgrade airflow-agentrft, or adjust the document with request_overrides."
         try:
             reply = self._aws.client("sagemaker").describe_job_schema_version(
@@ -160,8 +161,8 @@ class Checkup:
         return "ok", f"Our documents fit version {JOB_SCHEMA_VERSION}."
 
 
-def libraries() -> Verdict:
-    if missing := internals.missing_in_this_installation():
+def libraries(find_missing: Callable[[], list[str]]) -> Verdict:
+    if missing := find_missing():
         return "fail", (
             f"The installed libraries lack internals that the provider uses: {'; '.join(missing)}. "
             "Upgrade airflow-agentrft, or go back to the versions that it was released with."

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -19,7 +18,7 @@ from airflow.sdk import Variable
 from jinja2 import TemplateError
 
 from airflow_agentrft.aws.clients import AwsClients
-from airflow_agentrft.cli import checks
+from airflow_agentrft.cli import checks, internals
 from airflow_agentrft.cli.account import connect
 from airflow_agentrft.errors import ConnectionMissingError, InvalidInputError
 from airflow_agentrft.hooks.customization import CustomizationHook
@@ -128,27 +127,26 @@ class _UnstartedTask(LaterTask):
 
 def check_file(path: Path, profile: str | None, region: str | None) -> list[Finding]:
     """One finding for each need, with all the tasks that have it."""
-    with ThreadPoolExecutor(1) as pool:  # This check imports Airflow in a second process, which takes seconds.
-        libraries = pool.submit(checks.run_check, "libraries", checks.libraries)
-        found = _check_tasks(path, profile, region)
-        found = {libraries.result(): [], **found}
-    return [TaskFinding(each.check, each.status, each.message, [*dict.fromkeys(ids)]) for each, ids in found.items()]
-
-
-def _check_tasks(path: Path, profile: str | None, region: str | None) -> dict[Finding, list[str]]:
-    found: dict[Finding, list[str]] = {}
     # Airflow puts the DAGs' folder on the path, so a file may import its neighbours.
     with dag_files.reading_the_database(), patch.object(sys, "path", [*sys.path, str(path.resolve().parent)]):
-        cache: dict[Hashable, Any] = {}
         ours = [task for dag in dag_files.parse(path) for task in dag.tasks if uses_aws(task)]
         if not ours:
             raise InvalidInputError(f"{path} has no task of this provider that uses AWS. Name the file with the DAG.")
+        found: dict[Finding, list[str]] = {_check_libraries(ours): []}
+        cache: dict[Hashable, Any] = {}
         tasks = [_UnstartedTask(task, cache, profile, region) for task in ours]
         with _logged_warnings() as warnings:
             for later in tasks:
                 for finding in _findings(later, tasks, warnings):
                     found.setdefault(finding, []).append(f"{later.task.dag_id}.{later.task.task_id}")
-    return found
+    return [TaskFinding(each.check, each.status, each.message, [*dict.fromkeys(ids)]) for each, ids in found.items()]
+
+
+def _check_libraries(tasks: list[Task]) -> Finding:
+    """Only `SubmitJobOperator` uses the SageMaker SDK."""
+    may_use_sdk = any("step_args" in task.template_fields for task in tasks)
+    find_missing = internals.missing_in_this_installation if may_use_sdk else internals.missing_in_this_process
+    return checks.run_check("libraries", partial(checks.libraries, find_missing))
 
 
 def _findings(

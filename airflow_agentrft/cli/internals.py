@@ -22,11 +22,11 @@ from airflow_agentrft.errors import AgentRFTError
 from airflow_agentrft.local.airflow.settings import isolated_environment
 
 
-def modules_to_check() -> list[str]:
+def modules_to_check(*, sdk: bool) -> list[str]:
     compat = [path.stem for path in (Path(__file__).parents[1] / "runtime" / "compat").glob("[a-z]*.py")]
     # `dag_test` needs pytest, and any test that uses `run_dag` checks it.
     names = ["aws.clients", *(f"runtime.compat.{name}" for name in sorted(compat) if name != "dag_test")]
-    if find_spec("sagemaker") and find_spec("sagemaker.train"):
+    if sdk and find_spec("sagemaker") and find_spec("sagemaker.train"):
         names += ["jobs.requests.sdk.capture", "jobs.requests.sdk.session"]
     return [f"airflow_agentrft.{name}" for name in names]
 
@@ -57,8 +57,13 @@ def _resolve(name: str) -> Any:
     return found
 
 
+def missing_in_this_process() -> list[str]:
+    """For a process that has imported Airflow anyway. It leaves out the SageMaker SDK, which takes seconds."""
+    return list(missing_names(modules_to_check(sdk=False)))
+
+
 def missing_in_this_installation() -> list[str]:
-    """Runs in a process of its own, since importing Airflow writes to its home and takes over logging."""
+    """Runs in a process of its own, since importing Airflow writes to its home, and the SDK makes AWS clients."""
     with tempfile.TemporaryDirectory(prefix="agentrft-doctor-") as home:
         report, env = Path(home, "missing.json"), isolated_environment() | {"AIRFLOW_HOME": home}
         done = subprocess.run([sys.executable, "-m", __name__, report], env=env, capture_output=True, text=True)
@@ -69,5 +74,5 @@ def missing_in_this_installation() -> list[str]:
 
 if __name__ == "__main__":
     gc.disable()  # This process only imports, so there is nothing to collect.
-    Path(sys.argv[1]).write_text(json.dumps(list(missing_names(modules_to_check()))))
+    Path(sys.argv[1]).write_text(json.dumps(list(missing_names(modules_to_check(sdk=True)))))
     gc.freeze()  # Nor as it exits.

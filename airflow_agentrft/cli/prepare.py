@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import pkgutil
 import runpy
 import sys
@@ -54,7 +53,6 @@ def prepare(
     from airflow_agentrft.datasets.prepare.options import read_options
     from airflow_agentrft.datasets.prepare.preparation import Target, prepared
 
-    gc.freeze()  # Collecting the imported modules, here and at exit, takes a tenth of a second and frees nothing.
     options = read_options(
         sources=sources,
         technique=technique,

@@ -136,9 +136,15 @@ class EvaluationOperator(ModelJobOperator):
                 given[name] = "arn:"
         with suppress(NotKnownYet):
             given["dataset"] = later.dataset()
-        arguments = Arguments(given | {"plan_only": True}, later.aws.region)
-        check_ahead(later.aws, arguments, nova=_will_be_nova(later))
-        return list(arguments.problems)
+        nova = _will_be_nova(later)
+
+        def check() -> list[str]:
+            arguments = Arguments(given | {"plan_only": True}, later.aws.region)
+            check_ahead(later.aws, arguments, nova=nova)
+            return list(arguments.problems)
+
+        # Both sides of a gate take the same test, so its rows are read once.
+        return later.once(("evaluation", id(later.aws), repr(sorted(given.items())), nova), check)
 
 
 def _will_be_nova(later: LaterTask) -> bool | None:

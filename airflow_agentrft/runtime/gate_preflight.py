@@ -197,7 +197,7 @@ def _test_set_problems(evaluation: LaterTask, slices: Sequence[str], fewest: int
 def _trained_on_the_test(candidate: LaterTask, baseline: LaterTask, fewest: int) -> Iterator[str]:
     """The gate leaves out the rows that either model was trained on. Enough must remain."""
     from airflow_agentrft.datasets.asked import asked_in
-    from airflow_agentrft.registry.origin.trained_rows import mark_taught, mark_trained_rows
+    from airflow_agentrft.registry.origin.trained_rows import mark_taught
 
     if candidate.value("benchmark") or not (rows := [copy(row) for row in _rows(candidate)]):
         return
@@ -211,13 +211,26 @@ def _trained_on_the_test(candidate: LaterTask, baseline: LaterTask, fewest: int)
             stage = trainer
         with suppress(NotKnownYet):
             if group_of(model := stage.model_to_come()):
-                mark_trained_rows(stage.aws, model, rows)
+                for index in _seen_in_training(stage, model, candidate):
+                    rows[index].trained_on = True
     if (left := len({row.cluster for row in rows if not row.trained_on})) < fewest:
         yield (
             f"{sum(row.trained_on for row in rows):,} of the {len(rows):,} rows of {candidate.dataset()} repeat a "
             f"training question, and the gate leaves those out. That leaves {left} of the {fewest} independent rows "
             "that a pass needs. Test on other questions. Without split_by, a preparation keeps a question in one split."
         )
+
+
+def _seen_in_training(stage: LaterTask, package: str, evaluation: LaterTask) -> list[int]:
+    """The indexes of the evaluation's rows that the package was trained on. Finding its jobs can take many calls."""
+    from airflow_agentrft.registry.origin.trained_rows import mark_trained_rows
+
+    def find() -> list[int]:
+        rows = [copy(row) for row in _rows(evaluation)]
+        mark_trained_rows(stage.aws, package, rows)
+        return [index for index, row in enumerate(rows) if row.trained_on]
+
+    return stage.once(("seen in training", id(stage.aws), package, evaluation.dataset(), _is_agent(evaluation)), find)
 
 
 def _is_scored_by_row(evaluation: LaterTask, rules: Rules) -> bool:

@@ -2,11 +2,10 @@
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
-
-pytestmark = pytest.mark.usefixtures("libraries_unchecked")
 
 README = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "README.md").read_text(), re.DOTALL)[1]
 HEAD = "from airflow.sdk import DAG, task\nimport airflow_agentrft as rft\n"
@@ -78,6 +77,45 @@ def test_a_ready_account_passes_and_is_only_read(doctor, service, ready):
     assert having("ok", found) >= {"price of sft", "price of before", "price of after", "endpoint support"}, found
     assert "role agentrft-job on s3://acme/prepared" in having("ok", found)
     assert all(call.operation.startswith(("Get", "List", "Describe", "Head")) for call in service.calls)
+
+
+def test_tasks_share_what_they_read(doctor, service, ready):
+    doctor()
+
+    reads = Counter(call.operation for call in service.calls)
+    assert (reads["GetRole"], reads["ListRolePolicies"]) == (2, 2), "The README has two roles."
+
+
+def test_dags_with_the_same_test_and_model_read_them_once(doctor, service):
+    shared = {"role": service.role_arn, "s3_output_path": service.output_path, "evaluator": "prime_math"}
+    shared |= {"dataset": service.datasets["Evaluation"], "model": service.add_package()}
+
+    def reads(dags):
+        service.calls.clear()
+        doctor(f"""{HEAD}
+for number in range({dags}):
+    with DAG(f"d{{number}}"):
+        before, after = (rft.ModelEvaluationOperator(task_id=name, **{shared}) for name in ("before", "after"))
+        rft.QualityGateOperator(task_id="gate", scores=after.output, baseline=before.output, min_gain={{"reward": 0}})
+""")
+        counts = Counter(call.operation for call in service.calls)
+        return counts["GetObject"], counts["ListTrainingJobs"]
+
+    assert reads(3) == reads(1) > (0, 0)
+
+
+def test_a_private_name_that_has_moved_fails(doctor, service, monkeypatch):
+    monkeypatch.delattr("airflow.sdk.execution_time.task_runner.RuntimeTaskInstance.get_task_breadcrumbs")
+
+    assert re.match("fail: .*get_task_breadcrumbs", doctor(sft(service))["libraries"])
+
+
+def test_the_sdk_is_checked_only_for_a_task_that_may_use_it(doctor, service, monkeypatch):
+    monkeypatch.setattr("airflow_agentrft.cli.internals.missing_in_this_installation", lambda: ["sagemaker:gone"])
+    submits = f"{HEAD}with DAG('d'):\n    rft.SubmitJobOperator(task_id='job', step_args=lambda session: None)\n"
+
+    assert "sagemaker:gone" in doctor(submits)["libraries"]
+    assert doctor(sft(service))["libraries"].startswith("ok")
 
 
 def test_mistakes_that_only_a_run_would_meet_fail(doctor, service, ready):

@@ -36,7 +36,7 @@ class Role:
     def may(self, grants: Iterable[Grant], names: Names) -> Verdict:
         """Only a warning: AWS documents these permissions for all uses, and a narrower role may do for one."""
         needs = [(action, grant.arns(names)) for grant in grants for action in grant.actions]
-        refused = set(self._not_allowed([(action, arn) for action, arns in needs for arn in arns]))
+        refused = set(roles.not_allowed(self._statements, [(action, arn) for action, arns in needs for arn in arns]))
         # Of a statement's resources, only some apply to each action.
         missing = [
             (action, arn) for action, arns in needs if refused >= {(action, arn) for arn in arns} for arn in arns
@@ -50,7 +50,7 @@ class Role:
         bucket, key = split_s3_uri(uri)
         path = f"arn:{self._partition}:s3:::{bucket}/{key}".rstrip("/")
         either = [(action, path), (action, f"{path}/*")]
-        if self._not_allowed(either) != either:
+        if roles.not_allowed(self._statements, either) != either:
             return "ok", f"Its policies allow {action}."
         missing = self._to_allow([(action, f"{path}*")])
         try:
@@ -112,11 +112,12 @@ class Role:
     def _partition(self) -> str:
         return str(self.described["Arn"].split(":")[1])
 
-    def _not_allowed(self, needs: list[tuple[str, str]]) -> list[tuple[str, str]]:
-        return roles.not_allowed(self._aws.client("iam"), self.described, needs)
+    @cached_property
+    def _statements(self) -> list[roles.Statement]:
+        return roles.statements_of(self._aws.client("iam"), self.described["RoleName"])
 
     def _missing_permissions(self, needs: list[tuple[str, str]]) -> str | None:
-        return self._to_allow(missing) if (missing := self._not_allowed(needs)) else None
+        return self._to_allow(missing) if (missing := roles.not_allowed(self._statements, needs)) else None
 
     def _to_allow(self, missing: list[tuple[str, str]]) -> str:
         statements = [

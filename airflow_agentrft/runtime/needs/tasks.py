@@ -117,8 +117,9 @@ class TaskNeeds:
         else:
             return
         argument = "lambda_role" if kind == "reward" else "role"
-        role, trust = Role(self._later.aws, argument, self._required(argument)), permissions.trust(kind, [work])
-        name = f"role {role.name}"
+        aws, arn = self._later.aws, self._required(argument)
+        role = self._later.once(("role", id(aws), argument, arn), partial(Role, aws, argument, arn))
+        name, trust = f"role {role.name}", permissions.trust(kind, [work])
         yield Need(name, partial(role.trusts, trust), [role.arn, trust])
         try:
             _ = role.described
