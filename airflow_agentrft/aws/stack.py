@@ -173,10 +173,7 @@ def _outputs(stack: Stack) -> Json:
         "S3OutputPath": ("s3_output_path in default_args", f"s3://{stack.bucket}/out"),
         "ModelPackageGroup": ("model_package_group in default_args", stack.group),
         "MlflowResourceArn": ("mlflow_resource_arn in default_args", stack.names.mlflow),
-        "CheckpointPackageGroup": (
-            "checkpoint_package_group in default_args",
-            agents and checkpoints,
-        ),
+        "CheckpointPackageGroup": ("checkpoint_package_group in default_args", agents and checkpoints),
         "KmsKeyId": ("kms_key_id in default_args", stack.key),
         "ServingRole": ("role of a task that deploys", "${ServingRole.Arn}"),
         "AgentRole": ("The role of the agent's function or runtime", agents and "${AgentRole.Arn}"),

@@ -35,7 +35,7 @@ def try_agent(
     profile: Profile = None,
     region: Region = None,
 ) -> None:
-    """Play a few rollouts as AgentRFT would. Exits with 1 if a job would stumble on the agent."""
+    """Play a few rollouts as AgentRFT would. Exits with 1 if the agent would fail in a job."""
     from airflow_agentrft.local.rollouts.check import check_agent
     from airflow_agentrft.local.rollouts.driver import agent_at, prompt_of
 

@@ -182,9 +182,9 @@ def metrics(
     aws, _, found = _attach(job, kind, profile, region)
     if not (found.mlflow and found.mlflow.resource_arn):
         raise InvalidInputError(f"Job {found.name} does not log to MLflow. Try `agentrft jobs logs {found.name}`.")
-    source = mlflow_run_of(aws, found)
+    reader, run_id = mlflow_run_of(aws, found) or (None, "")
     try:
-        latest = source[0].latest(source[1]) if source else {}
+        latest = reader.latest(run_id) if reader else {}
         if latest and (unknown := sorted(set(metric or ()) - latest.keys())):
             raise InvalidInputError(
                 f"Job {found.name} has not logged {', '.join(unknown)}. List its metrics with --all."
@@ -193,7 +193,7 @@ def metrics(
             views.print_values(latest)
             return
         names = sorted(latest) if every else metric or headline(latest)
-        histories = source[0].history(source[1], names) if source and latest else {}
+        histories = reader.history(run_id, names) if reader and latest else {}
     except MetricsUnavailableError as error:
         if isinstance(error.__cause__, PermissionError):
             raise

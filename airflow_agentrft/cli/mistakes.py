@@ -1,4 +1,4 @@
-"""Turns whatever ended a command into an exit code and one line that says how to mend it."""
+"""Turns whatever ended a command into an exit code and one line that says how to fix it."""
 
 from enum import IntEnum
 from traceback import walk_tb

@@ -215,8 +215,7 @@ class CustomizationHook(BaseHook):
         """Return each metric's points from MLflow. The dict is empty until the job has a run there."""
         from airflow_agentrft.jobs.results.history import mlflow_run_of
 
-        current = self.get_job(job)
-        if (source := mlflow_run_of(self.aws, current)) is None:
+        if (source := mlflow_run_of(self.aws, self.get_job(job))) is None:
             return {}
         reader, run_id = source
         return reader.history(run_id, list(reader.latest(run_id) if names is None else names))

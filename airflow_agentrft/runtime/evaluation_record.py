@@ -83,9 +83,9 @@ def record_result(
         log.info("Wrote %d scored rows to %s", len(rows), uri)
 
     try:
-        retry_transient(write, scores.RETRY_SECONDS, when=_may_pass)
+        retry_transient(write, scores.RETRY_SECONDS, when=_is_outage)
     except Exception as error:
-        if _may_pass(error):
+        if _is_outage(error):
             raise
         problem = error_message(error)
         log.warning("The task has its scores, but no rows_uri: %s", problem)
@@ -125,7 +125,7 @@ def _code(aws: AwsClients, job: Job, *, reused: bool) -> str | None:
     return code.digest
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_outage(error: BaseException) -> bool:
     """An outage must not cost a gate its rows, so the task fails, and its retry reads them again."""
     if isinstance(error, MetricsUnavailableError):
         return not isinstance(error.__cause__, PermissionError) and "HTTP 40" not in str(error)

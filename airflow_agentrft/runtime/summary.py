@@ -51,9 +51,8 @@ def run_summary(context: Context) -> Json:
     rejecting |= {name for name, review in reviews.items() if not review.approved}
     failed = [each.label for each in run.instances if each.state == "failed" and each.label not in rejecting]
     # A round that was rejected and followed by another does not make the run a rejection.
-    answers = {name: gate.passed for name, gate in gates.items()} | {
-        n: each.approved or bool(each.remains) for n, each in reviews.items()
-    }
+    answers = {name: gate.passed for name, gate in gates.items()}
+    answers |= {name: review.approved or bool(review.remains) for name, review in reviews.items()}
     is_rejected = any(not answers.get(each.label, True) for each in run.last_rounds())
     summary = {
         "dag_id": context["ti"].dag_id,

@@ -48,9 +48,6 @@ class TaskXComs:
     def of(cls, ti: Any) -> TaskXComs:
         return cls(task_sdk.identify(ti))
 
-    def to_json(self) -> dict[str, Any]:
-        return self.task.to_json()
-
     def show(
         self,
         job: Job | None,

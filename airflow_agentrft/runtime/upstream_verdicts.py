@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from airflow_agentrft.errors import QualityGateError
+from airflow_agentrft.jobs.task_instance import ENDED_STATES
 from airflow_agentrft.registry.packages import group_of
 from airflow_agentrft.registry.verdict import GATE_KEY, REVIEW_KEY, Review, Verdict
 from airflow_agentrft.runtime import comparison, loops, upstream
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
 log = logging.getLogger(__name__)
-
-_ENDED = ("success", "failed", "upstream_failed", "skipped", "removed")
 
 
 def hold_back_if_rejected(context: Context, model: str) -> list[Verdict]:
@@ -58,7 +57,7 @@ def read_verdicts(context: Context, gate: Task, model: str) -> list[Verdict]:
             verdicts.append(Verdict(False, [f"Its state is {state}."]))
         elif verdict:
             verdicts.append(verdict)
-        elif state not in _ENDED:  # It was cleared, and Airflow 3.4 drops its verdict at once.
+        elif state not in ENDED_STATES:  # It was cleared, and Airflow 3.4 drops its verdict at once.
             verdicts.append(Verdict(False, ["It has not finished. Clear this task once it has."]))
     return verdicts
 
@@ -116,7 +115,7 @@ def _heed_review(context: Context, task: Task, review_task: Task, model: str, pa
     own = [review for review in reviews if review.package == model]
     if any(not review.approved for review in own):
         raise skipping(context, f"{model} was rejected in {review_task.task_id}. Clear that task to ask again.")
-    if not own and task.trigger_rule != "one_success" and any(each.state not in _ENDED for each in instances):
+    if not own and task.trigger_rule != "one_success" and any(each.state not in ENDED_STATES for each in instances):
         raise skipping(context, f"{review_task.task_id} has not been answered. Clear this task once it has.")
     for gate in upstream.ancestors(review_task, TaskKind.GATE):
         now = {verdict.digest for verdict in passed.get(gate.task_id, ())}

@@ -153,7 +153,7 @@ class JobSensor(AwsOperator, BaseSensorOperator):
             poll_interval=self.poke_interval,
             outage_limit=limit * 2,  # As when poking, only the timeout ends an outage. Lost access ends sooner.
             deadline=time.time() + limit,
-            task=TaskXComs.of(context["ti"]).to_json(),
+            task=TaskXComs.of(context["ti"]).task.to_json(),
         )
         self.defer(trigger=trigger, method_name="execute_complete", timeout=timedelta(seconds=limit + 60))
 
