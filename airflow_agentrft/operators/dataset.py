@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class ValidateDatasetOperator(HeedsPlan):
-    """Checks a dataset, and fails without retries if it has errors. See :doc:`/reference/datasets`.
+    """Checks a dataset, and fails without retries if it has errors or cannot be read. See :doc:`/reference/datasets`.
 
     Returns the URI to train on: ``dataset``, or its clean copy. The XCom ``report`` has these keys:
 
@@ -119,6 +119,12 @@ class ValidateDatasetOperator(HeedsPlan):
             context["ti"].xcom_push("report", report.to_json())
         if report.errors:
             raise InvalidInputError(report.errors)
+        if not report.complete or (validation and not report.validation_rows):
+            unread = validation if report.complete else dataset
+            raise InvalidInputError(
+                f"Airflow's role may not read {unread}, so it was not checked. Allow s3:ListBucket and s3:GetObject on"
+                " it, and for a registered dataset also sagemaker:DescribeHubContent."
+            )
         if plans and report.usable_uri != dataset:
             push_unwritten(context, {report.usable_uri: Workload().take_size(report)})
         return str(text("dataset", self.dataset)) if report.usable_uri == dataset else report.usable_uri

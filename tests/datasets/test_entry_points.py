@@ -89,6 +89,13 @@ def test_the_operator_reads_a_registered_dataset_and_hands_on_its_arn(local_sage
     assert (task.output, task.xcom["report"]["rows"]) == (arn, 1)
 
 
+def test_the_operator_fails_if_it_may_not_read_the_rows(local_sagemaker, run_in_memory):
+    local_sagemaker.inject("access_denied", "GetObject", service="s3")
+    with DAG("validate") as dag:
+        ValidateDatasetOperator(task_id="check", dataset=local_sagemaker.datasets["SFT"], technique="SFT")
+    assert "sft.jsonl, so it was not checked" in str(run_in_memory(dag)["check"].error)
+
+
 def test_a_trainers_clean_copy_is_encrypted_with_its_key(local_sagemaker, run_in_memory):
     service = local_sagemaker
     saved = service.put(f"s3://{service.bucket}/t.jsonl", gzip.compress(service.read(service.datasets["SFT"])))

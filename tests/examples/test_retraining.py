@@ -48,6 +48,7 @@ def test_five_weeks(week, run_example, run_dag, service):
 
     first = week(0.6)
     assert skipped(first) == set()
+    assert "may fail" not in first["sft"].log + first["dpo"].log
     assert answer_after(first["promote"]) == from_model_of(first)
 
     better = week(0.95)

@@ -8,9 +8,13 @@ from airflow_agentrft.local.demo.tickets import add_tickets, teachers_answer
 from airflow_agentrft.local.demo.weekly import FIRST_DAYS, STEPS, WeeklyModels, add_day_of_chats
 from airflow_agentrft.local.sandbox import Boxes
 from airflow_agentrft.local.service import Call, LocalService, Outcome
+from airflow_agentrft.local.service.samples import sample_data
 
 POOLS = [{"name": "agentrft_jobs", "slots": 2, "include_deferred": True}]
 _CUSTOMERS = ("acme", "globex")
+_CUSTOMER_DAYS = 3
+#: The tenth that RLVR and RLAIF validate on then fills a batch of 128.
+_RL_ROWS = 1300
 #: By the start of the job's name.
 _OUTCOMES = {
     # Four simulated steps fix three of the 16 tasks that the demo plays, too few for a gate to tell from luck.
@@ -47,6 +51,7 @@ def seed_examples(service: LocalService) -> dict[str, str]:
         service.put(f"{root}/data/{name}.jsonl", rows)
     for day in range(FIRST_DAYS):
         add_day_of_chats(service, day)
+    for day in range(_CUSTOMER_DAYS):
         for customer in _CUSTOMERS:
             add_day_of_chats(service, day, f"customers/{customer}")
     add_tickets(service)
@@ -67,6 +72,12 @@ def seed_examples(service: LocalService) -> dict[str, str]:
         "agentrft_reward_model_id": "openai.gpt-oss-120b-1:0",
         "agentrft_verl_image": f"{service.account_id}.dkr.ecr.{service.region}.amazonaws.com/verl:0.9.1",
     }
+
+
+def enlarge_rl_data(service: LocalService) -> None:
+    """With fewer rows the trainers warn. A rehearsal keeps the small files, since it really computes each step."""
+    for technique in ("RLVR", "RLAIF"):
+        service.put(f"s3://{service.bucket}/data/{technique.lower()}.jsonl", sample_data(technique, _RL_ROWS))
 
 
 def script_jobs(service: LocalService) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from airflow_agentrft.local.airflow.stack import AirflowStack
 from airflow_agentrft.local.demo.examples import (
     POOLS,
+    enlarge_rl_data,
     example_connections,
     examples_folder,
     order_agent_arn,
@@ -55,6 +56,7 @@ def demo_stack(
 
 def _back_end(service: LocalService, sandbox_url: str, train_model: str | None) -> AbstractContextManager[AgentBackend]:
     if train_model is None:
+        enlarge_rl_data(service)
         script_jobs(service)
         return bridged(service, sandbox_url, max_rollouts=_ROLLOUTS_A_STEP)
     from airflow_agentrft.local.rehearsal.demo import rehearsing

@@ -8,7 +8,8 @@ from airflow_agentrft.local.service.http.wire import Json
 from airflow_agentrft.local.service.jobs.reward_calls import reference_text
 
 CHATS_A_DAY = 60
-FIRST_DAYS = 3
+#: Enough for 160 pairs, so that the tenth that DPO validates on fills a batch of 16.
+FIRST_DAYS = 7
 #: The recipes train for the default number of epochs, which would make the demo slow.
 STEPS = 8
 #: The run of this id trains a model that the gate rejects.

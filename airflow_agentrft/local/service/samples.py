@@ -54,11 +54,11 @@ def as_jsonl(rows: Iterable[Json]) -> bytes:
 
 
 @cache
-def sample_data(name: str) -> bytes:
+def sample_data(name: str, rows: int | None = None) -> bytes:
     count, row = _DATASETS[name]
     # The training samples share their questions. No model is evaluated on one of those.
     first = 100 if name == "Evaluation" else 2
-    pairs = [(first + number // 13, 3 + number % 13) for number in range(count)]
+    pairs = [(first + number // 13, 3 + number % 13) for number in range(rows or count)]
     return as_jsonl(row(f"What is {a} + {b}?", str(a + b)) for a, b in pairs)
 
 
