@@ -6,6 +6,7 @@ from airflow.sdk import DAG
 
 import airflow_agentrft
 from airflow_agentrft import (
+    DPOOperator,
     LatestModelOperator,
     PrepareDatasetOperator,
     PromoteModelOperator,
@@ -57,6 +58,16 @@ def test_each_task_tells_what_it_did(client, run_dag, local_sagemaker, task_at, 
     edited = task_at("panel", run.run_id, "in_use")
     edited.set_xcom([1], "return_value")
     assert "cannot be read" in edited.text(browser)
+
+
+def test_an_optional_trainer_tells_why_it_started_no_job(client, run_dag, local_sagemaker, task_at):
+    rows = local_sagemaker.put("s3://acme/pairs.jsonl", [{"prompt": "Hi", "chosen": "Hello", "rejected": "No"}])
+    with DAG("panel", default_args=defaults(local_sagemaker)) as dag:
+        DPOOperator(task_id="dpo", model=local_sagemaker.add_package(), training_dataset=rows, optional=True)
+    task, browser = task_at("panel", run_dag(dag).check().run_id, "dpo"), client()
+
+    for text in (task.text(browser), task.text(browser, "run")):
+        assert "has 1 row, and a batch needs 16. No DPO job was started" in text
 
 
 def test_a_task_that_did_not_run_names_the_cause(client, run_dag, local_sagemaker, task_at):
