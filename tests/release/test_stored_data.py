@@ -46,7 +46,8 @@ def test_a_stored_manifest_names_its_sources(tmp_path, kind, name):
 def test_the_same_rows_get_the_stored_splits_names_and_report(weekly, run_dag):
     report = run_dag(weekly()).check()["data"].xcom["report"]
 
-    assert report["splits"] == SAMPLE["report"]["splits"]
+    added = {"asked_in_train": 0}
+    assert report["splits"] == {name: split | added for name, split in SAMPLE["report"]["splits"].items()}
     assert report.keys() >= SAMPLE["report"].keys()
 
 
