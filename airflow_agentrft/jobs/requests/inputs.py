@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from airflow_agentrft.aws.clients import AwsClients
-from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.requests.arguments import Arguments
 from airflow_agentrft.jobs.requests.lookups import dataset_location
 
@@ -47,8 +46,10 @@ def usable_datasets(
     from airflow_agentrft.datasets.findings import count
 
     with arguments.problems.collect():
-        training = _location(aws, given.training)
-        validation = _location(aws, given.validation) if given.validation else None
+        training = dataset_location(aws, given.training)
+        validation = dataset_location(aws, given.validation) if given.validation else None
+        if training is None:
+            return given
         report = check_dataset(
             training,
             technique,
@@ -77,29 +78,12 @@ def usable_datasets(
         arguments.problems += report.errors
         if report.complete:
             arguments.workload.take_size(report)
-        elif not report.errors:
-            arguments.problems.append(unreadable(training))
-        if validation and not (report.validation_rows or report.errors):
-            arguments.problems.append(unreadable(validation))
         return Datasets(
             given.training if report.usable_uri in {None, training} else report.usable_uri,
             given.validation if report.usable_validation_uri in {None, validation} else report.usable_validation_uri,
             report.rows if report.complete else None,
         )
     return given
-
-
-def unreadable(data: str, actions: str = "s3:ListBucket and s3:GetObject") -> str:
-    return (
-        f"Airflow's role may not read {data}, so it cannot be checked. Allow {actions} on it, or set "
-        "check_dataset=False to start the job unchecked."
-    )
-
-
-def _location(aws: AwsClients, dataset: str) -> str:
-    if (location := dataset_location(aws, dataset)) is None:
-        raise InvalidInputError(unreadable(dataset, "sagemaker:DescribeHubContent"))
-    return location
 
 
 def channel(name: str, dataset: str, **s3_options: str) -> dict[str, Any]:

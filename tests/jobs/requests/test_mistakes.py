@@ -143,7 +143,7 @@ def test_an_undocumented_chain_only_warns(run_in_memory, service):
 
 
 @pytest.mark.parametrize("technique", ["SFT", "AgentRFT"])
-@pytest.mark.parametrize("denied", ["DescribeHubContent", "DescribeModelPackageGroup", "ListObjectsV2"])
+@pytest.mark.parametrize("denied", ["DescribeHubContent", "DescribeModelPackageGroup", "GetObject", "ListObjectsV2"])
 def test_a_denied_check_warns_and_the_job_goes_ahead(run_in_memory, service, technique, denied):
     fault = service.inject("access_denied", denied)
 
@@ -152,18 +152,6 @@ def test_a_denied_check_warns_and_the_job_goes_ahead(run_in_memory, service, tec
     assert fault.hits
     assert "denied" in result.log.lower()
     assert result.output == service.jobs[0].package_arn
-
-
-@pytest.mark.parametrize("denied", ["GetObject", "DescribeHubContent"])
-def test_data_that_airflow_may_not_read_starts_a_job_only_without_the_check(run_in_memory, service, denied):
-    data = service.add_dataset("rows", service.datasets["SFT"])
-    service.inject("access_denied", denied)
-
-    refused = run_in_memory(one_task(service, training_dataset=data))["train"]
-
-    assert (service.jobs, "set check_dataset=False" in str(refused.error)) == ([], True)
-    run_in_memory(one_task(service, training_dataset=data, check_dataset=False)).check()
-    assert len(service.jobs) == 1
 
 
 def test_a_file_that_sagemaker_could_not_read_is_trained_on_as_a_clean_copy(run_in_memory, service):

@@ -17,7 +17,7 @@ from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.job import DEFAULT_RUNTIME
 from airflow_agentrft.jobs.requests import lookups
 from airflow_agentrft.jobs.requests.arguments import Arguments
-from airflow_agentrft.jobs.requests.inputs import channel, unreadable
+from airflow_agentrft.jobs.requests.inputs import channel
 from airflow_agentrft.jobs.requests.step_args import StepArgs
 from airflow_agentrft.jobs.requests.training import without_absent
 from airflow_agentrft.jobs.requests.verl import config, launch
@@ -56,10 +56,8 @@ class VerlJob:
 @dataclass(frozen=True)
 class _Input:
     uri: str
-    #: None if they cannot be listed.
+    #: None if that cannot be told: the job's role may be able to read what Airflow's cannot.
     files: list[DataFile] | None
-    #: Airflow's role may not list them. The job's role may be allowed to.
-    denied: bool = False
 
 
 def verl_job(aws: AwsClients, arguments: Arguments, workspace_for: Callable[[str], str], dag_folder: Path) -> VerlJob:
@@ -159,10 +157,9 @@ def _listed(aws: AwsClients, arguments: Arguments, uri: str) -> _Input:
         return _Input(uri, storage.list_files(uri, aws.client("s3")))
     except storage.LocationError as error:
         arguments.problems.append(str(error))
-        return _Input(uri, None)
     except storage.AccessError as denied:
         log.warning("%s, so its files are not checked.", denied)
-        return _Input(uri, None, denied=True)
+    return _Input(uri, None)
 
 
 def _contents(inputs: Mapping[str, _Input]) -> str:
@@ -218,11 +215,7 @@ def _row_problems(aws: AwsClients, values: Mapping[str, Any], inputs: Mapping[st
     from airflow_agentrft.jobs.requests.verl.rows import row_problems
 
     for name, argument in _DATASETS.items():
-        if (data := inputs.get(name)) is None:
-            continue
-        if data.denied:
-            yield unreadable(data.uri)
-        elif files := [file for file in data.files or () if launch.is_data(file.uri)]:
+        if name in inputs and (files := [file for file in inputs[name].files or () if launch.is_data(file.uri)]):
             yield from row_problems(argument, files, aws.client("s3"), values)
 
 

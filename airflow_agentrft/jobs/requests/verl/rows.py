@@ -12,7 +12,6 @@ from airflow_agentrft.datasets.read.readers import Reader
 from airflow_agentrft.datasets.read.text import UnreadableError
 from airflow_agentrft.datasets.schema import Schema
 from airflow_agentrft.datasets.storage import AccessError, DataFile, LocationError, open_file
-from airflow_agentrft.jobs.requests.inputs import unreadable
 from airflow_agentrft.jobs.requests.verl.rules import DEFAULTS, ROLLOUT
 
 log = logging.getLogger(__name__)
@@ -81,8 +80,9 @@ def row_problems(argument: str, files: list[DataFile], s3: Any, config: Mapping[
                 count += 1
                 if (problem := rules.problem(row)) and len(places) < _MAX_PROBLEMS:
                     places.setdefault(problem, place)
-        except AccessError:
-            return [unreadable(file.uri)]
+        except AccessError as denied:
+            log.warning("%s, so the rows of %s are not checked.", denied, argument)
+            return []
         except (UnreadableError, LocationError) as error:
             return [f"{argument}: verl cannot read {file.uri}: {error}."]
     problems = [f"{argument}: {place}: {problem}." for problem, place in places.items()]

@@ -61,14 +61,6 @@ def test_refused(build, rows, config, words):
         build(rows, config)
 
 
-@pytest.mark.parametrize("denied", ["ListObjectsV2", "GetObject"])
-def test_rows_that_airflow_may_not_read_pass_only_without_the_check(build, service, denied):
-    service.inject("access_denied", denied, service="s3")
-    with pytest.raises(InvalidInputError, match="set check_dataset=False"):
-        build([ROW] * 2)
-    assert build([ROW] * 2, check_dataset=False).step_args.purpose == "verl"
-
-
 @pytest.mark.parametrize(
     ("row", "config"),
     [
