@@ -30,6 +30,7 @@ shared = {
     "s3_output_path": f"{ROOT}/output",
     "accept_eula": True,
     "max_run_cost": 200,  # US dollars, over all of a run's jobs and tries.
+    "reuse": True,  # A stage whose model and rows have not changed is not paid for again.
     "retries": 2,
 }
 

@@ -20,6 +20,7 @@ from airflow_agentrft.runtime.cost import recorded_costs
 from airflow_agentrft.runtime.kinds import TaskKind, is_kind
 from airflow_agentrft.runtime.reporting import NOT_TRAINED_KEY
 from airflow_agentrft.runtime.upstream import Instance, RunReader
+from airflow_agentrft.runtime.xcom_values import SkipNote
 from airflow_agentrft.serving.status import STATUS_KEY, DeploymentStatus
 
 if TYPE_CHECKING:
@@ -61,6 +62,8 @@ def run_summary(context: Context) -> Json:
         "failed_tasks": failed,
         "models": run.xcoms(TaskKind.JOB, "output_model_package_arn"),
         "not_trained": run.xcoms(TaskKind.JOB, NOT_TRAINED_KEY),
+        "reused": [name for name, job in run.xcoms(TaskKind.JOB, "job").items() if job.get("reused")],
+        "skipped_data": run.skipped_data(),
         "scores": run.xcoms(TaskKind.EVALUATION, "return_value"),
         "gates": {
             name: {key: asdict(gate)[key] for key in ("passed", "failures", "warnings", "rows")}
@@ -94,6 +97,17 @@ class _Run:
             # A mapped gate rejects by skipping itself.
             if each.state != "skipped" or (each.id.is_mapped and kind is TaskKind.GATE)
             if (value := each.pull(key)) is not None
+        }
+
+    def skipped_data(self) -> dict[str, str]:
+        """Why each data task skipped itself. One that follows a skipped task may hold an earlier try's note."""
+        skipped = [each for each in self.instances if each.state == "skipped"]
+        task_ids = {each.id.task_id for each in skipped}
+        return {
+            each.label: SkipNote.from_json(note).reason
+            for each in skipped
+            if is_kind(each.task, TaskKind.DATA) and not each.task.upstream_task_ids & task_ids
+            if (note := each.pull(SkipNote.key))
         }
 
     def cost(self) -> Json:
@@ -147,9 +161,12 @@ def _paragraphs(summary: Json) -> Iterator[str]:
 def _facts(summary: Json) -> Iterator[str]:
     if summary["failed_tasks"]:
         yield f"Failed: {escaped(', '.join(summary['failed_tasks']))}"
+    yield from (escaped(f"{name} skipped: {why}") for name, why in summary["skipped_data"].items())
     for name, arn in summary["models"].items():
-        did = "had too few rows to train on, and passed on" if name in summary["not_trained"] else "made"
-        yield f"{escaped(name)} {did} {short_name(arn)}"
+        if name in summary["not_trained"]:
+            yield f"{escaped(name)} had too few rows to train on, so the run went on with {short_name(arn)}"
+        else:
+            yield f"{escaped(name)} {'reused' if name in summary['reused'] else 'made'} {short_name(arn)}"
     for name, scores in () if summary["gates"] else summary["scores"].items():
         shown = [f"{key} {format_number(value)}" for key, value in scores.items() if not key.endswith("_stderr")]
         yield escaped(f"{name} scored {', '.join(shown[:_METRICS_SHOWN])}")

@@ -69,6 +69,8 @@ def test_five_weeks(week, run_example, run_dag, service):
     assert (skipped(quiet), len(service.jobs)) == (quiet.states.keys() - {"in_use", "summary"}, jobs_so_far)
     assert answer_after(quiet["promote"]) == from_model_of(better)
     assert "weekly_retraining: unchanged" in quiet["summary"].log
+    assert list(quiet["summary"].output["skipped_data"]) == ["data"]
+    assert "- data skipped: The run " in quiet["summary"].output["markdown"]
 
     worse = week(0.6)
     assert skipped(worse) == {"review", "promote"}
@@ -102,11 +104,18 @@ def test_a_week_with_too_few_pairs_goes_on_with_the_sft_model_and_new_pairs_alon
     assert "dpo had too few rows to train on" in first["summary"].output["markdown"]
     assert "DPO" not in [job.kind for job in service.jobs]
 
+    log_only(votes=1)  # In each of seven files, so still less than a batch.
+    same = week(None)
+    assert (len(service.jobs), same["sft"].output) == (3, first["sft"].output)
+    assert (same["summary"].output["outcome"], statuses(service)) == ("rejected", ["Approved"])
+    assert f"- sft reused {service.group}/1" in same["summary"].output["markdown"]
+
     log_only(votes=30)
     service.script(Outcome(quality=0.98), kind="DPO")
     second = week(None)
     assert second["data"].xcom["report"]["rows_digest"] == first["data"].xcom["report"]["rows_digest"]
     assert second["promote"].output == second["dpo"].output != second["sft"].output
+    assert [job.kind for job in service.jobs[3:]] == ["DPO", "Evaluation"]
 
 
 def test_a_person_who_is_asked_has_the_last_word(week, service, monkeypatch):
