@@ -154,7 +154,7 @@ def _facts(model: Mapping[str, Any], title: str) -> list[tuple[str, object]]:
             ("Scores", ", ".join(_scores(model))),
             ("Turned down by a gate", model["gate_rejection"]),
             ("Review", review and f"{review['decision']} by {review['reviewer']} at {review['at']}"),
-            ("Status set by", _run(model["promotion"])),
+            ("Promoted by" if model["rolled_back_by"] else "Status set by", _run(model["promotion"])),
             ("Rolled back by", model["rolled_back_by"]),
             *(("Metadata", f"{key}: {value}") for key, value in model["metadata"].items()),
             *(_job_facts(model["job"]) if model["job"] else ()),

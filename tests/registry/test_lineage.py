@@ -57,6 +57,20 @@ def test_a_model_leads_back_to_its_parents_jobs_and_data(run_dag, service, capsy
     )
 
 
+def test_a_rolled_back_model_does_not_owe_its_status_to_its_promotion(run_in_memory, service, capsys):
+    service.add_package(approval="Approved")
+    with DAG("up") as dag:
+        PromoteModelOperator(task_id="promote", model=service.add_package())
+    run_in_memory(dag).check()
+    assert agentrft(["models", "rollback", service.group]) == 0
+    capsys.readouterr()
+
+    assert agentrft(["models", "show", f"{service.group}/2"]) == 0
+
+    shown = capsys.readouterr().out
+    assert ("Promoted by" in shown, "Rolled back by" in shown, "Status set by" in shown) == (True, True, False)
+
+
 def test_what_cannot_be_found_is_said_to_be_unknown(service):
     hook = CustomizationHook(None)
     imported = hook.lineage(service.add_package())
