@@ -104,7 +104,9 @@ def test_bad_rows_are_set_aside_up_to_their_share(save, prepare, rows_of, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "broken", [gzip.compress(b'{"prompt": "a"}\n' * 50)[:-12], '{"prompt": "é"}\n'.encode("cp1252")]
+    "broken",
+    [gzip.compress(b'{"prompt": "a"}\n' * 50)[:-12], '{"prompt": "é"}\n'.encode("cp1252")],
+    ids=["cut gzip", "cp1252"],
 )
 def test_no_share_allows_for_a_file_that_cannot_be_read(save, prepare, broken):
     save("a.jsonl", numbered(range(3)))
