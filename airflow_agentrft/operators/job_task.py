@@ -156,7 +156,7 @@ class JobTaskOperator(DeferringOperator):
         jobs = self.stages() - len(earlier)
         charge = self._account.quote(plan.step_args, plan.workload, reused=bool(plan.reused), jobs=jobs)
         if not earlier and not plan.reused:
-            ask_later_tasks(self._run_context)
+            ask_later_tasks(self._run_context, self.hook.aws)
         return replace(plan, charge=charge)
 
     def prepare_job(self, plan: Plan) -> Plan:

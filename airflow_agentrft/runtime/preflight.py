@@ -184,11 +184,15 @@ class LaterTask:
         return self.once(("aws", repr(settings)), lambda: CustomizationHook(**settings).aws)
 
 
-def ask_later_tasks(context: Context) -> None:
-    """Raise what a task downstream is bound to raise. A check that cannot be made stops nothing."""
+def ask_later_tasks(context: Context, aws: AwsClients) -> None:
+    """Raise what a task downstream is bound to raise. A check that cannot be made stops nothing.
+
+    :param aws: The running task's clients. They serve each later task that has the same connection arguments.
+    """
     if not context["task"].downstream_task_ids:
         return
-    cache: dict[Hashable, Any] = {}
+    own_settings = {name: getattr(context["task"], name) for name in _CONNECTION}
+    cache: dict[Hashable, Any] = {("aws", repr(own_settings)): aws}
     problems = []
     for task, preflight in checks_of(bound_to_follow(upstream.as_written(context["task"]))):
         try:
