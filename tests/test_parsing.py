@@ -61,3 +61,11 @@ def test_airflow_discovers_the_provider_and_all_that_it_lists():
     for section in ("operators", "sensors", "hooks", "triggers"):
         for module in info[section][0]["python-modules"]:
             import_module(module)
+
+
+def test_a_trainer_does_not_load_airflows_decorators():
+    program = "import sys; from airflow_agentrft import SFTOperator; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+
+    assert "airflow_agentrft.operators.training" in modules
+    assert "airflow.sdk.definitions.decorators" not in modules

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec, cast
 
-from airflow.sdk import Context, TaskGroup, TriggerRule, XComArg, task_group
+from airflow.sdk import Context, TaskGroup, TriggerRule, XComArg
 
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.rendered import whole_number
@@ -34,6 +34,8 @@ def until_passed(*, max_rounds: int) -> Callable[[Callable[P, object]], Callable
 
     :param max_rounds: The most rounds to run. If the gate rejects them all, the tasks after the group are skipped.
     """
+    from airflow.sdk import task_group  # It loads all of Airflow's decorators, which other DAGs need not wait for.
+
     most = whole_number("max_rounds", max_rounds)
 
     def decorate(body: Callable[P, object]) -> Callable[P, TaskGroup]:
