@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow_agentrft import rendered
+from airflow_agentrft.aws.arns import parse_arn
 from airflow_agentrft.errors import InvalidInputError
 from airflow_agentrft.jobs.job import Job
 from airflow_agentrft.jobs.requests.arguments import Arguments, normal_form
@@ -158,7 +159,7 @@ class SingleTurnOperator(TrainingOperator):
 
     def _pass_model_on(self, context: Context, shortage: str) -> str:
         model = rendered.required_text("model", self.model)
-        if ":model-package/" not in model or not self.wait_for_completion:
+        if not parse_arn(model, "package") or not self.wait_for_completion:
             raise InvalidInputError(
                 f"{shortage} Add rows. optional applies only if model is a package, and wait_for_completion is on."
             )
